@@ -1,0 +1,7 @@
+subdir('base')
+subdir('cpu')
+subdir('backend')
+subdir('model')
+subdir('weights')
+subdir('job')
+subdir('control')

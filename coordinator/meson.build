@@ -1,0 +1,10 @@
+sample = declare_dependency(
+  link_with: static_library('sample', 'sample.c', dependencies: base),
+  dependencies: base,
+)
+
+subdir('config')
+subdir('text')
+subdir('data')
+subdir('rewards')
+subdir('output')

@@ -1,0 +1,34 @@
+project('baton', 'c',
+  version: '0.1.0',
+  license: 'Apache-2.0',
+  meson_version: '>= 0.61',
+  default_options: ['c_std=c17', 'warning_level=2', 'optimization=2', 'debug=true', 'libdir=lib'],
+)
+
+cc = meson.get_compiler('c')
+# No contraction: a fused multiply-add is written out where it is meant, so that two paths through
+# one computation round alike.
+add_project_arguments('-D_GNU_SOURCE', '-ffp-contract=off', '-Wshadow',
+  '-DBATON_VERSION="@0@"'.format(meson.project_version()), language: 'c')
+
+root = include_directories('.')
+libm = cc.find_library('m')
+threads = dependency('threads')
+dl = cc.find_library('dl', required: false)
+jansson = dependency('jansson')
+zmq = dependency('libzmq')
+pcre2 = dependency('libpcre2-8')
+utf8proc = dependency('libutf8proc')
+zlib = dependency('zlib')
+libzip = dependency('libzip')
+xxhash = dependency('libxxhash')
+curl = dependency('libcurl')
+
+subdir('common')
+subdir('cuda')
+subdir('coordinator')
+subdir('shardd')
+subdir('gend')
+subdir('traind')
+subdir('tools')
+subdir('tests')

@@ -1,0 +1,15 @@
+criterion = dependency('criterion', required: get_option('tests'))
+if not criterion.found()
+  subdir_done()
+endif
+
+subdir('support')
+subdir('ops')
+subdir('weights')
+subdir('config')
+subdir('text')
+subdir('data')
+subdir('rewards')
+subdir('output')
+subdir('core')
+subdir('jobs')
