@@ -1,0 +1,41 @@
+// Conversations as text and as tokens, through a tokenizer's chat template.
+//
+// `messages` is a JSON array of objects with at least a "role", and is only read. Any number of
+// threads may call these at once.
+#pragma once
+
+#include "coordinator/text/tokenizer.h"
+
+bool chat_has_template(const struct tokenizer *tokenizer);
+
+// Equal for two tokenizers that render every conversation alike.
+uint64_t chat_digest(const struct tokenizer *tokenizer);
+
+enum chat_ending {
+    CHAT_COMPLETE, // the messages alone
+    CHAT_PROMPT,   // and then the header of an assistant turn: add_generation_prompt
+};
+
+// Appends what transformers' apply_chat_template gives. The text spells out its own special tokens,
+// so it is encoded without ENCODE_ADD_SPECIAL. Having no template is an error.
+bool chat_render(const struct tokenizer *tokenizer, const json_t *messages, enum chat_ending ending,
+                 struct buffer *text, struct error *error);
+
+// Tokens [start, end) are what the assistant says in messages[message]: after the turn's header, up
+// to and including the token that ends the turn.
+struct chat_turn {
+    int32_t message, start, end;
+};
+
+// Empty when zeroed.
+struct chat_encoding {
+    ARRAY(int32_t) ids;
+    ARRAY(struct chat_turn) turns; // in order; none is empty, and none overlaps another
+};
+
+void chat_encoding_free(struct chat_encoding *encoding);
+
+// Replaces the contents of `encoding`. The ids are those of the whole conversation rendered once.
+// With CHAT_PROMPT the assistant turns are not looked for, and `turns` is empty.
+bool chat_encode(const struct tokenizer *tokenizer, const json_t *messages, enum chat_ending ending,
+                 struct chat_encoding *encoding, struct error *error);
