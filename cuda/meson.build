@@ -1,0 +1,39 @@
+cuda_library = []
+nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
+if not nvcc.found()
+  subdir_done()
+endif
+
+# nvcc knows where its toolkit is, even when it is reached through a link or a wrapper.
+nvcc_plan = run_command(nvcc, '--dryrun', '-c', 'any.cu', check: true).stderr()
+toolkit = nvcc_plan.split('#$ TOP=')[1].split('\n')[0]
+toolkit_folders = [toolkit / 'lib64', toolkit / 'lib']
+cuda_needs = [base, threads, dl, cc.find_library('rt'), cc.find_library('stdc++')]
+foreach name : ['cudart_static', 'cublasLt']
+  cuda_needs += cc.find_library(name, dirs: toolkit_folders)
+endforeach
+
+# No contraction, as in the C code. The PTX serves devices newer than the toolkit.
+nvcc_flags = ['-std=c++17', '-O3', '--fmad=false', '-I' + meson.project_source_root(),
+  '-gencode=arch=compute_90a,code=sm_90a', '-gencode=arch=compute_80,code=[sm_80,compute_80]',
+  '-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra,-Wno-missing-field-initializers']
+if get_option('werror')
+  nvcc_flags += ['--Werror=all-warnings', '-Xcompiler=-Werror']
+endif
+nvcc_compile = generator(nvcc,
+  output: '@BASENAME@.o',
+  depfile: '@BASENAME@.d',
+  arguments: nvcc_flags + ['-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@'],
+)
+
+cuda_sources = files('context.cu')
+
+cuda_library = shared_module('baton-cuda',
+  nvcc_compile.process(cuda_sources, preserve_path_from: meson.current_source_dir()),
+  dependencies: cuda_needs,
+  link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'exports.map'],
+  link_depends: 'exports.map',
+  install: true,
+  install_dir: get_option('libdir') / 'baton',
+  install_rpath: ':'.join(toolkit_folders),
+)

@@ -1,0 +1,59 @@
+// Launching kernels, and remembering the first failure of queued work.
+#include "cuda/context.cuh"
+
+#include <cstdarg>
+#include <cstdio>
+
+void cuda_fail(cuda_context *context, const char *format, ...) {
+    if (context->failed)
+        return;
+    context->failed = true;
+    char cause[sizeof context->failure.message];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(cause, sizeof cause, format, arguments);
+    va_end(arguments);
+    error_set(&context->failure, "GPU %d: %s", context->options.device, cause);
+}
+
+bool cuda_check(cuda_context *context, cudaError_t status, const char *doing) {
+    if (status != cudaSuccess)
+        cuda_fail(context, "%s: %s", doing, cudaGetErrorString(status));
+    return status == cudaSuccess;
+}
+
+bool cuda_check(cuda_context *context, CUresult status, const char *doing) {
+    if (status != CUDA_SUCCESS) {
+        const char *text = "unknown error";
+        context->driver.cuGetErrorString(status, &text);
+        cuda_fail(context, "%s: %s", doing, text);
+    }
+    return status == CUDA_SUCCESS;
+}
+
+void cuda_launch_untyped(cuda_context *context, const void *kernel, const launch_shape &shape,
+                         void **arguments) {
+    if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0)
+        return;
+    if (shape.shared_bytes > 32 * KIB)
+        cuda_check(context,
+                   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                        static_cast<int>(shape.shared_bytes)),
+                   "reserving shared memory");
+
+    // Kernels overlap on a multiprocessor only if they divide its cache alike.
+    cudaLaunchAttribute overlap[2] = {};
+    overlap[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap[0].val.programmaticStreamSerializationAllowed = 1;
+    overlap[1].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    overlap[1].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+
+    cudaLaunchConfig_t launch = {};
+    launch.gridDim = shape.grid;
+    launch.blockDim = shape.block;
+    launch.dynamicSmemBytes = shape.shared_bytes;
+    launch.stream = context->streams[LANE_COMPUTE];
+    launch.attrs = overlap;
+    launch.numAttrs = shape.dependent && context->hopper ? 2 : 0;
+    cuda_check(context, cudaLaunchKernelExC(&launch, kernel, arguments), "launching a kernel");
+}
