@@ -3,6 +3,7 @@ sample = declare_dependency(
   dependencies: base,
 )
 
+subdir('hub')
 subdir('config')
 subdir('text')
 subdir('data')

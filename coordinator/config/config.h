@@ -1,0 +1,288 @@
+// run.json as typed fields, nested as its keys are. docs/configuration.md says what each means.
+//
+// After loading, every field holds the user's value or the default, except those marked "auto",
+// whose default depends on the device, the model or the data: the caller fills those in. A key
+// that the task does not use holds its default. Paths are absolute, so a model that does not
+// start with '/' is a hub name. Absent text is NULL, and an option that is off is 0.
+#pragma once
+
+#include <jansson.h>
+
+#include "common/base/dtype.h"
+#include "common/base/memory.h"
+
+#define CONFIG_AUTO (-1)       // in a number; an enum has its own last value for this
+#define CONFIG_ALL INT64_MAX   // "all", in a count
+#define DTYPE_AUTO DTYPE_COUNT // in `dtype`
+
+// What the token limits become, where the model has the positions for them.
+enum { DEFAULT_PROMPT_TOKENS = 512, DEFAULT_ROW_TOKENS = 1024, DEFAULT_NEW_TOKENS = 1024 };
+
+enum task {
+    TASK_SFT,
+    TASK_REWARD,
+    TASK_DPO,
+    TASK_PPO,
+    TASK_GRPO,
+    TASK_DAPO,
+    TASK_DR_GRPO,
+    TASK_GSPO,
+    TASK_RLOO,
+    TASK_REINFORCE,
+    TASK_GENERATE,
+    TASK_SCORE,
+    TASK_EXPORT,
+    TASK_COUNT
+};
+
+const char *task_name(enum task task);
+
+static inline bool task_trains(enum task task) {
+    return task <= TASK_REINFORCE;
+}
+
+static inline bool task_is_rl(enum task task) {
+    return task >= TASK_PPO && task <= TASK_REINFORCE;
+}
+
+enum config_switch { SWITCH_OFF, SWITCH_ON, SWITCH_AUTO };
+enum config_device { CONFIG_DEVICE_CPU, CONFIG_DEVICE_CUDA, CONFIG_DEVICE_AUTO };
+enum config_init { INIT_PRETRAINED, INIT_RANDOM };
+enum config_too_long {
+    CONFIG_TOO_LONG_DROP,
+    CONFIG_TOO_LONG_TRUNCATE,
+    CONFIG_TOO_LONG_ERROR,
+    CONFIG_TOO_LONG_AUTO // drop, but no more than a tenth; it may stay so
+};
+enum config_schedule { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE };
+enum config_warmup { WARMUP_LINEAR, WARMUP_LOG };
+enum config_advantage {
+    ADVANTAGE_GAE, // the one that needs a critic
+    ADVANTAGE_GROUP,
+    ADVANTAGE_GROUP_MEAN,
+    ADVANTAGE_LEAVE_ONE_OUT,
+    ADVANTAGE_RETURN
+};
+enum config_average { AVERAGE_TOKEN, AVERAGE_SEQUENCE, AVERAGE_SEQUENCE_SUM, AVERAGE_CONSTANT };
+enum config_ratio { RATIO_TOKEN, RATIO_SEQUENCE };
+enum config_kl_in { KL_IN_REWARD, KL_IN_LOSS };
+enum config_reward_form { FORM_MODEL, FORM_BUILTIN, FORM_PYTHON, FORM_COMMAND, FORM_URL };
+enum config_builtin { BUILTIN_NUMBER, BUILTIN_EXACT, BUILTIN_REGEX, BUILTIN_LENGTH };
+enum config_style { STYLE_TRL, STYLE_VERL, STYLE_OPENRLHF, STYLE_AUTO };
+
+struct config_texts {
+    const char *const *items; // followed by a NULL, when there are any
+    size_t count;
+};
+
+struct config_counts {
+    const int64_t *items;
+    size_t count;
+};
+
+struct config_lora {
+    int64_t rank; // 0 without LoRA
+    double alpha;
+    struct config_texts targets; // PEFT's module names; none for every linear layer in the blocks
+};
+
+struct config_model {
+    const char *path;      // a folder, a checkpoint or a hub name
+    const char *tokenizer; // likewise; NULL for the model's own
+    enum config_init init;
+    const char *adapter;          // a PEFT folder or hub name
+    const char *chat_template;    // the template's text
+    json_t *chat_template_kwargs; // an object, or NULL
+    const char *eos_token;
+    struct config_lora lora;
+};
+
+struct config_critic {
+    struct config_model model; // no path: the first reward model, else the policy's base
+    double learning_rate;
+    int64_t warmup_steps;
+};
+
+struct config_reward {
+    enum config_reward_form form;
+    const char *name; // never NULL, and unique in the job
+    double weight, timeout_seconds;
+    int64_t concurrency;
+
+    struct config_model model;
+
+    enum config_builtin builtin;
+    const char *pattern; // regex
+    int64_t target;      // length, in tokens
+
+    const char *python; // "/folder/file.py:function" or "module:function"
+    json_t *kwargs;     // an object, or NULL
+    const char *interpreter;
+    enum config_style style;
+
+    struct config_texts command;
+    const char *directory; // where a Python or command child runs
+
+    const char *url;
+};
+
+struct config_rewards {
+    struct config_reward *items;
+    size_t count;
+};
+
+struct config_data {
+    struct config_texts train, eval, pretrain; // paths, globs and hf:// addresses
+    double eval_fraction;
+    double slice[2];
+    int64_t limit;   // or CONFIG_ALL
+    json_t *columns; // an object of strings, or NULL
+    const char *system;
+    enum config_switch chat;               // auto
+    int64_t max_prompt_tokens, max_tokens; // auto
+    enum config_too_long too_long;         // auto
+    bool shuffle;
+};
+
+struct config_generation {
+    int64_t max_new_tokens;   // auto
+    int64_t max_total_tokens; // a limit on prompt + completion, like the model's positions
+    double temperature, top_p;
+    int64_t top_k, samples_per_prompt;
+    struct config_texts stop;
+    bool ignore_eos;
+};
+
+struct config_loss_scale {
+    bool dynamic; // if not, the scale stays at `initial`
+    double initial, minimum;
+    int64_t window, hysteresis;
+};
+
+struct config_training {
+    int64_t steps;      // auto when `epochs` is set: work it out from them
+    double epochs;      // auto when `steps` was given
+    int64_t batch_size; // final after config_set_ranks
+    int64_t minibatches, passes;
+    double learning_rate;
+    enum config_schedule schedule; // config_rate_factor reads this and the next five
+    int64_t warmup_steps;
+    enum config_warmup warmup_type;
+    double warmup_from, decay_to;
+    int64_t schedule_steps;
+    double weight_decay, betas[2], eps, max_grad_norm;
+    double ema;
+    int64_t micro_batch_tokens;   // auto
+    enum config_switch recompute; // auto
+    struct config_loss_scale loss_scale;
+};
+
+struct config_algorithm {
+    double beta, label_smoothing;
+    enum config_advantage advantage;
+    enum config_average average;
+    enum config_ratio ratio;
+    double clip_low, clip_high, dual_clip;
+    double kl_coef, kl_target;
+    enum config_kl_in kl_in;
+    double reward_clip;
+    double gamma, lambda, value_clip;
+    bool whiten, drop_flat_groups, mask_truncated;
+    int64_t overlong_tokens;
+    double entropy_coef, pretrain_coef;
+};
+
+struct config_sharding {
+    int64_t stage;                                            // auto
+    enum config_switch offload_optimizer, offload_parameters; // auto
+};
+
+struct config_checkpoint {
+    int64_t every; // steps; 0 for no checkpoints; auto, which may stay so, for every ten minutes
+    int64_t keep;  // or CONFIG_ALL
+};
+
+struct config_eval {
+    int64_t every;                       // steps; 0 for only the start and the end
+    struct config_generation generation; // whole: `generation` with the overrides applied
+    struct config_counts pass_at;
+};
+
+struct config_log {
+    int64_t samples; // for each step, or CONFIG_ALL
+    int64_t every;   // steps between progress lines
+    bool timing;     // progress shows the split of a step's time
+    bool tensorboard, report;
+};
+
+struct config_cluster {
+    double timeout_seconds;
+};
+
+// DeepSpeed's three batch sizes, 0 where not given, kept until the number of ranks is known.
+struct config_batch_rule {
+    int64_t total, micro, accumulation;
+    int64_t native; // training.batch_size, if that was given too
+};
+
+struct config {
+    enum task task;
+    const char *output_dir;
+    int64_t seed;
+    enum config_device device;     // auto
+    int64_t ranks_per_node;        // auto
+    enum dtype dtype;              // auto
+    double memory_gb;              // auto
+    struct config_model model;     // only `score` may have no path
+    struct config_model reference; // no path: the starting policy
+    struct config_critic critic;
+    struct config_rewards rewards;
+    struct config_data data;
+    struct config_generation generation;
+    struct config_training training;
+    struct config_algorithm algorithm;
+    struct config_sharding sharding;
+    struct config_checkpoint checkpoint;
+    struct config_eval eval;
+    struct config_log log;
+    struct config_cluster cluster;
+
+    const char *name; // in a pipeline; otherwise NULL
+    uint64_t reads;   // bit i: this job reads final/ of the pipeline's job i
+    struct config_batch_rule batch_rule;
+};
+
+// The jobs of one file, in order: one, unless it has a `pipeline`. Owns all that they point to.
+struct config_jobs {
+    struct config *items;
+    size_t count;
+    const char *output_dir; // the file's own, which holds a pipeline's folders
+    struct buffer notices;  // whole lines for the user; `data` is NULL when there are none
+    ARRAY(void *) blocks;
+    json_t *values;
+};
+
+// Reads and checks the file, with each of `settings` ("KEY.PATH=VALUE") applied in turn. On
+// failure there is nothing to free.
+bool config_load(const char *path, const char *const *settings, size_t setting_count,
+                 struct config_jobs *jobs, struct error *error);
+void config_jobs_free(struct config_jobs *jobs);
+
+// The second step of loading, once the number of ranks over all nodes is known: settles
+// training.batch_size, which a DeepSpeed config gives for each rank.
+bool config_set_ranks(struct config *config, int64_t ranks, struct error *error);
+
+// Every key, as a document that loads as the same job. What is still auto is written as "auto",
+// and so is `epochs` once `steps` is set. The caller releases it.
+json_t *config_to_json(const struct config *config);
+
+// Refuses, by key name, a difference from the run.json at `stored_path` that would make `config`
+// another experiment. Call it with the auto fields filled in.
+bool config_check_resume(const char *stored_path, const struct config *config, struct error *error);
+
+// What the learning rates are multiplied by after `steps_done` steps. `steps` must be filled in.
+double config_rate_factor(const struct config_training *training, int64_t steps_done);
+
+// The JSON Schema, and the reference in Markdown. The caller frees them.
+char *config_schema(void);
+char *config_reference(void);
