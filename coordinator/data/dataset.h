@@ -1,0 +1,91 @@
+// A job's data: every row read, checked and tokenized once, then fetched by number.
+//
+// Rows and tokens live in an unlinked file under TMPDIR (else /var/tmp), so memory holds only an
+// index. An open data set never changes, and any number of threads may read it.
+#pragma once
+
+#include <jansson.h>
+
+#include "coordinator/config/config.h"
+#include "coordinator/sample.h"
+#include "coordinator/text/tokenizer.h"
+
+struct dataset_request {
+    const struct config *config; // task, seed and data.*; its paths are local files or globs
+    const struct tokenizer *tokenizer;
+    int32_t vocabulary;        // the model's embedding rows: every token id must be below it
+    int32_t max_prompt_tokens; // as resolved; for RL and generate
+    int32_t max_tokens;        // as resolved; for the other tasks and data.pretrain
+    // Optional, and called every few hundred rows. `total` is 0 while the files are being read.
+    // Returning false abandons the work with an error.
+    bool (*progress)(void *context, const char *key, int64_t done, int64_t total);
+    void *context;
+};
+
+struct dataset_counts {
+    int64_t kept;            // examples; at least 1
+    int64_t dropped;         // too long
+    int64_t truncated;       // among the kept
+    int64_t identical_pairs; // among the kept: chosen and rejected have the same tokens
+    int64_t tokens;          // of all kept samples
+    int32_t longest_prompt;  // in tokens before the first trained one
+    int32_t longest_sample;  // in tokens
+    uint64_t digest;         // of the kept rows and their tokens, but not of the files' names
+};
+
+struct dataset;
+
+struct datasets {
+    struct dataset *train;
+    struct dataset *eval;     // from data.eval or data.eval_fraction, or NULL
+    struct dataset *pretrain; // from data.pretrain, with the samples of an sft job, or NULL
+};
+
+// Every fault in the data is found here. After a failure there is nothing to close.
+bool datasets_open(const struct dataset_request *request, struct datasets *datasets,
+                   struct error *error);
+void datasets_close(struct datasets *datasets);
+
+const struct dataset_counts *dataset_counts(const struct dataset *dataset);
+
+// The example at `position` of `epoch`; both count from 0, and position < kept. It depends on
+// nothing but these and the seed, so a cursor is all that resuming needs. File order when
+// data.shuffle is off, for generate and score, and in the eval set.
+int64_t dataset_order(const struct dataset *dataset, int64_t epoch, int64_t position);
+
+// A row as the task needs it:
+//   RL, generate   one sample of one untrained span: the prompt
+//   sft            one sample, with at least one trained token
+//   reward, dpo    chosen, then rejected: the prompt untrained, the rest trained
+//   score          one sample: the prompt untrained, the completion trained; a text is all trained
+struct example {
+    int64_t row; // from 0, in file order, counting the rows that were left out
+    int sample_count;
+    struct sample samples[2];
+};
+
+// Examples [0, kept) are in file order. Fails only if the disk does.
+bool dataset_example(const struct dataset *dataset, int64_t index, struct example *example,
+                     struct error *error);
+void example_free(struct example *example);
+
+// An example as text, for rewards and for samples.jsonl. Truncation does not touch it.
+struct example_text {
+    json_t *columns; // an object: the row's own columns, and those that data.columns names
+    // Messages if the prompt went through the chat template, data.system included, else a string:
+    // decoded for `prompt_ids`, empty for a row that is only a text.
+    json_t *prompt;
+    json_t *completion; // a string in `score`, else NULL
+};
+
+bool dataset_text(const struct dataset *dataset, int64_t index, struct example_text *text,
+                  struct error *error);
+void example_text_free(struct example_text *text);
+
+// What a reward model with this tokenizer sees of `completion` after an example_text's `prompt`:
+// the tokens that the `reward` task would train it on, the end token last. Past `max_tokens` the
+// prompt loses its start and the completion its end. Messages meet a tokenizer that has no chat
+// template as their contents, joined by blank lines. The caller frees the sample.
+bool dataset_reward_sample(const struct tokenizer *tokenizer, const json_t *prompt,
+                           const char *completion, size_t completion_bytes, int32_t max_tokens,
+                           struct sample *sample, struct error *error);

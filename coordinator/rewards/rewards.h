@@ -1,0 +1,61 @@
+// Computes the job's rewards on threads of its own, starting on each sample as it is submitted.
+//
+// One thread calls these functions, and only open and close block. For each batch of samples:
+//
+//   rewards_begin, then rewards_submit for every slot, in any order
+//   rewards_poll whenever rewards_descriptor is readable, until it is done or has failed
+//   rewards_set for each {"model"} reward, which is computed elsewhere; any time after begin
+//   rewards_value and rewards_total
+//
+// Rewards are numbered as in the configuration, models included. Child processes run in sessions of
+// their own, are waited for by pid, and die with this process, however it ends.
+#pragma once
+
+#include <jansson.h>
+#include <stdint.h>
+
+#include "coordinator/config/config.h"
+
+struct rewards;
+
+// Starts the children and imports the Python functions. `config` must outlive the result.
+struct rewards *rewards_open(const struct config *config, struct error *error);
+void rewards_close(struct rewards *rewards); // abandons unfinished work; NULL is fine
+
+int rewards_count(const struct rewards *rewards);
+const char *rewards_name(const struct rewards *rewards, int reward);
+
+// Whether a row has the columns that the rewards are known to need. Call it before training, with
+// the first row of each data set at least.
+bool rewards_check_row(const struct rewards *rewards, const json_t *columns, struct error *error);
+
+// Forgets the last batch, finished or not. Each run of `group_size` slots holds the samples of one
+// prompt, which a TRL function gets in one call; `group_size` divides `slots`.
+void rewards_begin(struct rewards *rewards, int64_t step, int64_t slots, int64_t group_size);
+
+// All of it is copied, or shared by reference count: do not change the JSON values afterwards.
+struct reward_input {
+    int64_t row;                   // for error messages
+    json_t *columns, *prompt;      // as in struct example_text
+    struct buffer completion;      // DECODE_SKIP_SPECIAL
+    struct buffer full_prompt;     // the prompt's ids, with DECODE_KEEP_SPECIAL
+    struct buffer full_completion; // the completion's ids, with DECODE_KEEP_SPECIAL
+    const int32_t *completion_ids;
+    size_t completion_tokens;
+};
+
+void rewards_submit(struct rewards *rewards, int64_t slot, const struct reward_input *input);
+
+enum rewards_state { REWARDS_WAITING, REWARDS_DONE, REWARDS_FAILED };
+
+// Readable when rewards_poll may have a new answer; rewards_poll drains it.
+int rewards_descriptor(const struct rewards *rewards);
+// Done once every slot has been submitted and computed. A failure fills in `error`, and is final.
+enum rewards_state rewards_poll(struct rewards *rewards, struct error *error);
+
+void rewards_set(struct rewards *rewards, int64_t slot, int reward, double value);
+
+// Unweighted; NaN for a null or non-finite value.
+double rewards_value(const struct rewards *rewards, int64_t slot, int reward);
+// The weighted sum of the values that are not NaN; NaN when there are none.
+double rewards_total(const struct rewards *rewards, int64_t slot);
