@@ -1,0 +1,28 @@
+// Reads the weights of a Hugging Face model folder or a PEFT adapter folder, a unit at a time.
+#pragma once
+
+#include "common/base/error.h"
+#include "common/model/layout.h"
+
+struct weights_reader;
+
+// Opens safetensors or PyTorch files, whole or sharded, for the units of layout_of_base(shape). It
+// checks that every tensor is there, whole and of the right shape, and reads none of their data.
+struct weights_reader *weights_open(const char *folder, const struct model_shape *shape,
+                                    struct error *error);
+
+// The same for an adapter of that model. It fills in `lora`, and the units are those of
+// layout_of_adapters(shape, lora).
+struct weights_reader *weights_open_adapter(const char *folder, const struct model_shape *shape,
+                                            struct lora *lora, struct error *error);
+
+// Whether the folder holds a scalar head, whichever head `shape` has. One that is missing reads as
+// zeros, and the caller decides whether that will do.
+bool weights_have_scalar_head(const struct weights_reader *reader);
+
+// Fills all of `to`, padding included: host memory for layout_unit_elements() values of `dtype`.
+// Several threads may read at once.
+bool weights_read_unit(const struct weights_reader *reader, int32_t unit, enum dtype dtype,
+                       void *to, struct error *error);
+
+void weights_close(struct weights_reader *reader); // takes NULL
