@@ -30,3 +30,5 @@ struct end_tokens {
 // Every eos_token_id of generation_config.json and then of config.json, each once. Either file may
 // be missing or name none.
 bool end_tokens_read(const char *folder, struct end_tokens *tokens, struct error *error);
+
+bool end_tokens_include(const struct end_tokens *tokens, int64_t id);

@@ -1,0 +1,8 @@
+weights_needs = [base, model, libzip]
+weights = declare_dependency(
+  link_with: static_library('weights', 'adapter.c', 'architecture.c', 'architecture_table.c',
+    'initial.c', 'model_config.c', 'pickle.c', 'reader.c', 'safetensors.c', 'settings.c',
+    'slices.c', 'store.c', 'torch_file.c', 'writer.c',
+    dependencies: weights_needs),
+  dependencies: weights_needs,
+)

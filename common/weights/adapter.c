@@ -1,0 +1,140 @@
+// Translates between `struct lora` and PEFT's module names and options.
+#include "common/weights/adapter.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "common/base/file.h"
+#include "common/weights/slices.h"
+
+static const struct requirement requirements[] = {
+    {"peft_type", "\"LORA\""},
+    {"bias", "\"none\""},
+    {"lora_bias", "false"},
+    {"use_dora", "false"},
+    {"use_qalora", "false"},
+    {"rank_pattern", "{}"},
+    {"alpha_pattern", "{}"},
+    {"layers_to_transform", "null, []"},
+    {"layer_replication", "null, []"},
+    {"target_parameters", "null, []"},
+    {"trainable_token_indices", "null"},
+    {"alora_invocation_tokens", "null"},
+    {"use_bdlora", "null"},
+    {"arrow_config", "null"},
+    {"kasa_config", "null"},
+    {"monteclora_config", "null"},
+    // The other ways to start an adapter change the base weights too.
+    {"init_lora_weights", "true, false, \"gaussian\", \"eva\", \"orthogonal\""},
+    {0},
+};
+
+// As in PEFT, a name is the end of a module's dotted path.
+static bool is_named(const struct module *module, const char *name) {
+    size_t whole = strlen(module->name), end = strlen(name);
+    return module_takes_adapter(module) && end <= whole &&
+           strcmp(module->name + whole - end, name) == 0 &&
+           (end == whole || module->name[whole - end - 1] == '.');
+}
+
+static int count_named(const struct model_shape *shape, const char *name) {
+    int count = 0;
+    for (const struct module *module = architecture_of(shape)->modules; module->name; module++)
+        count += is_named(module, name);
+    return count;
+}
+
+// The last part of the module's path, unless another module shares it.
+static const char *short_name(const struct model_shape *shape, const struct module *module) {
+    const char *dot = strrchr(module->name, '.');
+    return dot && count_named(shape, dot + 1) == 1 ? dot + 1 : module->name;
+}
+
+static bool refuse_target(const struct model_shape *shape, const char *name, struct error *error) {
+    struct buffer known = {0};
+    for (const struct module *module = architecture_of(shape)->modules; module->name; module++)
+        if (module_takes_adapter(module))
+            buffer_printf(&known, "%s%s", known.bytes ? ", " : "", short_name(shape, module));
+    error_set(error, "the layers of a %s model have no linear module named \"%s\"",
+              architecture_name(shape), name);
+    error_hint(error, "the LoRA targets are %s", known.data);
+    buffer_free(&known);
+    return false;
+}
+
+bool lora_resolve(const struct model_shape *shape, int32_t rank, float alpha,
+                  const char *const *modules, size_t module_count, struct lora *lora,
+                  struct error *error) {
+    if (rank < 1 || rank > MAX_LORA_RANK)
+        return error_set(error, "the LoRA rank is %d, and Baton takes 1 to %d", rank,
+                         MAX_LORA_RANK);
+    bool all = module_count == 0;
+    for (size_t i = 0; i < module_count; i++) {
+        if (strcmp(modules[i], "all-linear") == 0)
+            all = true;
+        else if (count_named(shape, modules[i]) == 0)
+            return refuse_target(shape, modules[i], error);
+    }
+    *lora = (struct lora){.rank = rank, .alpha = alpha};
+    for (const struct module *module = architecture_of(shape)->modules; module->name; module++) {
+        bool chosen = all && module_takes_adapter(module);
+        for (size_t i = 0; i < module_count; i++)
+            chosen |= is_named(module, modules[i]);
+        if (chosen)
+            lora->targets[lora->target_count++] = module_rows(shape, module);
+    }
+    return true;
+}
+
+static bool read_options(const json_t *config, struct lora *lora, struct error *error) {
+    *lora = (struct lora){.rank = 8, .alpha = 8};
+    bool rank_stabilised = false;
+    if (!settings_require(config, requirements, error) ||
+        !settings_size(config, "r", MAX_LORA_RANK, &lora->rank, error) ||
+        !settings_real(config, "lora_alpha", &lora->alpha, error) ||
+        !settings_flag(config, "use_rslora", &rank_stabilised, error))
+        return false;
+    if (rank_stabilised) // its scale is alpha / sqrt(rank)
+        lora->alpha *= sqrtf((float)lora->rank);
+    return lora->rank > 0 || settings_refuse(config, "r", "and must be above 0", error);
+}
+
+bool adapter_read_config(const char *folder, struct lora *lora, struct error *error) {
+    char *path = path_join(folder, "adapter_config.json");
+    json_t *config = settings_read(path, error);
+    bool ok = config && (read_options(config, lora, error) || error_context(error, "%s", path));
+    json_decref(config);
+    free(path);
+    return ok;
+}
+
+bool adapter_write_config(const char *folder, const struct model_shape *shape,
+                          const struct lora *lora, const char *base_model, struct error *error) {
+    json_t *targets = json_array();
+    bool transposed = false, scalar = shape->head == HEAD_SCALAR;
+    for (int32_t i = 0; i < lora->target_count; i++) {
+        const struct module *module = module_of_target(shape, &lora->targets[i]);
+        json_array_append_new(targets, json_string(short_name(shape, module)));
+        transposed |= module->order == ORDER_TRANSPOSED;
+    }
+    bool whole = lora->alpha == floorf(lora->alpha) && fabsf(lora->alpha) < 1e9F;
+
+    json_t *config = json_pack("{ss ss sf sb}", "peft_type", "LORA", "bias", "none", "lora_dropout",
+                               0.0, "inference_mode", true);
+    json_object_set_new(config, "task_type", json_string(scalar ? "SEQ_CLS" : "CAUSAL_LM"));
+    json_object_set_new(config, "r", json_integer(lora->rank));
+    json_object_set_new(config, "lora_alpha",
+                        whole ? json_integer((json_int_t)lora->alpha) : json_real(lora->alpha));
+    json_object_set_new(config, "target_modules", targets);
+    json_object_set_new(config, "fan_in_fan_out", json_boolean(transposed));
+    if (scalar)
+        json_object_set_new(config, "modules_to_save", json_pack("[s]", "score"));
+    if (base_model)
+        json_object_set_new(config, "base_model_name_or_path", json_string(base_model));
+
+    char *path = path_join(folder, "adapter_config.json");
+    bool ok = file_write_json(path, config, error);
+    free(path);
+    json_decref(config);
+    return ok;
+}

@@ -1,0 +1,87 @@
+// Fills units with their starting values, on the device.
+#include "common/weights/initial.h"
+
+#include <math.h>
+
+#include "common/base/memory.h"
+#include "common/base/random.h"
+#include "common/weights/slices.h"
+
+// One unit while it is filled.
+struct filling {
+    struct backend *backend;
+    const struct initial_weights *weights;
+    int32_t unit;
+    char *to;
+};
+
+static void *address_of(const struct filling *filling, struct tensor tensor) {
+    return filling->to + tensor.offset * dtype_bytes(filling->weights->dtype);
+}
+
+// `stream` tells the tensors of a unit apart. Rows from `rows` on are padding.
+static void fill_noise(const struct filling *filling, struct tensor tensor, int32_t rows,
+                       uint64_t stream, float scale, bool uniform) {
+    uint64_t unit_key =
+        random_bits(random_bits(filling->weights->seed, RANDOM_WEIGHTS), filling->unit);
+    struct fill_random fill = {.count = (int64_t)rows * tensor.columns,
+                               .to = address_of(filling, tensor),
+                               .dtype = filling->weights->dtype,
+                               .key = random_bits(unit_key, stream),
+                               .scale = scale,
+                               .uniform = uniform};
+    filling->backend->fill_random(filling->backend, &fill);
+}
+
+static void fill_ones(const struct filling *filling, struct tensor tensor) {
+    enum dtype dtype = filling->weights->dtype;
+    int64_t bytes = dtype_bytes(dtype);
+    char *ones = memory_new(tensor.columns, bytes);
+    for (int32_t i = 0; i < tensor.columns; i++)
+        dtype_convert(ones + i * bytes, dtype, &(float){1}, DTYPE_FP32, 1);
+    filling->backend->copy(filling->backend, LANE_COMPUTE, address_of(filling, tensor), ones,
+                           tensor.columns * bytes);
+    free(ones);
+}
+
+static void fill_tensor(const struct filling *filling, enum tensor_id id, struct tensor tensor) {
+    const struct model_shape *shape = filling->weights->shape;
+    bool by_token = id == TENSOR_TOKENS || id == TENSOR_OUTPUT;
+    if (id == TENSOR_OUTPUT && shape->head == HEAD_SCALAR)
+        fill_noise(filling, tensor, 1, id, 1 / sqrtf((float)tensor.columns + 1), false);
+    else if (tensor_role(id) == ROLE_MATRIX)
+        fill_noise(filling, tensor, by_token ? shape->vocabulary : tensor.rows, id,
+                   shape->initial_deviation, false);
+    else if (tensor_role(id) == ROLE_NORM)
+        fill_ones(filling, tensor);
+}
+
+// Its stream depends on its target alone, and not on which other adapters there are.
+static void fill_adapter(const struct filling *filling, const struct adapter *adapter) {
+    uint64_t stream = ((uint64_t)adapter->target.first_row + 1) << 32 | adapter->target.tensor;
+    fill_noise(filling, adapter->a, filling->weights->lora->rank, stream,
+               1 / sqrtf((float)adapter->a.columns), true);
+}
+
+void initial_unit(struct backend *backend, const struct initial_weights *weights, int32_t unit,
+                  void *to) {
+    struct filling filling = {backend, weights, unit, to};
+    struct layout layout = slices_layout(weights->shape, weights->lora);
+    enum unit_kind kind = layout_unit_kind(&layout, unit);
+    if (layout.elements[kind] == 0)
+        return;
+    backend->zero(backend, to, layout.elements[kind] * dtype_bytes(weights->dtype));
+    for (enum tensor_id id = 0; id < TENSOR_COUNT; id++)
+        if (tensor_unit_kind(id) == kind && layout.tensors[id].rows)
+            fill_tensor(&filling, id, layout.tensors[id]);
+    for (int32_t i = 0; kind == UNIT_LAYER && i < layout.adapter_count; i++)
+        fill_adapter(&filling, &layout.adapters[i]);
+}
+
+void initial_scalar_head(struct backend *backend, const struct initial_weights *weights,
+                         void *head_unit) {
+    INVARIANT(weights->shape->head == HEAD_SCALAR);
+    struct layout layout = slices_layout(weights->shape, weights->lora);
+    struct filling filling = {backend, weights, layout.units - 1, head_unit};
+    fill_tensor(&filling, TENSOR_OUTPUT, layout.tensors[TENSOR_OUTPUT]);
+}

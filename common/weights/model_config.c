@@ -1,0 +1,101 @@
+// Carries a model's configuration files over to its export, changing what the export changes.
+#include "common/weights/model_config.h"
+
+#include "common/base/file.h"
+#include "common/weights/architecture_table.h"
+
+// They describe the source's head, files or code.
+static const char *const stale_keys[] = {
+    "_name_or_path", "auto_map", "transformers_weights", "num_labels", "_num_labels",
+    "id2label",      "label2id", "problem_type",
+};
+
+static const char *const torch_types[DTYPE_COUNT] = {
+    [DTYPE_FP32] = "float32", [DTYPE_BF16] = "bfloat16", [DTYPE_FP16] = "float16"};
+
+static void set_end_tokens(json_t *settings, const struct end_tokens *tokens) {
+    json_t *ids = json_array();
+    for (int32_t i = 0; i < tokens->count; i++)
+        json_array_append_new(ids, json_integer(tokens->ids[i]));
+    if (tokens->count > 0)
+        json_object_set(settings, "eos_token_id", tokens->count > 1 ? ids : json_array_get(ids, 0));
+    json_decref(ids);
+}
+
+static void describe_model(json_t *config, const struct weights_export *export) {
+    const struct architecture *architecture = architecture_of(export->shape);
+    for (size_t i = 0; i < COUNT_OF(stale_keys); i++)
+        json_object_del(config, stale_keys[i]);
+    const char *class = architecture->causal_class ? architecture->causal_class : "ForCausalLM";
+    if (export->shape->head == HEAD_SCALAR) {
+        class = "ForSequenceClassification";
+        json_object_set_new(config, "id2label", json_pack("{ss}", "0", "LABEL_0"));
+        json_object_set_new(config, "label2id", json_pack("{si}", "LABEL_0", 0));
+    }
+    json_object_set_new(config, "architectures",
+                        json_pack("[s+]", architecture->class_name, class));
+    json_object_set_new(config, "vocab_size", json_integer(export->shape->vocabulary));
+    // transformers has called the key `dtype` since 4.56.
+    json_object_set_new(config, "dtype", json_string(torch_types[export->dtype]));
+    json_object_set_new(config, "torch_dtype", json_string(torch_types[export->dtype]));
+}
+
+// transformers' classifiers score the last token that is not padding, and Baton's the end token.
+// A missing key is made null too, since its default may be a token.
+static void keep_padding_apart(json_t *config, const struct end_tokens *tokens) {
+    const json_t *padding = json_object_get(config, "pad_token_id");
+    if (!json_is_integer(padding) || end_tokens_include(tokens, json_integer_value(padding)))
+        json_object_set_new(config, "pad_token_id", json_null());
+}
+
+// A source without the file has its special tokens in config.json.
+static json_t *read_generation(const char *folder, const json_t *config, struct error *error) {
+    static const char *const token_keys[] = {"bos_token_id", "eos_token_id", "pad_token_id"};
+    char *path = path_join(folder, "generation_config.json");
+    bool exists = path_exists(path);
+    json_t *generation = exists ? settings_read(path, error) : json_object();
+    for (size_t i = 0; !exists && i < COUNT_OF(token_keys); i++)
+        if (json_is_integer(json_object_get(config, token_keys[i])))
+            json_object_set(generation, token_keys[i], json_object_get(config, token_keys[i]));
+    free(path);
+    return generation;
+}
+
+static bool write_file(const char *folder, const char *name, const json_t *settings,
+                       struct error *error) {
+    char *path = path_join(folder, name);
+    bool ok = file_write_json(path, settings, error);
+    free(path);
+    return ok;
+}
+
+static bool write_generation(const struct weights_export *export, const json_t *config,
+                             const struct end_tokens *tokens, struct error *error) {
+    json_t *generation = read_generation(export->source_folder, config, error);
+    if (!generation)
+        return false;
+    set_end_tokens(generation, tokens);
+    bool ok = write_file(export->folder, "generation_config.json", generation, error);
+    json_decref(generation);
+    return ok;
+}
+
+bool model_config_write(const struct weights_export *export, struct error *error) {
+    struct end_tokens tokens = export->end_tokens;
+    if (tokens.count == 0 && !end_tokens_read(export->source_folder, &tokens, error))
+        return false;
+    char *path = path_join(export->source_folder, "config.json");
+    json_t *config = settings_read(path, error);
+    free(path);
+
+    bool ok = config && (export->shape->head == HEAD_SCALAR ||
+                         write_generation(export, config, &tokens, error));
+    if (ok) {
+        describe_model(config, export);
+        set_end_tokens(config, &export->end_tokens);
+        keep_padding_apart(config, &tokens);
+        ok = write_file(export->folder, "config.json", config, error);
+    }
+    json_decref(config);
+    return ok;
+}

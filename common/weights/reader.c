@@ -1,0 +1,287 @@
+// Matches a folder's tensors to a model's slices by name, and reads units from them.
+#include "common/weights/reader.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "common/base/number.h"
+#include "common/weights/adapter.h"
+#include "common/weights/slices.h"
+#include "common/weights/store.h"
+
+// What wraps a model before it is saved: DistributedDataParallel, torch.compile, PEFT, and
+// DeepSpeed-Chat's reward model, whose spelling was mended in 2023.
+static const char *const wrappers[] = {"module.", "_orig_mod.", ADAPTER_PREFIX, "rwtransformer.",
+                                       "rwtranrsformer."};
+
+// transformers', DeepSpeed-Chat's and OpenRLHF's.
+static const struct {
+    const char *weight, *bias;
+} scalar_heads[] = {
+    {SCALAR_HEAD_NAME, "score.bias"},
+    {"v_head.weight", "v_head.bias"},
+    {"value_head.weight", "value_head.bias"},
+};
+
+struct unit_source {
+    struct slices slices;
+    const struct stored_tensor *tensors[MAX_SLICES]; // NULL for a missing scalar head
+};
+
+struct weights_reader {
+    struct store store;
+    struct layout layout;
+    struct unit_source *units;
+    bool has_scalar_head;
+};
+
+// The store's tensors that no slice has taken yet, while a reader is opened.
+struct matching {
+    const struct model_shape *shape;
+    const struct lora *lora;
+    const struct store *store;
+    json_t *unclaimed; // from a name as slices spell it to an index in the store
+};
+
+static bool starts_with(const char *text, const char *start) {
+    return strncmp(text, start, strlen(start)) == 0;
+}
+
+static bool ends_with(const char *text, const char *end) {
+    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
+}
+
+static const char *after(const char *prefix, const char *name) {
+    return starts_with(name, prefix) ? name + strlen(prefix) : name;
+}
+
+static bool index_names(struct matching *matching, struct error *error) {
+    for (size_t i = 0; i < matching->store->tensors.count; i++) {
+        const char *name = matching->store->tensors.items[i].name;
+        for (size_t w = 0; w < COUNT_OF(wrappers); w++)
+            name = after(wrappers[w], name);
+        name = after(architecture_of(matching->shape)->prefix, name);
+        if (json_object_get(matching->unclaimed, name))
+            return error_set(error, "the weights hold %s twice", name);
+        json_object_set_new_nocheck(matching->unclaimed, name, json_integer((json_int_t)i));
+    }
+    return true;
+}
+
+static const struct stored_tensor *find(const struct matching *matching, const char *name) {
+    const json_t *index = json_object_get(matching->unclaimed, name);
+    return index ? &matching->store->tensors.items[json_integer_value(index)] : NULL;
+}
+
+static const struct stored_tensor *claim(struct matching *matching, const char *name) {
+    const struct stored_tensor *tensor = find(matching, name);
+    json_object_del(matching->unclaimed, name);
+    return tensor;
+}
+
+static void print_sizes(struct buffer *text, const int64_t *sizes, int32_t dimensions) {
+    buffer_printf(text, "[");
+    for (int32_t i = 0; i < dimensions; i++)
+        buffer_printf(text, "%s%" PRId64, i ? ", " : "", sizes[i]);
+    buffer_printf(text, "]");
+}
+
+static bool check_tensor(const struct stored_tensor *tensor, const struct slice *slice,
+                         struct error *error) {
+    if (tensor->dtype == DTYPE_COUNT)
+        return error_set(error, "%s has the type %s, and Baton reads fp32, bf16 and fp16",
+                         tensor->name, tensor->type_name);
+    struct slice_form form = slice_form(slice);
+    const int64_t sizes[] = {form.lines, form.length};
+    int32_t dimensions = slice->is_vector ? 1 : 2;
+    if (tensor->dimensions != dimensions ||
+        memcmp(tensor->sizes, sizes, dimensions * sizeof sizes[0]) != 0) {
+        struct buffer found = {0}, wanted = {0};
+        print_sizes(&found, tensor->sizes, tensor->dimensions);
+        print_sizes(&wanted, sizes, dimensions);
+        error_set(error, "%s has the shape %s, and the configuration calls for %s", tensor->name,
+                  found.data, wanted.data);
+        buffer_free(&found);
+        buffer_free(&wanted);
+        return false;
+    }
+    return tensor->order != STORED_SCATTERED ||
+           error_set(error, "%s was saved as a view with gaps, which Baton does not read",
+                     tensor->name);
+}
+
+// Under a language model's shape the head is only noted, and not read.
+static bool claim_scalar_head(struct matching *matching, const struct stored_tensor **head,
+                              struct error *error) {
+    *head = NULL;
+    for (size_t i = 0; !*head && i < COUNT_OF(scalar_heads); i++) {
+        *head = claim(matching, scalar_heads[i].weight);
+        if (claim(matching, scalar_heads[i].bias) && matching->shape->head == HEAD_SCALAR)
+            return error_set(error, "the weights hold %s, and Baton's scalar head has no bias",
+                             scalar_heads[i].bias);
+    }
+    return true;
+}
+
+static bool match_unit(struct matching *matching, int32_t unit,
+                       const struct stored_tensor *scalar_head, struct unit_source *source,
+                       struct error *error) {
+    const struct model_shape *shape = matching->shape;
+    slices_of_unit(shape, matching->lora, unit, &source->slices);
+    for (int32_t i = 0; i < source->slices.count; i++) {
+        struct slice *slice = &source->slices.items[i];
+        bool is_scalar_head = slice->tensor == TENSOR_OUTPUT && shape->head == HEAD_SCALAR;
+        const struct stored_tensor *tensor =
+            is_scalar_head ? scalar_head : claim(matching, slice->name);
+        if (!tensor && slice->tensor == TENSOR_TOKENS && shape->tied)
+            tensor = claim(matching, LOGITS_HEAD_NAME);
+        if (!tensor && is_scalar_head)
+            continue;
+        if (!tensor) {
+            error_set(error, "the weights lack %s", slice->name);
+            if (slice->tensor == TENSOR_OUTPUT && scalar_head)
+                error_hint(error, "this is a reward model, which cannot generate text");
+            return false;
+        }
+        if (!check_tensor(tensor, slice, error))
+            return false;
+        slice->transposed ^= tensor->order == STORED_BY_COLUMNS;
+        source->tensors[i] = tensor;
+    }
+    return true;
+}
+
+// A weight that is left over means that the files compute something else than Baton would. Models
+// also carry buffers and heads for other tasks, which do no harm.
+static bool check_unclaimed(const struct matching *matching, struct error *error) {
+    const struct architecture *architecture = architecture_of(matching->shape);
+    const char *name;
+    json_t *index;
+    json_object_foreach(matching->unclaimed, name, index) {
+        if (matching->lora)
+            return error_set(error,
+                             "the adapter holds %s, and Baton adapts only the same linear "
+                             "modules in every layer, and a scalar head",
+                             name);
+        bool is_buffer =
+            architecture->buffer_suffix && ends_with(name, architecture->buffer_suffix);
+        if (starts_with(name, architecture->layer_prefix) && !is_buffer &&
+            (ends_with(name, ".weight") || ends_with(name, ".bias")))
+            return error_set(error, "the weights hold %s, for which config.json has no place",
+                             name);
+    }
+    return true;
+}
+
+static bool match_units(struct weights_reader *reader, struct matching *matching,
+                        struct error *error) {
+    const struct stored_tensor *head;
+    if (!claim_scalar_head(matching, &head, error))
+        return false;
+    reader->has_scalar_head = head && head->dimensions == 2 && head->sizes[0] == 1;
+    reader->layout = slices_layout(matching->shape, matching->lora);
+    reader->units = NEW(struct unit_source, reader->layout.units);
+    for (int32_t unit = 0; unit < reader->layout.units; unit++)
+        if (!match_unit(matching, unit, head, &reader->units[unit], error))
+            return false;
+    return check_unclaimed(matching, error);
+}
+
+// An adapter's targets are the modules that it adapts in the first layer.
+static bool find_targets(const struct matching *matching, struct lora *lora, struct error *error) {
+    const struct architecture *architecture = architecture_of(matching->shape);
+    for (const struct module *module = architecture->modules; module->name; module++) {
+        char *name = text_format("%s0.%s.lora_A.weight", architecture->layer_prefix, module->name);
+        if (module_takes_adapter(module) && find(matching, name))
+            lora->targets[lora->target_count++] = module_rows(matching->shape, module);
+        free(name);
+    }
+    return lora->target_count > 0 ||
+           error_set(error, "the adapter has no weights for the first layer of a %s model",
+                     architecture->model_type);
+}
+
+static struct weights_reader *open_folder(const char *folder, const struct model_shape *shape,
+                                          struct lora *lora, struct error *error) {
+    struct weights_reader *reader = NEW(struct weights_reader, 1);
+    struct matching matching = {shape, lora, &reader->store, json_object()};
+    bool ok = store_open(&reader->store, folder, lora ? STORE_ADAPTER : STORE_MODEL, error);
+    if (ok && !(index_names(&matching, error) && (!lora || find_targets(&matching, lora, error)) &&
+                match_units(reader, &matching, error)))
+        ok = error_context(error, "%s", folder);
+    json_decref(matching.unclaimed);
+    if (ok)
+        return reader;
+    weights_close(reader);
+    return NULL;
+}
+
+struct weights_reader *weights_open(const char *folder, const struct model_shape *shape,
+                                    struct error *error) {
+    return open_folder(folder, shape, NULL, error);
+}
+
+struct weights_reader *weights_open_adapter(const char *folder, const struct model_shape *shape,
+                                            struct lora *lora, struct error *error) {
+    return adapter_read_config(folder, lora, error) ? open_folder(folder, shape, lora, error)
+                                                    : NULL;
+}
+
+bool weights_have_scalar_head(const struct weights_reader *reader) {
+    return reader->has_scalar_head;
+}
+
+// Values go from the file through `stored` if they need converting, and through `arranged` if they
+// need moving.
+static bool read_slice(const struct stored_tensor *tensor, const struct slice *slice,
+                       enum dtype dtype, char *unit, struct error *error) {
+    struct slice_form form = slice_form(slice);
+    int64_t block = form.block_lines * form.length, stored_bytes = dtype_bytes(tensor->dtype);
+    void *stored = tensor->dtype == dtype ? NULL : memory_new(block, stored_bytes);
+    void *arranged = form.verbatim ? NULL : memory_new(block, dtype_bytes(dtype));
+    bool ok = true;
+    for (int64_t first = 0; ok && first < form.lines; first += form.block_lines) {
+        int64_t lines = smaller(form.block_lines, form.lines - first);
+        int64_t start = first * form.length, count = lines * form.length;
+        void *to = arranged ? arranged : unit + (slice->offset + start) * dtype_bytes(dtype);
+        ok = stored_read(tensor->file, tensor->offset + start * stored_bytes, count * stored_bytes,
+                         stored ? stored : to, error);
+        if (stored)
+            dtype_convert(to, dtype, stored, tensor->dtype, count);
+        if (arranged)
+            slice_place(slice, first, lines, dtype, unit, arranged);
+    }
+    free(stored);
+    free(arranged);
+    return ok || error_context(error, "%s", tensor->file->path);
+}
+
+bool weights_read_unit(const struct weights_reader *reader, int32_t unit, enum dtype dtype,
+                       void *to, struct error *error) {
+    INVARIANT(unit >= 0 && unit < reader->layout.units);
+    const struct unit_source *source = &reader->units[unit];
+    int64_t bytes = dtype_bytes(dtype), filled = 0;
+    for (int32_t i = 0; i < source->slices.count; i++) {
+        const struct slice *slice = &source->slices.items[i];
+        if (!source->tensors[i])
+            continue;
+        int64_t end = slice->offset + (int64_t)slice->rows * slice->stride;
+        int64_t padded = slice->stride == slice->columns ? slice->offset : end;
+        memset((char *)to + filled * bytes, 0, (padded - filled) * bytes);
+        if (!read_slice(source->tensors[i], slice, dtype, to, error))
+            return false;
+        filled = end;
+    }
+    int64_t left = layout_unit_elements(&reader->layout, unit) - filled;
+    if (left > 0)
+        memset((char *)to + filled * bytes, 0, left * bytes);
+    return true;
+}
+
+void weights_close(struct weights_reader *reader) {
+    if (!reader)
+        return;
+    store_close(&reader->store);
+    free(reader->units);
+    free(reader);
+}

@@ -1,0 +1,18 @@
+// The safetensors format: the length of a header, the header in JSON, and the tensors' bytes.
+#pragma once
+
+#include <jansson.h>
+
+#include "common/weights/store.h"
+
+#define SAFETENSORS_METADATA "__metadata__" // the one key of a header that is not a tensor
+
+// Adds the file's tensors to the store.
+bool safetensors_list(struct store *store, const struct stored_file *file, struct error *error);
+
+json_t *safetensors_new_header(void);
+// Takes `sizes`, an array. `start` counts from the end of the header.
+void safetensors_describe(json_t *header, const char *name, enum dtype dtype, json_t *sizes,
+                          int64_t start, int64_t bytes);
+// Appends all that comes before the tensors' bytes.
+void safetensors_encode(const json_t *header, struct buffer *encoded);

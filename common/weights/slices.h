@@ -1,0 +1,53 @@
+// The named tensors of a checkpoint, as slices of a model's units.
+#pragma once
+
+#include "common/weights/architecture_table.h"
+
+#define LOGITS_HEAD_NAME "lm_head.weight"
+#define SCALAR_HEAD_NAME "score.weight"
+#define ADAPTER_PREFIX "base_model.model."
+
+enum { MAX_SLICES = 32 }; // in a unit
+
+// A vector of n values is n rows of one column, so a bias is sliced and ordered as its matrix is.
+struct slice {
+    char name[96];         // without ADAPTER_PREFIX and the architecture's prefix
+    enum tensor_id tensor; // for an adapter, the one that it adapts
+    bool is_vector;
+    int32_t rows, columns; // in the unit, without padding
+    int64_t offset;        // in elements, from the start of the unit
+    int32_t stride;        // from one row to the next there
+    bool transposed;       // the file has [columns, rows]
+    int32_t head_size;     // unless 0, the file's rows run [head][q, k, v][head_size]
+};
+
+struct slices {
+    int32_t count;
+    struct slice items[MAX_SLICES]; // by offset
+};
+
+// `lora` chooses layout_of_adapters, and NULL layout_of_base, here and below.
+struct layout slices_layout(const struct model_shape *shape, const struct lora *lora);
+void slices_of_unit(const struct model_shape *shape, const struct lora *lora, int32_t unit,
+                    struct slices *slices);
+
+enum tensor_role { ROLE_MATRIX, ROLE_NORM, ROLE_BIAS };
+enum tensor_role tensor_role(enum tensor_id tensor);
+
+bool module_takes_adapter(const struct module *module);
+struct adapter_target module_rows(const struct model_shape *shape, const struct module *module);
+const struct module *module_of_target(const struct model_shape *shape,
+                                      const struct adapter_target *target);
+
+// A file holds a slice as `lines` runs of `length` values, which are moved `block_lines` at a time.
+struct slice_form {
+    int64_t lines, length, block_lines;
+    bool verbatim; // the unit has the same values in the same order, from the slice's offset on
+};
+struct slice_form slice_form(const struct slice *slice);
+
+// Copy lines [first, first + count) between a unit and a block that has them as the file does.
+void slice_place(const struct slice *slice, int64_t first, int64_t count, enum dtype dtype,
+                 void *unit, const void *block);
+void slice_extract(const struct slice *slice, int64_t first, int64_t count, enum dtype dtype,
+                   void *block, const void *unit);

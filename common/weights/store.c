@@ -1,0 +1,149 @@
+// Finds and opens the weight files of a folder.
+#include "common/weights/store.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/base/file.h"
+#include "common/base/number.h"
+#include "common/weights/safetensors.h"
+#include "common/weights/settings.h"
+#include "common/weights/torch_file.h"
+
+// In transformers' order of preference.
+static const struct format {
+    enum store_kind kind;
+    const char *name;
+    bool is_index;
+    bool (*list)(struct store *, const struct stored_file *, struct error *);
+} formats[] = {
+    {STORE_MODEL, "model.safetensors", false, safetensors_list},
+    {STORE_MODEL, "model.safetensors.index.json", true, safetensors_list},
+    {STORE_MODEL, "pytorch_model.bin", false, torch_file_list},
+    {STORE_MODEL, "pytorch_model.bin.index.json", true, torch_file_list},
+    {STORE_ADAPTER, "adapter_model.safetensors", false, safetensors_list},
+    {STORE_ADAPTER, "adapter_model.bin", false, torch_file_list},
+};
+
+bool stored_check(const struct stored_file *file, int64_t offset, int64_t bytes,
+                  struct error *error) {
+    if (offset <= file->bytes && bytes <= file->bytes - offset)
+        return true;
+    error_set(error, "the file is cut off: it has %" PRId64 " bytes, and needs at least %" PRIu64,
+              file->bytes, (uint64_t)offset + (uint64_t)bytes);
+    return error_hint(error, "download or copy it again");
+}
+
+bool stored_read(const struct stored_file *file, int64_t offset, int64_t bytes, void *to,
+                 struct error *error) {
+    if (!stored_check(file, offset, bytes, error))
+        return false;
+    for (int64_t done = 0; done < bytes;) {
+        ssize_t count = pread(file->descriptor, (char *)to + done, bytes - done, offset + done);
+        if (count == 0)
+            return error_set(error, "the file was cut off after it was opened");
+        if (count < 0 && errno != EINTR)
+            return error_system(error, "cannot read the file");
+        done += larger(count, 0);
+    }
+    return true;
+}
+
+int64_t stored_elements(const struct stored_tensor *tensor) {
+    int64_t elements = 1;
+    for (int32_t i = 0; i < tensor->dimensions; i++)
+        if (tensor->sizes[i] < 0 || __builtin_mul_overflow(elements, tensor->sizes[i], &elements) ||
+            elements > (int64_t)1 << 48)
+            return -1;
+    return elements;
+}
+
+static bool check_not_pointer(const struct stored_file *file, struct error *error) {
+    static const char pointer[] = "version https://git-lfs";
+    char start[sizeof pointer] = "";
+    if (!stored_read(file, 0, smaller(file->bytes, sizeof start - 1), start, error))
+        return false;
+    if (strcmp(start, pointer) != 0)
+        return true;
+    error_set(error, "the file is a Git LFS pointer, not the weights");
+    return error_hint(error, "run `git lfs pull` in its folder");
+}
+
+static bool add_file(struct store *store, const char *folder, const char *name,
+                     const struct format *format, struct error *error) {
+    struct stored_file *file = NEW(struct stored_file, 1);
+    ARRAY_PUSH(&store->files, file);
+    file->path = path_join(folder, name);
+    file->descriptor = open(file->path, O_RDONLY | O_CLOEXEC);
+    struct stat status;
+    if (file->descriptor < 0 || fstat(file->descriptor, &status) != 0)
+        return error_system(error, "cannot read %s", file->path);
+    file->bytes = status.st_size;
+    return (check_not_pointer(file, error) && format->list(store, file, error)) ||
+           error_context(error, "%s", file->path);
+}
+
+// Collects the names of an index's files, as the keys of `names`.
+static bool list_shards(const json_t *index, json_t *names, struct error *error) {
+    json_t *map = json_object_get(index, "weight_map"), *file;
+    if (json_object_size(map) == 0)
+        return error_set(error, "weight_map is missing or empty");
+    const char *tensor;
+    json_object_foreach(map, tensor, file) {
+        if (!json_is_string(file) || strchr(json_string_value(file), '/'))
+            return settings_refuse(map, tensor, "and must name a file in the same folder", error);
+        json_object_set_new(names, json_string_value(file), json_null());
+    }
+    return json_object_size(names) <= MAX_STORED_FILES ||
+           error_set(error, "weight_map names more than the limit of %d files", MAX_STORED_FILES);
+}
+
+static bool add_shards(struct store *store, const char *folder, const struct format *format,
+                       struct error *error) {
+    char *path = path_join(folder, format->name);
+    json_t *index = settings_read(path, error), *names = json_object();
+    bool ok = index && (list_shards(index, names, error) || error_context(error, "%s", path));
+    for (void *at = json_object_iter(names); ok && at; at = json_object_iter_next(names, at))
+        ok = add_file(store, folder, json_object_iter_key(at), format, error);
+    json_decref(names);
+    json_decref(index);
+    free(path);
+    return ok;
+}
+
+bool store_open(struct store *store, const char *folder, enum store_kind kind,
+                struct error *error) {
+    for (const struct format *format = formats; format < formats + COUNT_OF(formats); format++) {
+        char *path = path_join(folder, format->name);
+        bool found = format->kind == kind && path_exists(path);
+        free(path);
+        if (found)
+            return format->is_index ? add_shards(store, folder, format, error)
+                                    : add_file(store, folder, format->name, format, error);
+    }
+    if (kind == STORE_ADAPTER)
+        return error_set(error, "%s: the folder has no adapter_model.safetensors or .bin", folder);
+    error_set(error,
+              "%s: the folder has no model.safetensors or pytorch_model.bin, whole or in "
+              "shards",
+              folder);
+    return error_hint(error, "to start from random weights, set the model's `init` to \"random\"");
+}
+
+void store_close(struct store *store) {
+    for (size_t i = 0; i < store->tensors.count; i++)
+        free(store->tensors.items[i].name);
+    for (size_t i = 0; i < store->files.count; i++) {
+        struct stored_file *file = store->files.items[i];
+        if (file->descriptor >= 0)
+            close(file->descriptor);
+        free(file->path);
+        free(file);
+    }
+    ARRAY_FREE(&store->tensors);
+    ARRAY_FREE(&store->files);
+}

@@ -1,0 +1,54 @@
+// The weight files of a folder, whatever their format: which tensors they hold, and where.
+#pragma once
+
+#include "common/base/dtype.h"
+#include "common/base/memory.h"
+
+enum {
+    MAX_STORED_DIMENSIONS = 8,
+    MAX_STORED_FILES = 512,
+    MAX_STORED_TENSORS = 1 << 16, // in a pickle
+    MAX_HEADER_BYTES = 16 << 20   // of a safetensors header or a pickle
+};
+
+struct stored_file {
+    char *path;
+    int descriptor;
+    int64_t bytes;
+};
+
+enum stored_order { STORED_BY_ROWS, STORED_BY_COLUMNS, STORED_SCATTERED };
+
+// Unless its dtype is DTYPE_COUNT or it is scattered, all of its data is known to be in the file.
+struct stored_tensor {
+    char *name;
+    const struct stored_file *file;
+    int64_t offset;     // in bytes
+    enum dtype dtype;   // DTYPE_COUNT for any other type
+    char type_name[24]; // as the file spells it
+    int32_t dimensions;
+    int64_t sizes[MAX_STORED_DIMENSIONS];
+    enum stored_order order;
+};
+
+// Empty when zeroed.
+struct store {
+    ARRAY(struct stored_file *) files;
+    ARRAY(struct stored_tensor) tensors;
+};
+
+enum store_kind { STORE_MODEL, STORE_ADAPTER };
+
+// The store needs closing even if this fails.
+bool store_open(struct store *store, const char *folder, enum store_kind kind, struct error *error);
+void store_close(struct store *store);
+
+bool stored_read(const struct stored_file *file, int64_t offset, int64_t bytes, void *to,
+                 struct error *error);
+
+// Fails, saying that the file is cut off, unless it has these bytes.
+bool stored_check(const struct stored_file *file, int64_t offset, int64_t bytes,
+                  struct error *error);
+
+// -1 if a size is negative or the product is past any real tensor's.
+int64_t stored_elements(const struct stored_tensor *tensor);

@@ -1,0 +1,7 @@
+// A state_dict as torch.save writes it: a zip archive, or before PyTorch 1.6 a run of pickles.
+#pragma once
+
+#include "common/weights/store.h"
+
+// Adds the file's tensors to the store.
+bool torch_file_list(struct store *store, const struct stored_file *file, struct error *error);

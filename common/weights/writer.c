@@ -1,0 +1,225 @@
+// Writes units into safetensors files. Every tensor's place is planned first, so units can come in
+// any order and none is kept. Headers are written last, so an unfinished file never loads.
+#include "common/weights/writer.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "common/base/file.h"
+#include "common/base/number.h"
+#include "common/weights/adapter.h"
+#include "common/weights/model_config.h"
+#include "common/weights/safetensors.h"
+#include "common/weights/slices.h"
+
+#define HUB_SHARD_BYTES INT64_C(5000000000)
+
+struct shard {
+    json_t *header;
+    int64_t data_bytes;
+    struct buffer encoded; // the header
+    char *name, *path;
+    int descriptor;
+};
+
+struct unit_plan {
+    struct slices slices;
+    struct {
+        size_t shard;
+        int64_t start; // in bytes, after the header
+    } places[MAX_SLICES];
+    bool written;
+};
+
+struct weights_writer {
+    char *folder;
+    enum dtype dtype;
+    int32_t unit_count;
+    struct unit_plan *units;
+    ARRAY(struct shard) shards;
+};
+
+// The last shard, or a new one if `bytes` more would take that past the limit.
+static size_t choose_shard(struct weights_writer *writer, int64_t bytes, int64_t limit) {
+    size_t count = writer->shards.count;
+    if (count == 0 || writer->shards.items[count - 1].data_bytes + bytes > limit)
+        ARRAY_PUSH(&writer->shards,
+                   (struct shard){.header = safetensors_new_header(), .descriptor = -1});
+    return writer->shards.count - 1;
+}
+
+static void plan_unit(struct weights_writer *writer, const struct weights_export *export,
+                      int32_t unit) {
+    struct unit_plan *plan = &writer->units[unit];
+    int64_t limit = export->shard_bytes ? export->shard_bytes : HUB_SHARD_BYTES;
+    slices_of_unit(export->shape, export->lora, unit, &plan->slices);
+    for (int32_t i = 0; i < plan->slices.count; i++) {
+        const struct slice *slice = &plan->slices.items[i];
+        struct slice_form form = slice_form(slice);
+        int64_t bytes = form.lines * form.length * dtype_bytes(export->dtype);
+        // PEFT reads an adapter from one file only.
+        plan->places[i].shard = choose_shard(writer, bytes, export->lora ? INT64_MAX : limit);
+        struct shard *shard = &writer->shards.items[plan->places[i].shard];
+        plan->places[i].start = shard->data_bytes;
+
+        const char *prefix = architecture_of(export->shape)->prefix;
+        char *name = text_format("%s%s%s", export->lora ? ADAPTER_PREFIX : "",
+                                 slice->tensor == TENSOR_OUTPUT ? "" : prefix, slice->name);
+        json_t *sizes = json_pack(slice->is_vector ? "[I]" : "[II]", (json_int_t)form.lines,
+                                  (json_int_t)form.length);
+        safetensors_describe(shard->header, name, export->dtype, sizes, shard->data_bytes, bytes);
+        shard->data_bytes += bytes;
+        free(name);
+    }
+}
+
+static bool fail_to_write(const struct shard *shard, struct error *error) {
+    bool full = errno == ENOSPC || errno == EDQUOT;
+    error_system(error, "cannot write %s", shard->path);
+    if (full)
+        error_hint(error, "the file needs %.1f MB: make room on that disk",
+                   (double)shard->data_bytes / 1e6);
+    return false;
+}
+
+static bool create_shard(struct weights_writer *writer, size_t index, bool is_adapter,
+                         struct error *error) {
+    struct shard *shard = &writer->shards.items[index];
+    size_t count = writer->shards.count;
+    shard->name = count > 1
+                      ? text_format("model-%05zu-of-%05zu.safetensors", index + 1, count)
+                      : text_copy(is_adapter ? "adapter_model.safetensors" : "model.safetensors");
+    shard->path = path_join(writer->folder, shard->name);
+    safetensors_encode(shard->header, &shard->encoded);
+    shard->descriptor = open(shard->path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+    if (shard->descriptor < 0)
+        return fail_to_write(shard, error);
+    // Where the file system cannot reserve space, a full disk shows at a later write instead.
+    int64_t bytes = (int64_t)shard->encoded.bytes + shard->data_bytes;
+    return fallocate(shard->descriptor, 0, 0, bytes) == 0 ||
+           (errno != ENOSPC && errno != EDQUOT && errno != EFBIG) || fail_to_write(shard, error);
+}
+
+struct weights_writer *weights_create(const struct weights_export *export, struct error *error) {
+    struct weights_writer *writer = NEW(struct weights_writer, 1);
+    writer->folder = text_copy(export->folder);
+    writer->dtype = export->dtype;
+    writer->unit_count = slices_layout(export->shape, export->lora).units;
+    writer->units = NEW(struct unit_plan, writer->unit_count);
+    for (int32_t unit = 0; unit < writer->unit_count; unit++)
+        plan_unit(writer, export, unit);
+
+    bool ok = folder_make(export->folder, error) &&
+              (export->lora ? adapter_write_config(export->folder, export->shape, export->lora,
+                                                   export->base_model, error)
+                            : model_config_write(export, error));
+    for (size_t i = 0; ok && i < writer->shards.count; i++)
+        ok = create_shard(writer, i, export->lora != NULL, error);
+    if (ok)
+        return writer;
+    weights_writer_close(writer);
+    return NULL;
+}
+
+static bool write_at(const struct shard *shard, int64_t offset, const char *from, int64_t bytes,
+                     struct error *error) {
+    for (int64_t done = 0; done < bytes;) {
+        ssize_t count = pwrite(shard->descriptor, from + done, bytes - done, offset + done);
+        if (count < 0 && errno != EINTR)
+            return fail_to_write(shard, error);
+        done += larger(count, 0);
+    }
+    return true;
+}
+
+// Values go to the file through `arranged` if they need moving, and through `stored` if they need
+// converting.
+static bool write_slice(const struct weights_writer *writer, const struct unit_plan *plan,
+                        int32_t index, enum dtype dtype, const char *unit, struct error *error) {
+    const struct slice *slice = &plan->slices.items[index];
+    const struct shard *shard = &writer->shards.items[plan->places[index].shard];
+    struct slice_form form = slice_form(slice);
+    int64_t block = form.block_lines * form.length, stored_bytes = dtype_bytes(writer->dtype);
+    int64_t offset = (int64_t)shard->encoded.bytes + plan->places[index].start;
+    char *arranged = form.verbatim ? NULL : memory_new(block, dtype_bytes(dtype));
+    char *stored = writer->dtype == dtype ? NULL : memory_new(block, stored_bytes);
+    bool ok = true;
+    for (int64_t first = 0; ok && first < form.lines; first += form.block_lines) {
+        int64_t lines = smaller(form.block_lines, form.lines - first);
+        int64_t start = first * form.length, count = lines * form.length;
+        const char *from =
+            arranged ? arranged : unit + (slice->offset + start) * dtype_bytes(dtype);
+        if (arranged)
+            slice_extract(slice, first, lines, dtype, arranged, unit);
+        if (stored)
+            dtype_convert(stored, writer->dtype, from, dtype, count);
+        ok = write_at(shard, offset + start * stored_bytes, stored ? stored : from,
+                      count * stored_bytes, error);
+    }
+    free(arranged);
+    free(stored);
+    return ok;
+}
+
+bool weights_write_unit(struct weights_writer *writer, int32_t unit, enum dtype dtype,
+                        const void *from, struct error *error) {
+    INVARIANT(unit >= 0 && unit < writer->unit_count);
+    struct unit_plan *plan = &writer->units[unit];
+    for (int32_t i = 0; i < plan->slices.count; i++)
+        if (!write_slice(writer, plan, i, dtype, from, error))
+            return false;
+    plan->written = true;
+    return true;
+}
+
+static bool write_index(const struct weights_writer *writer, struct error *error) {
+    json_t *map = json_object(), *entry;
+    json_int_t bytes = 0;
+    for (size_t i = 0; i < writer->shards.count; i++) {
+        const struct shard *shard = &writer->shards.items[i];
+        const char *name;
+        json_object_foreach(shard->header, name, entry) {
+            json_object_set_new(map, name, json_string(shard->name));
+        }
+        bytes += shard->data_bytes;
+    }
+    json_object_del(map, SAFETENSORS_METADATA);
+    json_t *index = json_pack("{s{sI} so}", "metadata", "total_size", bytes, "weight_map", map);
+    char *path = path_join(writer->folder, "model.safetensors.index.json");
+    bool ok = file_write_json(path, index, error);
+    free(path);
+    json_decref(index);
+    return ok;
+}
+
+bool weights_finish(struct weights_writer *writer, struct error *error) {
+    for (int32_t unit = 0; unit < writer->unit_count; unit++)
+        INVARIANT(writer->units[unit].written || writer->units[unit].slices.count == 0);
+    for (size_t i = 0; i < writer->shards.count; i++) {
+        const struct shard *shard = &writer->shards.items[i];
+        if (!write_at(shard, 0, shard->encoded.data, (int64_t)shard->encoded.bytes, error))
+            return false;
+        if (fsync(shard->descriptor) != 0)
+            return fail_to_write(shard, error);
+    }
+    return writer->shards.count == 1 || write_index(writer, error);
+}
+
+void weights_writer_close(struct weights_writer *writer) {
+    if (!writer)
+        return;
+    for (size_t i = 0; i < writer->shards.count; i++) {
+        struct shard *shard = &writer->shards.items[i];
+        if (shard->descriptor >= 0)
+            close(shard->descriptor);
+        json_decref(shard->header);
+        buffer_free(&shard->encoded);
+        free(shard->name);
+        free(shard->path);
+    }
+    ARRAY_FREE(&writer->shards);
+    free(writer->units);
+    free(writer->folder);
+    free(writer);
+}
