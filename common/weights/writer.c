@@ -97,8 +97,12 @@ static bool create_shard(struct weights_writer *writer, size_t index, bool is_ad
         return fail_to_write(shard, error);
     // Where the file system cannot reserve space, a full disk shows at a later write instead.
     int64_t bytes = (int64_t)shard->encoded.bytes + shard->data_bytes;
-    return fallocate(shard->descriptor, 0, 0, bytes) == 0 ||
-           (errno != ENOSPC && errno != EDQUOT && errno != EFBIG) || fail_to_write(shard, error);
+    if (fallocate(shard->descriptor, 0, 0, bytes) == 0 ||
+        (errno != ENOSPC && errno != EDQUOT && errno != EFBIG))
+        return true;
+    fail_to_write(shard, error);
+    unlink(shard->path); // it may hold all the space that was left
+    return false;
 }
 
 struct weights_writer *weights_create(const struct weights_export *export, struct error *error) {

@@ -1,0 +1,161 @@
+// Reading config.json and generation_config.json.
+#include "tests/weights/units.h"
+
+static struct model_shape shape_of_text(const char *config) {
+    struct error error;
+    struct model_shape shape;
+    scratch_file("config.json", config);
+    assert_ok(shape_read(scratch_path(""), HEAD_LOGITS, &shape, &error));
+    return shape;
+}
+
+static bool read_changed(const char *model, const char *changes, struct model_shape *shape,
+                         struct error *error) {
+    copy_with_changes(model_folder(model), "config.json", changes);
+    return shape_read(scratch_path(""), HEAD_LOGITS, shape, error);
+}
+
+Test(architecture, missing_keys_take_the_defaults_of_transformers) {
+    struct model_shape opt = shape_of_text("\xef\xbb\xbf{\"model_type\": \"opt\"}\r\n");
+    cr_assert(opt.layers == 12 && opt.hidden == 768 && opt.head_size == 64 && opt.tied);
+    cr_assert(opt.embedding_width == 768 && opt.final_norm && opt.position_offset == 2);
+    struct model_shape gpt2 = shape_of_text("{\"model_type\": \"gpt2\"}");
+    cr_assert(gpt2.feed_forward == 3072 && gpt2.vocabulary == 50257 && gpt2.max_positions == 1024);
+    struct model_shape mistral = shape_of_text("{\"model_type\": \"mistral\"}");
+    cr_assert(mistral.kv_heads == 8 && mistral.window == 4096 && !mistral.tied);
+    struct model_shape qwen = shape_of_text("{\"model_type\": \"qwen3\", \"hidden_size\": 1024}");
+    cr_assert(qwen.head_size == 128 && qwen.qk_norm && qwen.window == 0 && !qwen.qkv_bias);
+    cr_assert_str_eq(architecture_name(&qwen), "qwen3");
+}
+
+Test(architecture, bloom_has_two_names_for_its_sizes) {
+    struct model_shape shape = shape_of_text(
+        "{\"model_type\": \"bloom\", \"n_embed\": 1024, \"num_attention_heads\": 16}");
+    cr_assert(shape.hidden == 1024 && shape.heads == 16 && shape.feed_forward == 4096);
+    cr_assert(shape.max_positions == 0 && shape.position == POSITION_ALIBI);
+}
+
+Test(architecture, opt_350m_is_post_norm_with_narrow_embeddings) {
+    struct model_shape shape = model_shape("opt-350m");
+    cr_assert(shape.post_norm && !shape.final_norm && shape.embedding_width < shape.hidden);
+}
+
+Test(architecture, both_spellings_of_rotary_scaling_agree) {
+    static const char scaling[] = "\"factor\": 32.0, \"low_freq_factor\": 1.0, \"rope_type\": "
+                                  "\"llama3\", \"high_freq_factor\": 4, "
+                                  "\"original_max_position_embeddings\": 8192";
+    static const char *const configs[] = {
+        "\"rope_theta\": 500000.0, \"rope_scaling\": {",
+        "\"rope_scaling\": null, \"rope_parameters\": {\"rope_theta\": 500000, ",
+    };
+    for (size_t i = 0; i < COUNT_OF(configs); i++) {
+        struct model_shape shape =
+            shape_of_text(formatted("{\"model_type\": \"llama\", %s%s}}", configs[i], scaling));
+        struct rotary_scaling found = shape.rotary_scaling;
+        cr_assert(shape.rotary_base == 500000 && found.factor == 32);
+        cr_assert(found.low_frequency_factor == 1 && found.high_frequency_factor == 4);
+        cr_assert_eq(found.original_positions, 8192);
+    }
+}
+
+Test(architecture, windows) {
+    static const struct {
+        const char *model, *changes;
+        int32_t window;
+    } cases[] = {
+        {"mistral", "{'sliding_window': 9}", 9},
+        {"mistral", "{'sliding_window': null}", 0},
+        {"llama", "{'sliding_window': 9}", 0},
+        {"qwen2", "{'sliding_window': 9, 'max_window_layers': 0, 'layer_types': null}", 0},
+        {"qwen2", "{'sliding_window': 9, 'use_sliding_window': true}", 0},
+        {"qwen2", "{'sliding_window': 9, 'use_sliding_window': true, 'layer_types': null}", 0},
+        {"qwen2",
+         "{'sliding_window': 9, 'use_sliding_window': true, 'layer_types': null, "
+         "'max_window_layers': 0}",
+         9},
+        {"qwen3",
+         "{'sliding_window': 9, 'use_sliding_window': true, 'layer_types': ['sliding_attention', "
+         "'sliding_attention']}",
+         9},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct error error;
+        struct model_shape shape;
+        assert_ok(read_changed(cases[i].model, cases[i].changes, &shape, &error));
+        cr_assert_eq(shape.window, cases[i].window, "%s", cases[i].changes);
+    }
+}
+
+Test(architecture, biases) {
+    struct error error;
+    struct model_shape shape;
+    assert_ok(read_changed("llama", "{'attention_bias': true}", &shape, &error));
+    cr_assert(shape.qkv_bias && shape.out_bias && !shape.mlp_bias);
+    assert_ok(read_changed("llama", "{'mlp_bias': true}", &shape, &error));
+    cr_assert(!shape.qkv_bias && !shape.out_bias && shape.mlp_bias);
+    assert_ok(read_changed("opt", "{'enable_bias': false}", &shape, &error));
+    cr_assert(!shape.qkv_bias && !shape.out_bias && !shape.mlp_bias);
+    shape = model_shape("qwen2");
+    cr_assert(shape.qkv_bias && !shape.out_bias && !shape.mlp_bias);
+}
+
+Test(architecture, what_is_not_implemented_is_refused_by_name) {
+    static const char *const cases[][3] = {
+        {"llama", "{'model_type': 'mixtral'}", "model_type is \"mixtral\""},
+        {"llama", "{'num_local_experts': 8}", "num_local_experts is 8"},
+        {"llama", "{'quantization_config': {'bits': 4}}", "quantization_config is"},
+        {"llama", "{'rope_scaling': {'type': 'linear'}}", "rope_scaling: type is \"linear\""},
+        {"qwen2", "{'rope_parameters': {'rope_type': 'yarn'}}", "rope_type is \"yarn\""},
+        {"llama", "{'rope_parameters': {'rope_type': 'llama3'}}", "factor is missing"},
+        {"llama", "{'partial_rotary_factor': 0.5}", "partial_rotary_factor is 0.5"},
+        {"llama", "{'hidden_act': 'relu'}", "hidden_act is \"relu\""},
+        {"opt", "{'activation_function': 'gelu'}", "activation_function is \"gelu\""},
+        {"opt", "{'layer_norm_elementwise_affine': false}", "layer_norm_elementwise_affine"},
+        {"gpt2", "{'scale_attn_by_inverse_layer_idx': true}", "scale_attn_by_inverse_layer_idx"},
+        {"bloom", "{'apply_residual_connection_post_layernorm': true}", "apply_residual"},
+        {"qwen3", "{'layer_types': ['full_attention', 'sliding_attention']}", "layer_types is"},
+        {"qwen2",
+         "{'sliding_window': 9, 'use_sliding_window': true, 'layer_types': null, "
+         "'max_window_layers': 1}",
+         "max_window_layers is 1"},
+        {"llama", "{'head_dim': 256}", "head_dim is 256"},
+        {"llama", "{'intermediate_size': 44}", "intermediate_size is 44"},
+        {"llama", "{'num_key_value_heads': 3}", "num_key_value_heads is 3"},
+        {"gpt2", "{'n_embd': 24, 'n_head': 2}", "the head size is 12"},
+        {"gpt2", "{'n_embd': 24, 'n_head': 5}", "not a multiple of the 5 heads"},
+        {"gpt2", "{'n_head': 0}", "n_head is 0"},
+        {"gpt2", "{'n_layer': 1000000}", "n_layer is 1000000"},
+        {"gpt2", "{'n_positions': -1}", "n_positions is -1"},
+        {"opt", "{'vocab_size': 1e30}", "vocab_size is 1e30"},
+        {"opt", "{'hidden_size': '32'}", "hidden_size is \"32\""},
+        {"opt", "{'tie_word_embeddings': 'no'}", "tie_word_embeddings is \"no\""},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct error error;
+        struct model_shape shape;
+        assert_refused(read_changed(cases[i][0], cases[i][1], &shape, &error), cases[i][2]);
+        cr_assert(strstr(error.message, "config.json: "));
+    }
+}
+
+Test(architecture, an_adapter_given_as_a_model_gets_a_hint) {
+    struct error error;
+    struct model_shape shape;
+    assert_refused(shape_read(weights_folder("adapter-bloom"), HEAD_LOGITS, &shape, &error),
+                   "config.json");
+    cr_assert(strstr(error.hint, "is an adapter"));
+}
+
+Test(architecture, end_tokens_come_from_both_files) {
+    struct error error;
+    struct end_tokens tokens;
+    assert_ok(end_tokens_read(scratch_path(""), &tokens, &error));
+    cr_assert_eq(tokens.count, 0);
+    scratch_file("config.json", "{\"eos_token_id\": [5, 7]}");
+    scratch_file("generation_config.json", "{\"eos_token_id\": 7}");
+    assert_ok(end_tokens_read(scratch_path(""), &tokens, &error));
+    cr_assert(tokens.count == 2 && tokens.ids[0] == 7 && tokens.ids[1] == 5);
+    scratch_file("generation_config.json", "{\"eos_token_id\": \"</s>\"}");
+    assert_refused(end_tokens_read(scratch_path(""), &tokens, &error),
+                   "generation_config.json: eos_token_id");
+}
