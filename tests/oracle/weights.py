@@ -1,4 +1,4 @@
-"""Regenerates tests/fixtures/weights: the tiny models, as torch, transformers and peft save them."""
+"""Writes tests/fixtures/weights: the tiny models, as torch, transformers and peft save them."""
 
 import json
 import shutil
