@@ -60,7 +60,7 @@ def save_zip_shards() -> None:
     tensors = load_tensors("bloom", "transformer.", "", torch.bfloat16)
     tensors["lm_head.weight"] = tensors.pop("word_embeddings.weight")
     folder = new_folder("zip-shards")
-    files = {}
+    files: dict[str, str] = {}
     for index, protocol in enumerate([2, 4]):
         file = f"pytorch_model-{index + 1:05}-of-00002.bin"
         shard = dict(list(tensors.items())[index::2])
