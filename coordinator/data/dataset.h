@@ -11,8 +11,8 @@
 #include "coordinator/text/tokenizer.h"
 
 struct dataset_request {
-    const struct config *config; // task, seed and data.*; its paths are local files or globs
-    const struct tokenizer *tokenizer;
+    const struct config *config;       // task, seed and data.*; its paths are local files or globs
+    const struct tokenizer *tokenizer; // NULL for `score` with no model: examples have no samples
     int32_t vocabulary;        // the model's embedding rows: every token id must be below it
     int32_t max_prompt_tokens; // as resolved; for RL and generate
     int32_t max_tokens;        // as resolved; for the other tasks and data.pretrain
@@ -25,6 +25,7 @@ struct dataset_request {
 struct dataset_counts {
     int64_t kept;            // examples; at least 1
     int64_t dropped;         // too long
+    int64_t empty;           // left out for having no text
     int64_t truncated;       // among the kept
     int64_t identical_pairs; // among the kept: chosen and rejected have the same tokens
     int64_t tokens;          // of all kept samples
@@ -41,7 +42,8 @@ struct datasets {
     struct dataset *pretrain; // from data.pretrain, with the samples of an sft job, or NULL
 };
 
-// Every fault in the data is found here. After a failure there is nothing to close.
+// Every fault in the data is found here. After a failure there is nothing to close. The
+// tokenizer, and what the configuration points to, must outlive the data sets.
 bool datasets_open(const struct dataset_request *request, struct datasets *datasets,
                    struct error *error);
 void datasets_close(struct datasets *datasets);

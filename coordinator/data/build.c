@@ -1,0 +1,330 @@
+// Opens a job's data sets: copies the files' rows to a spool, chooses among them, and has those
+// prepared on all cores. The result does not depend on the number of cores.
+#include <glob.h>
+#include <inttypes.h>
+#include <math.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <string.h>
+
+#include "common/base/file.h"
+#include "coordinator/data/columns.h"
+#include "coordinator/data/prepare.h"
+#include "coordinator/data/shuffle.h"
+#include "coordinator/data/source.h"
+#include "coordinator/text/chat.h"
+
+enum { BLOCK_ROWS = 512, BLOCK_BYTES = 16 << 20, MAX_THREADS = 16 };
+
+// What one key of run.json asks for.
+struct recipe {
+    const char *key;
+    struct config_texts patterns;
+    struct row_rules rules;
+    const json_t *renames;
+    double slice[2], held_out_fraction;
+    int64_t limit;
+    bool shuffled;
+};
+
+struct found_row {
+    int64_t row, place;
+    const char *path;
+    struct extent json;
+};
+
+struct builder {
+    const struct dataset_request *request;
+    const struct recipe *recipe;
+    struct store *store;
+    struct dataset *main, *held_out;
+    ARRAY(char *) paths;
+    ARRAY(struct found_row) rows;
+    int64_t held_out_rows;
+    struct error first_too_long;
+};
+
+static uint64_t split_key(const struct builder *builder, uint64_t purpose) {
+    return random_bits(random_bits(builder->request->config->seed, RANDOM_SPLIT), purpose);
+}
+
+static bool report(const struct builder *builder, int64_t done, int64_t total,
+                   struct error *error) {
+    const struct dataset_request *request = builder->request;
+    return !request->progress ||
+           request->progress(request->context, builder->recipe->key, done, total) ||
+           error_set(error, "%s: reading was interrupted", builder->recipe->key);
+}
+
+static bool find_files(struct builder *builder, const char *pattern, struct error *error) {
+    if (path_exists(pattern)) {
+        ARRAY_PUSH(&builder->paths, text_copy(pattern));
+        return true;
+    }
+    glob_t found;
+    bool ok = glob(pattern, GLOB_BRACE, NULL, &found) == 0;
+    for (size_t i = 0; ok && i < found.gl_pathc; i++)
+        ARRAY_PUSH(&builder->paths, text_copy(found.gl_pathv[i]));
+    globfree(&found);
+    if (ok)
+        return true;
+    error_set(error, "%s: no file matches %s", builder->recipe->key, pattern);
+    return error_hint(error, "a relative path starts at the folder of the configuration file");
+}
+
+// A wrong column name should not wait for the rest of a large file.
+static bool check_first_row(struct builder *builder, const struct found_row *first,
+                            const char *json, struct error *error) {
+    struct row row;
+    json_t *columns = store_read_row(builder->store, json, first->json.bytes, &row, error);
+    bool ok = columns || source_blame(first->path, first->place, error);
+    json_decref(columns);
+    row_free(&row);
+    return ok;
+}
+
+static bool take_row(struct source *source, const char *json, size_t bytes, int64_t place,
+                     struct error *error) {
+    struct builder *builder = source->context;
+    const struct recipe *recipe = builder->recipe;
+    struct found_row found = {(int64_t)builder->rows.count, place, source->path, {0}};
+    if (!spool_append(&builder->store->spool, json, bytes, &found.json, error) ||
+        (found.row == 0 && !check_first_row(builder, &found, json, error)))
+        return false;
+    ARRAY_PUSH(&builder->rows, found);
+    // A slice is a share of all the rows, so it needs them counted to the end.
+    source->satisfied =
+        found.row + 1 == recipe->limit && recipe->slice[0] == 0 && recipe->slice[1] == 1;
+    return found.row % BLOCK_ROWS != 0 || report(builder, found.row, 0, error);
+}
+
+static bool read_files(struct builder *builder, struct error *error) {
+    const struct recipe *recipe = builder->recipe;
+    for (size_t i = 0; i < recipe->patterns.count; i++)
+        if (!find_files(builder, recipe->patterns.items[i], error))
+            return false;
+    json_t *known = columns_known(recipe->renames);
+    struct source source = {.known_columns = known, .take = take_row, .context = builder};
+    bool ok = true;
+    for (size_t i = 0; ok && !source.satisfied && i < builder->paths.count; i++) {
+        source.path = builder->paths.items[i];
+        ok = source_read(&source, error);
+    }
+    json_decref(known);
+    if (ok && builder->rows.count == 0)
+        return error_set(error, "%s: %s has no rows", recipe->key, source.path);
+    return ok && spool_flush(&builder->store->spool, error);
+}
+
+// The choice depends on the seed and the number of rows alone, so the slices of a pipeline's jobs
+// never overlap, whatever each job drops.
+static bool choose_rows(struct builder *builder, struct error *error) {
+    const struct recipe *recipe = builder->recipe;
+    int64_t total = (int64_t)builder->rows.count, chosen = 0;
+    int64_t first = llround(recipe->slice[0] * total), end = llround(recipe->slice[1] * total);
+    for (int64_t row = 0; row < total && chosen < recipe->limit; row++) {
+        int64_t position = shuffle_index(split_key(builder, 0), total, row);
+        if (position >= first && position < end)
+            builder->rows.items[chosen++] = builder->rows.items[row];
+    }
+    builder->rows.count = chosen;
+    if (recipe->held_out_fraction > 0) {
+        builder->held_out_rows = larger(1, llround(recipe->held_out_fraction * chosen));
+        builder->held_out = dataset_new(builder->store);
+    }
+    if (chosen > builder->held_out_rows)
+        return true;
+    error_set(error, "%s: %s leaves none of its %" PRId64 " rows", recipe->key,
+              chosen ? "data.eval_fraction" : "data.slice", chosen ? chosen : total);
+    return error_hint(error, "give more rows, or change the share");
+}
+
+struct block {
+    const struct builder *builder;
+    size_t first, count;
+    atomic_size_t next;
+    struct prepared rows[BLOCK_ROWS];
+};
+
+static void *prepare_some(void *argument) {
+    struct block *block = argument;
+    const struct builder *builder = block->builder;
+    for (size_t i; (i = atomic_fetch_add(&block->next, 1)) < block->count;)
+        prepare_row(builder->request, builder->store, builder->rows.items[block->first + i].json,
+                    &block->rows[i]);
+    return NULL;
+}
+
+static void prepare_block(struct block *block) {
+    cpu_set_t cores;
+    int wanted = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : MAX_THREADS;
+    pthread_t helpers[MAX_THREADS];
+    int started = 0;
+    block->next = 0;
+    while (started + 1 < smaller(wanted, MAX_THREADS) &&
+           pthread_create(&helpers[started], NULL, prepare_some, block) == 0)
+        started++;
+    prepare_some(block);
+    while (started > 0)
+        pthread_join(helpers[--started], NULL);
+}
+
+static void add_counts(struct dataset_counts *sum, const struct dataset_counts *row) {
+    sum->kept += row->kept;
+    sum->truncated += row->truncated;
+    sum->identical_pairs += row->identical_pairs;
+    sum->tokens += row->tokens;
+    sum->longest_prompt = (int32_t)larger(sum->longest_prompt, row->longest_prompt);
+    sum->longest_sample = (int32_t)larger(sum->longest_sample, row->longest_sample);
+    sum->digest = random_bits(sum->digest, row->digest);
+}
+
+static bool file_row(struct builder *builder, int64_t index, const struct prepared *prepared,
+                     struct error *error) {
+    const struct found_row *found = &builder->rows.items[index];
+    int64_t position = shuffle_index(split_key(builder, 1), (int64_t)builder->rows.count, index);
+    struct dataset *dataset = position < builder->held_out_rows ? builder->held_out : builder->main;
+    if (prepared->outcome == ROW_KEPT) {
+        struct entry entry = {.row = found->row, .json = found->json};
+        if (!spool_append(&builder->store->spool, prepared->record.data, prepared->record.bytes,
+                          &entry.tokens, error))
+            return false;
+        ARRAY_PUSH(&dataset->entries, entry);
+        add_counts(&dataset->counts, &prepared->counts);
+        return true;
+    }
+    if (prepared->outcome == ROW_EMPTY) {
+        dataset->counts.empty++;
+        return true;
+    }
+    *error = prepared->error;
+    source_blame(found->path, found->place, error);
+    if (prepared->outcome == ROW_FAILED ||
+        builder->request->config->data.too_long == CONFIG_TOO_LONG_ERROR)
+        return false;
+    if (!builder->first_too_long.message[0])
+        builder->first_too_long = *error;
+    dataset->counts.dropped++;
+    return true;
+}
+
+static bool prepare_rows(struct builder *builder, struct error *error) {
+    struct block *block = NEW(struct block, 1);
+    block->builder = builder;
+    size_t total = builder->rows.count;
+    bool ok = true;
+    for (; ok && block->first < total; block->first += block->count) {
+        block->count = 0;
+        for (int64_t bytes = 0; bytes < BLOCK_BYTES && block->count < BLOCK_ROWS &&
+                                block->first + block->count < total;)
+            bytes += builder->rows.items[block->first + block->count++].json.bytes;
+        prepare_block(block);
+        for (size_t i = 0; i < block->count; i++) {
+            ok = ok && file_row(builder, (int64_t)(block->first + i), &block->rows[i], error);
+            buffer_free(&block->rows[i].record);
+        }
+        ok = ok && report(builder, (int64_t)(block->first + block->count), (int64_t)total, error);
+    }
+    free(block);
+    return ok && spool_flush(&builder->store->spool, error);
+}
+
+static bool check_losses(const struct builder *builder, struct error *error) {
+    const struct dataset *main = builder->main, *held_out = builder->held_out;
+    int64_t dropped = main->counts.dropped + (held_out ? held_out->counts.dropped : 0);
+    bool none_left = main->counts.kept == 0 || (held_out && held_out->counts.kept == 0);
+    bool too_many = builder->request->config->data.too_long == CONFIG_TOO_LONG_AUTO &&
+                    dropped * 10 > (int64_t)builder->rows.count;
+    if (!none_left && !too_many)
+        return true;
+    const char *which = main->counts.kept ? " for data.eval_fraction" : "";
+    if (dropped == 0)
+        return error_set(error, "%s: all rows%s are empty", builder->recipe->key, which);
+    *error = builder->first_too_long;
+    if (!too_many)
+        error_hint(error, "raise the limit, or set data.too_long to \"truncate\"");
+    return error_context(error, "%s: %" PRId64 " of %zu rows are too long, which %s%s; the first",
+                         builder->recipe->key, dropped, builder->rows.count,
+                         too_many ? "is over a tenth" : "leaves none", too_many ? "" : which);
+}
+
+// Leaves what it has made in `main` and `held_out`, even on failure.
+static bool build(const struct dataset_request *request, const struct recipe *recipe,
+                  struct dataset **main, struct dataset **held_out, struct error *error) {
+    if (recipe->patterns.count == 0)
+        return true;
+    struct store *store = NEW(struct store, 1);
+    *store = (struct store){
+        .tokenizer = request->tokenizer, .renames = recipe->renames, .rules = recipe->rules};
+    struct builder builder = {request, recipe, store, .main = dataset_new(store)};
+    builder.main->shuffled = recipe->shuffled;
+    builder.main->order_key = random_bits(request->config->seed, RANDOM_ORDER);
+    bool ok = spool_open(&store->spool, error) && read_files(&builder, error) &&
+              choose_rows(&builder, error) && prepare_rows(&builder, error) &&
+              check_losses(&builder, error);
+    *main = builder.main;
+    if (held_out)
+        *held_out = builder.held_out;
+    for (size_t i = 0; i < builder.paths.count; i++)
+        free(builder.paths.items[i]);
+    ARRAY_FREE(&builder.paths);
+    ARRAY_FREE(&builder.rows);
+    return ok;
+}
+
+static enum row_use use_of(enum task task) {
+    switch (task) {
+    case TASK_SFT:
+        return USE_SFT;
+    case TASK_REWARD:
+        return USE_REWARD;
+    case TASK_DPO:
+        return USE_DPO;
+    case TASK_SCORE:
+        return USE_SCORE;
+    default:
+        return USE_PROMPT;
+    }
+}
+
+bool datasets_open(const struct dataset_request *request, struct datasets *datasets,
+                   struct error *error) {
+    const struct config_data *data = &request->config->data;
+    enum task task = request->config->task;
+    INVARIANT(request->tokenizer || task == TASK_SCORE);
+    bool has_template = request->tokenizer && chat_has_template(request->tokenizer);
+    struct recipe eval = {
+        .key = "data.eval",
+        .patterns = data->eval,
+        .rules = {use_of(task),
+                  data->chat == SWITCH_AUTO && !has_template ? SWITCH_OFF : data->chat,
+                  data->system},
+        .renames = data->columns,
+        .slice = {0, 1},
+        .limit = CONFIG_ALL,
+    };
+
+    struct recipe train = eval;
+    train.key = "data.train";
+    train.patterns = data->train;
+    memcpy(train.slice, data->slice, sizeof train.slice);
+    train.limit = data->limit;
+    train.held_out_fraction = data->eval.count ? 0 : data->eval_fraction;
+    train.shuffled = data->shuffle && task_trains(task);
+
+    struct recipe pretrain = eval;
+    pretrain.key = "data.pretrain";
+    pretrain.patterns = data->pretrain;
+    pretrain.rules = (struct row_rules){.use = USE_SFT, .chat = eval.rules.chat};
+    pretrain.renames = NULL;
+    pretrain.shuffled = data->shuffle;
+
+    *datasets = (struct datasets){0};
+    if (build(request, &train, &datasets->train, &datasets->eval, error) &&
+        build(request, &eval, &datasets->eval, NULL, error) &&
+        build(request, &pretrain, &datasets->pretrain, NULL, error))
+        return true;
+    datasets_close(datasets);
+    return false;
+}

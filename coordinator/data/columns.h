@@ -1,0 +1,19 @@
+// A row's columns under the names that the tasks and rewards look for.
+#pragma once
+
+#include <jansson.h>
+
+#include "common/base/error.h"
+
+// An object whose keys are the names that mean something in a file, given `renames`: data.columns,
+// or NULL.
+json_t *columns_known(const json_t *renames);
+
+// Adds to `row` the columns of `renames`, and the usual spelling of a name in another letter case.
+bool columns_rename(json_t *row, const json_t *renames, struct error *error);
+
+// The column, or NULL when it is missing or null.
+json_t *columns_get(const json_t *row, const char *name);
+
+// Fills in an error for a row that lacks `needed`.
+bool columns_missing(const json_t *row, const char *needed, struct error *error);

@@ -1,0 +1,142 @@
+// Fetches the examples of an open data set.
+#include "coordinator/data/dataset.h"
+
+#include "coordinator/data/columns.h"
+#include "coordinator/data/shuffle.h"
+#include "coordinator/data/source.h"
+#include "coordinator/data/store.h"
+
+struct dataset *dataset_new(struct store *store) {
+    struct dataset *dataset = NEW(struct dataset, 1);
+    dataset->store = store;
+    store->users++;
+    return dataset;
+}
+
+void dataset_close(struct dataset *dataset) {
+    if (!dataset)
+        return;
+    if (--dataset->store->users == 0) {
+        spool_close(&dataset->store->spool);
+        free(dataset->store);
+    }
+    ARRAY_FREE(&dataset->entries);
+    free(dataset);
+}
+
+void datasets_close(struct datasets *datasets) {
+    dataset_close(datasets->train);
+    dataset_close(datasets->eval);
+    dataset_close(datasets->pretrain);
+    *datasets = (struct datasets){0};
+}
+
+const struct dataset_counts *dataset_counts(const struct dataset *dataset) {
+    return &dataset->counts;
+}
+
+int64_t dataset_order(const struct dataset *dataset, int64_t epoch, int64_t position) {
+    INVARIANT(position >= 0 && position < dataset->counts.kept);
+    if (!dataset->shuffled)
+        return position;
+    return shuffle_index(random_bits(dataset->order_key, epoch), dataset->counts.kept, position);
+}
+
+// A record is 32-bit words: the number of samples, then for each its number of spans, then for each
+// of those its length, whether it is trained, and its tokens.
+static void pack_word(struct buffer *record, size_t value) {
+    int32_t word = (int32_t)value;
+    buffer_append(record, &word, sizeof word);
+}
+
+void example_pack(const struct example *example, struct buffer *record) {
+    pack_word(record, example->sample_count);
+    for (int i = 0; i < example->sample_count; i++) {
+        const struct sample *sample = &example->samples[i];
+        pack_word(record, sample->spans.count);
+        for (size_t j = 0; j < sample->spans.count; j++) {
+            struct span span = sample->spans.items[j];
+            pack_word(record, span.end - span.start);
+            pack_word(record, span.trained);
+            buffer_append(record, sample->tokens.items + span.start,
+                          (span.end - span.start) * sizeof(int32_t));
+        }
+    }
+}
+
+static const struct entry *entry_at(const struct dataset *dataset, int64_t index) {
+    INVARIANT(index >= 0 && index < dataset->counts.kept);
+    return &dataset->entries.items[index];
+}
+
+bool dataset_example(const struct dataset *dataset, int64_t index, struct example *example,
+                     struct error *error) {
+    const struct entry *entry = entry_at(dataset, index);
+    *example = (struct example){.row = entry->row};
+    char *record = spool_read(&dataset->store->spool, entry->tokens, error);
+    if (!record)
+        return false;
+    const int32_t *word = (const int32_t *)record;
+    example->sample_count = *word++;
+    for (int i = 0; i < example->sample_count; i++)
+        for (int32_t spans = *word++; spans > 0; spans--) {
+            sample_append(&example->samples[i], word + 2, word[0], word[1], VERSION_NONE);
+            word += 2 + word[0];
+        }
+    free(record);
+    return true;
+}
+
+void example_free(struct example *example) {
+    sample_free(&example->samples[0]);
+    sample_free(&example->samples[1]);
+}
+
+json_t *store_read_row(const struct store *store, const char *json, size_t bytes, struct row *row,
+                       struct error *error) {
+    *row = (struct row){0};
+    json_t *columns = source_parse(json, bytes, error);
+    if (columns && columns_rename(columns, store->renames, error) &&
+        row_read(columns, &store->rules, row, error))
+        return columns;
+    json_decref(columns);
+    return NULL;
+}
+
+static json_t *decode_ids(const struct tokenizer *tokenizer, const json_t *ids) {
+    int32_t *tokens = NEW(int32_t, json_array_size(ids));
+    for (size_t i = 0; i < json_array_size(ids); i++)
+        tokens[i] = (int32_t)json_number_value(json_array_get(ids, i));
+    struct buffer text = {0};
+    tokenizer_decode(tokenizer, tokens, json_array_size(ids), DECODE_SKIP_SPECIAL, &text);
+    json_t *string = json_stringn(text.data, text.bytes);
+    buffer_free(&text);
+    free(tokens);
+    return string;
+}
+
+bool dataset_text(const struct dataset *dataset, int64_t index, struct example_text *text,
+                  struct error *error) {
+    const struct store *store = dataset->store;
+    struct extent extent = entry_at(dataset, index)->json;
+    char *json = spool_read(&store->spool, extent, error);
+    struct row row = {0};
+    *text = (struct example_text){0};
+    text->columns = json ? store_read_row(store, json, extent.bytes, &row, error) : NULL;
+    if (text->columns) {
+        text->prompt =
+            row.prompt_ids ? decode_ids(store->tokenizer, row.prompt_ids) : json_incref(row.prompt);
+        if (store->rules.use == USE_SCORE)
+            text->completion = row_plain_text(row.completions[0]);
+    }
+    row_free(&row);
+    free(json);
+    return text->columns != NULL;
+}
+
+void example_text_free(struct example_text *text) {
+    json_decref(text->columns);
+    json_decref(text->prompt);
+    json_decref(text->completion);
+    *text = (struct example_text){0};
+}

@@ -1,0 +1,99 @@
+// Takes a row from its JSON to checked tokens within the job's limits.
+#include "coordinator/data/prepare.h"
+
+#include <string.h>
+#include <xxhash.h>
+
+#include "coordinator/data/encode.h"
+
+static bool check_vocabulary(const struct example *example, int32_t vocabulary,
+                             struct error *error) {
+    for (int i = 0; i < example->sample_count; i++)
+        for (size_t at = 0; at < example->samples[i].tokens.count; at++) {
+            int32_t token = example->samples[i].tokens.items[at];
+            if (token < vocabulary)
+                continue;
+            error_set(error, "token id %d is outside the model's vocabulary of %d", token,
+                      vocabulary);
+            return error_hint(error, "the ids must come from the model's own tokenizer");
+        }
+    return true;
+}
+
+// Returns whether the example is within its limit, after truncation if that is allowed.
+static bool fit(const struct dataset_request *request, enum row_use use, struct example *example,
+                struct prepared *prepared) {
+    bool is_prompt = use == USE_PROMPT;
+    int32_t limit = is_prompt ? request->max_prompt_tokens : request->max_tokens;
+    int32_t tokens = example_longest_sample(example);
+    if (tokens <= limit)
+        return true;
+    if (request->config->data.too_long != CONFIG_TOO_LONG_TRUNCATE) {
+        error_set(&prepared->error, "the %s has %d tokens, and data.%s is %d",
+                  is_prompt ? "prompt" : "row", tokens,
+                  is_prompt ? "max_prompt_tokens" : "max_tokens", limit);
+        return error_hint(&prepared->error,
+                          "raise the limit, or set data.too_long to \"drop\" or \"truncate\"");
+    }
+    example_truncate(example, request->tokenizer, use, limit, is_prompt ? limit : limit / 2);
+    prepared->counts.truncated = 1;
+    return true;
+}
+
+static bool is_identical_pair(const struct example *example) {
+    const struct sample *chosen = &example->samples[0], *rejected = &example->samples[1];
+    return example->sample_count == 2 && chosen->tokens.count == rejected->tokens.count &&
+           memcmp(chosen->tokens.items, rejected->tokens.items,
+                  chosen->tokens.count * sizeof(int32_t)) == 0;
+}
+
+// Corpora keep their blank lines as rows.
+static bool is_blank_text(const struct row *row, enum row_use use) {
+    return (use == USE_SFT || use == USE_SCORE) && json_is_string(row->prompt) &&
+           json_string_length(row->prompt) + json_string_length(row->completions[0]) == 0;
+}
+
+static void keep(const struct example *example, const char *json, size_t bytes,
+                 struct prepared *prepared) {
+    struct dataset_counts *counts = &prepared->counts;
+    prepared->outcome = ROW_KEPT;
+    example_pack(example, &prepared->record);
+    counts->kept = 1;
+    counts->identical_pairs = is_identical_pair(example);
+    counts->tokens = (int64_t)(example->samples[0].tokens.count + example->samples[1].tokens.count);
+    counts->longest_prompt = example_prompt_tokens(example);
+    counts->longest_sample = example_longest_sample(example);
+    counts->digest = XXH3_64bits_withSeed(prepared->record.data, prepared->record.bytes,
+                                          XXH3_64bits(json, bytes));
+}
+
+void prepare_row(const struct dataset_request *request, const struct store *store,
+                 struct extent extent, struct prepared *prepared) {
+    *prepared = (struct prepared){.outcome = ROW_FAILED};
+    struct error *error = &prepared->error;
+    enum row_use use = store->rules.use;
+    struct row row = {0};
+    struct example example = {0};
+    char *json = spool_read(&store->spool, extent, error);
+    json_t *columns = json ? store_read_row(store, json, extent.bytes, &row, error) : NULL;
+    if (!columns)
+        goto done;
+    if (is_blank_text(&row, use)) {
+        prepared->outcome = ROW_EMPTY;
+        goto done;
+    }
+    if (request->tokenizer && !(encode_row(request->tokenizer, &row, use, &example, error) &&
+                                check_vocabulary(&example, request->vocabulary, error)))
+        goto done;
+    if (!fit(request, use, &example, prepared))
+        prepared->outcome = ROW_TOO_LONG;
+    else if (use == USE_SFT && sample_trained_tokens(&example.samples[0]) == 0)
+        prepared->outcome = ROW_EMPTY;
+    else
+        keep(&example, json, extent.bytes, prepared);
+done:
+    example_free(&example);
+    row_free(&row);
+    json_decref(columns);
+    free(json);
+}

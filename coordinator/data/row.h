@@ -1,0 +1,33 @@
+// Brings the many shapes of a row to one: a prompt, and up to two completions that follow it.
+#pragma once
+
+#include "coordinator/config/config.h"
+
+// What a task wants of a row.
+enum row_use { USE_SFT, USE_REWARD, USE_DPO, USE_PROMPT, USE_SCORE };
+
+struct row_rules {
+    enum row_use use;
+    enum config_switch chat; // SWITCH_AUTO refuses string prompts
+    const char *system;
+};
+
+// The prompt and the completions are all strings, or all lists of messages. A completion never
+// repeats the prompt, which is empty for a plain text or a whole conversation.
+struct row {
+    json_t *prompt;
+    json_t *completions[2];
+    int completion_count;
+    json_t *prompt_ids; // an array, in place of all the above
+};
+
+// On failure too, the caller frees `row`.
+bool row_read(const json_t *columns, const struct row_rules *rules, struct row *row,
+              struct error *error);
+void row_free(struct row *row);
+
+// A list of one message.
+json_t *row_turn(const char *role, json_t *content);
+
+// The string itself, or the contents of the messages with a blank line between them.
+json_t *row_plain_text(const json_t *text);

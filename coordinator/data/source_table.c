@@ -1,0 +1,222 @@
+// Reads CSV and TSV as spreadsheets save them: the header is the first line that names a known
+// column, and it shows the separator.
+#include <string.h>
+#include <strings.h>
+
+#include "coordinator/data/source.h"
+#include "coordinator/data/stream.h"
+
+enum { HEADER_SEARCH_LINES = 20, NO_SEPARATOR = '\n' };
+
+// A record while it is parsed. It goes on past the end of a line that leaves a quote open.
+struct record {
+    json_t *cells;
+    struct buffer cell;
+    enum { CELL_PLAIN, CELL_QUOTED, CELL_CLOSED } state;
+    size_t bytes;
+};
+
+struct table {
+    struct stream stream;
+    struct buffer line;
+    json_t *names;
+    char separator;
+    bool padded; // the header has spaces round its names, so those round cells mean nothing
+};
+
+static void record_free(struct record *record) {
+    json_decref(record->cells);
+    buffer_free(&record->cell);
+}
+
+static bool end_cell(struct record *record, bool padded, struct error *error) {
+    struct buffer *cell = &record->cell;
+    while (padded && record->state == CELL_PLAIN && cell->bytes &&
+           cell->data[cell->bytes - 1] == ' ')
+        cell->bytes--;
+    json_t *text = source_string(cell->bytes ? cell->data : "", cell->bytes, error);
+    cell->bytes = 0;
+    record->state = CELL_PLAIN;
+    return text && json_array_append_new(record->cells, text) == 0;
+}
+
+static bool parse_line(struct record *record, const struct buffer *line, char separator,
+                       bool padded, struct error *error) {
+    record->bytes += line->bytes + 1;
+    if (record->bytes > ROW_MAX_BYTES)
+        return source_row_too_large(error);
+    for (size_t i = 0; i < line->bytes; i++) {
+        char byte = line->data[i];
+        bool at_start = record->state == CELL_PLAIN && record->cell.bytes == 0;
+        if (record->state == CELL_QUOTED) {
+            if (byte == '"' && line->data[i + 1] != '"') {
+                record->state = CELL_CLOSED;
+                continue;
+            }
+            i += byte == '"';
+            buffer_push(&record->cell, byte);
+        } else if (byte == separator) {
+            if (!end_cell(record, padded, error))
+                return false;
+        } else if (byte == ' ' && (record->state == CELL_CLOSED || (padded && at_start))) {
+            continue;
+        } else if (record->state == CELL_CLOSED) {
+            error_set(error, "text follows the closing quote of a cell");
+            return error_hint(error, "put the whole cell in quotes, and double those inside it");
+        } else if (byte == '"' && at_start) {
+            record->state = CELL_QUOTED;
+        } else {
+            buffer_push(&record->cell, byte);
+        }
+    }
+    if (record->state != CELL_QUOTED)
+        return end_cell(record, padded, error);
+    buffer_push(&record->cell, '\n');
+    return true;
+}
+
+// The cells of one line, or NULL if it does not parse so.
+static json_t *split_line(const struct buffer *line, char separator, bool padded) {
+    struct error ignored;
+    struct record record = {.cells = json_array()};
+    bool ok = parse_line(&record, line, separator, padded, &ignored) && record.state != CELL_QUOTED;
+    json_t *cells = ok ? json_incref(record.cells) : NULL;
+    record_free(&record);
+    return cells;
+}
+
+static bool names_known_column(const json_t *names, const json_t *known_columns) {
+    for (size_t i = 0; i < json_array_size(names); i++) {
+        const char *known;
+        json_t *unused;
+        json_object_foreach((json_t *)known_columns, known, unused) {
+            if (strcasecmp(known, json_string_value(json_array_get(names, i))) == 0)
+                return true;
+        }
+    }
+    return false;
+}
+
+// Takes the current line as the header if it is one, with the separator that gives most columns.
+static void try_header(struct table *table, const json_t *known_columns) {
+    static const char separators[] = {NO_SEPARATOR, ',', '\t', ';', '|'};
+    for (size_t i = 0; i < COUNT_OF(separators); i++) {
+        json_t *names = split_line(&table->line, separators[i], true);
+        if (json_array_size(names) > json_array_size(table->names) &&
+            names_known_column(names, known_columns)) {
+            json_t *untrimmed = split_line(&table->line, separators[i], false);
+            table->padded = !json_equal(names, untrimmed);
+            table->separator = separators[i];
+            json_decref(untrimmed);
+            json_decref(table->names);
+            table->names = json_incref(names);
+        }
+        json_decref(names);
+    }
+}
+
+static bool check_names(const json_t *names, struct error *error) {
+    json_t *seen = json_object();
+    bool ok = true;
+    for (size_t i = 0; ok && i < json_array_size(names); i++) {
+        const char *name = json_string_value(json_array_get(names, i));
+        if (*name && json_object_get(seen, name))
+            ok = error_set(error, "two columns are named \"%s\"", name);
+        json_object_set_new(seen, name, json_true());
+    }
+    json_decref(seen);
+    return ok;
+}
+
+static bool read_header(struct table *table, const struct source *source, struct error *error) {
+    char first[200] = "";
+    for (int place = 1; place <= HEADER_SEARCH_LINES; place++) {
+        enum line_result result = stream_read_line(&table->stream, &table->line, error);
+        if (result == LINE_FAILED)
+            return false;
+        try_header(table, source->known_columns);
+        if (table->names)
+            return check_names(table->names, error) || source_blame(source->path, place, error);
+        if (!first[0])
+            snprintf(first, sizeof first, "%s", table->line.data);
+    }
+    error_set(error, "%s: no header in UTF-8 names a column that is needed; the first line is: %s",
+              source->path, first);
+    return error_hint(error, "add a header, or say which column is which in data.columns, such as "
+                             "{\"prompt\": \"question\"}");
+}
+
+// A cell is text, unless it holds messages or token ids as JSON.
+static json_t *cell_value(const char *name, json_t *cell, struct error *error) {
+    const char *text = json_string_value(cell);
+    if (strncmp(text, "[{'role':", 9) == 0 || strncmp(text, "[{'content':", 12) == 0) {
+        error_set(error, "\"%s\" holds messages in Python's notation", name);
+        error_hint(error, "write them with json.dumps, or save the table as JSON Lines");
+        return NULL;
+    }
+    json_t *list = *text == '[' ? json_loads(text, 0, NULL) : NULL;
+    if (list &&
+        (json_object_get(json_array_get(list, 0), "role") || strcasecmp(name, "prompt_ids") == 0))
+        return list;
+    json_decref(list);
+    return json_incref(cell);
+}
+
+// Gives an empty object for a record that is blank or repeats the header.
+static bool fill_row(json_t *row, const json_t *names, const json_t *cells, struct error *error) {
+    size_t used = json_array_size(cells), columns = json_array_size(names);
+    while (used > 0 && strspn(json_string_value(json_array_get(cells, used - 1)), " \t") ==
+                           json_string_length(json_array_get(cells, used - 1)))
+        used--;
+    if (used == 0 || json_equal(cells, names))
+        return true;
+    if (used > columns || json_array_size(cells) < columns) {
+        error_set(error, "the header has %zu cells, and this row %zu", columns,
+                  json_array_size(cells));
+        return error_hint(error, "put quotes round a cell that holds the separator or a new line");
+    }
+    for (size_t i = 0; i < columns; i++) {
+        const char *name = json_string_value(json_array_get(names, i));
+        if (*name &&
+            json_object_set_new(row, name, cell_value(name, json_array_get(cells, i), error)))
+            return false;
+    }
+    return true;
+}
+
+static enum line_result read_record(struct table *table, struct source *source,
+                                    struct error *error) {
+    int64_t place = table->stream.line;
+    struct record record = {.cells = json_array()};
+    json_t *row = json_object();
+    enum line_result result;
+    bool ok = true;
+    do {
+        result = stream_read_line(&table->stream, &table->line, error);
+        if (result == LINE_READ)
+            ok = parse_line(&record, &table->line, table->separator, table->padded, error);
+        else if (result == LINE_NONE && record.state == CELL_QUOTED)
+            ok = error_set(error, "a quote is never closed");
+    } while (ok && result == LINE_READ && record.state == CELL_QUOTED);
+    if (ok && result == LINE_READ)
+        ok = fill_row(row, table->names, record.cells, error);
+    if (!ok)
+        source_blame(source->path, place, error);
+    else if (json_object_size(row) > 0)
+        ok = source_take_object(source, row, place, error);
+    json_decref(row);
+    record_free(&record);
+    return ok ? result : LINE_FAILED;
+}
+
+bool source_read_table(struct source *source, struct error *error) {
+    struct table table = {0};
+    if (!stream_open(&table.stream, source->path, error))
+        return false;
+    enum line_result result = read_header(&table, source, error) ? LINE_READ : LINE_FAILED;
+    while (result == LINE_READ && !source->satisfied)
+        result = read_record(&table, source, error);
+    json_decref(table.names);
+    buffer_free(&table.line);
+    return stream_close(&table.stream, result != LINE_FAILED, error);
+}

@@ -1,0 +1,38 @@
+// The inside of a data set, shared by the code that builds one and the code that reads it.
+#pragma once
+
+#include "coordinator/data/dataset.h"
+#include "coordinator/data/row.h"
+#include "coordinator/data/spool.h"
+
+// The rows of one key of run.json. A held-out set shares them with the training set.
+struct store {
+    struct spool spool; // each row's JSON, then each example's tokens
+    const struct tokenizer *tokenizer;
+    const json_t *renames;
+    struct row_rules rules;
+    int users;
+};
+
+struct entry {
+    int64_t row;
+    struct extent json, tokens;
+};
+
+struct dataset {
+    struct store *store;
+    ARRAY(struct entry) entries;
+    struct dataset_counts counts;
+    bool shuffled;
+    uint64_t order_key;
+};
+
+struct dataset *dataset_new(struct store *store);
+void dataset_close(struct dataset *dataset); // the last one closes the store; NULL is fine
+
+// Parses a row and finds its parts. Returns its columns; the caller frees `row` either way.
+json_t *store_read_row(const struct store *store, const char *json, size_t bytes, struct row *row,
+                       struct error *error);
+
+// The record from which dataset_example restores the samples.
+void example_pack(const struct example *example, struct buffer *record);
