@@ -29,7 +29,8 @@ const char *rewards_name(const struct rewards *rewards, int reward);
 // the first row of each data set at least.
 bool rewards_check_row(const struct rewards *rewards, const json_t *columns, struct error *error);
 
-// Forgets the last batch, finished or not. Each run of `group_size` slots holds the samples of one
+// Forgets the last batch, finished or not. `step` counts the steps already done.
+// Each run of `group_size` slots holds the samples of one
 // prompt, which a TRL function gets in one call; `group_size` divides `slots`.
 void rewards_begin(struct rewards *rewards, int64_t step, int64_t slots, int64_t group_size);
 

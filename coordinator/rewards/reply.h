@@ -1,0 +1,15 @@
+// Reads what a reward answered.
+#pragma once
+
+#include <jansson.h>
+
+#include "common/base/memory.h"
+
+// Any JSON value, with NaN and Infinity as null; NULL if the text is none.
+json_t *reply_parse(const struct buffer *text);
+
+// A number, true or false, or null, which gives NaN.
+bool reply_number(const json_t *json, double *value);
+
+// Sets "`what`: " and the start of the text, made safe for a terminal.
+bool reply_quote(const char *what, const struct buffer *text, struct error *error);
