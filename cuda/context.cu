@@ -22,12 +22,14 @@ bool cuda_check(cuda_context *context, cudaError_t status, const char *doing) {
     return status == cudaSuccess;
 }
 
+const char *cuda_driver_error(const cuda_context *context, CUresult status) {
+    const char *text;
+    return context->driver.cuGetErrorString(status, &text) == CUDA_SUCCESS ? text : "unknown error";
+}
+
 bool cuda_check(cuda_context *context, CUresult status, const char *doing) {
-    if (status != CUDA_SUCCESS) {
-        const char *text = "unknown error";
-        context->driver.cuGetErrorString(status, &text);
-        cuda_fail(context, "%s: %s", doing, text);
-    }
+    if (status != CUDA_SUCCESS)
+        cuda_fail(context, "%s: %s", doing, cuda_driver_error(context, status));
     return status == CUDA_SUCCESS;
 }
 

@@ -13,17 +13,18 @@ extern "C" {
 #include "cuda/device.cuh"
 
 // The driver calls that the runtime lacks. They are looked up, so the library loads with no driver.
-#define DRIVER_CALLS(CALL)               \
-    CALL(cuGetErrorString)               \
-    CALL(cuMemAddressReserve)            \
-    CALL(cuMemAddressFree)               \
-    CALL(cuMemCreate)                    \
-    CALL(cuMemRelease)                   \
-    CALL(cuMemExportToShareableHandle)   \
-    CALL(cuMemImportFromShareableHandle) \
-    CALL(cuMemMap)                       \
-    CALL(cuMemUnmap)                     \
-    CALL(cuMemSetAccess)                 \
+#define DRIVER_CALLS(CALL)                       \
+    CALL(cuGetErrorString)                       \
+    CALL(cuMemAddressReserve)                    \
+    CALL(cuMemAddressFree)                       \
+    CALL(cuMemCreate)                            \
+    CALL(cuMemRelease)                           \
+    CALL(cuMemExportToShareableHandle)           \
+    CALL(cuMemImportFromShareableHandle)         \
+    CALL(cuMemGetAllocationPropertiesFromHandle) \
+    CALL(cuMemMap)                               \
+    CALL(cuMemUnmap)                             \
+    CALL(cuMemSetAccess)                         \
     CALL(cuTensorMapEncodeTiled)
 
 struct cuda_driver {
@@ -66,6 +67,8 @@ inline cuda_context *cuda_of(backend *base) {
 void cuda_fail(cuda_context *context, const char *format, ...) PRINTF_LIKE(2);
 bool cuda_check(cuda_context *context, cudaError_t status, const char *doing);
 bool cuda_check(cuda_context *context, CUresult status, const char *doing);
+
+const char *cuda_driver_error(const cuda_context *context, CUresult status);
 
 struct launch_shape {
     dim3 grid, block;

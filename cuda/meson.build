@@ -7,6 +7,10 @@ endif
 # nvcc knows where its toolkit is, even when it is reached through a link or a wrapper.
 nvcc_plan = run_command(nvcc, '--dryrun', '-c', 'any.cu', check: true).stderr()
 toolkit = nvcc_plan.split('#$ TOP=')[1].split('\n')[0]
+if not cc.has_header('nccl.h', args: '-I' + toolkit / 'include', required: get_option('cuda'))
+  warning('nvcc was found but nccl.h was not, so the CUDA back end is left out')
+  subdir_done()
+endif
 toolkit_folders = [toolkit / 'lib64', toolkit / 'lib']
 cuda_needs = [base, threads, dl, cc.find_library('rt'), cc.find_library('stdc++')]
 foreach name : ['cudart_static', 'cublasLt']
@@ -26,7 +30,10 @@ nvcc_compile = generator(nvcc,
   arguments: nvcc_flags + ['-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@'],
 )
 
-cuda_sources = files('context.cu')
+cuda_sources = files('context.cu', 'group.cu', 'memory.cu', 'provider.cu', 'queue.cu',
+  'linear/blas.cu', 'linear/hopper.cu', 'linear/linear.cu', 'linear/portable.cu',
+  'ops/activation.cu', 'ops/columns.cu', 'ops/flat.cu', 'ops/norm.cu', 'ops/rows.cu',
+  'ops/sample.cu', 'ops/score.cu')
 
 cuda_library = shared_module('baton-cuda',
   nvcc_compile.process(cuda_sources, preserve_path_from: meson.current_source_dir()),

@@ -1,0 +1,230 @@
+// `linear` for decoding on Hopper, where the time goes in reading the weights once.
+//
+// A block owns a tile of the output. Its last warp streams x and the weights through a ring of
+// stages in shared memory, and a warpgroup for each 64 rows multiplies them. The weights start to
+// arrive while earlier operations still run, so memory stays busy through norms and attention.
+#include "cuda/linear/hopper.cuh"
+
+#include <algorithm>
+
+#include "cuda/linear/output.cuh"
+
+namespace {
+
+constexpr int GROUP_ROWS = 64, MAX_TILE_ROWS = 128;
+constexpr int MAX_STAGES = 16;
+constexpr int LINE_BYTES = SLAB * 2;
+constexpr int TILE_ALIGNMENT = 8 * LINE_BYTES; // the period of the swizzle
+
+// A warpgroup always reads 64 rows of x. Past the tile's own it reads whatever follows, and those
+// sums are never stored. The x tiles come first, and this much after them is in the block's memory.
+constexpr int OVERRUN_BYTES = GROUP_ROWS * LINE_BYTES;
+
+struct arguments {
+    CUtensorMap x, weights;
+    linear op;
+    tile_plan plan;
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+// A place in the ring. A stage is `full` when its tiles have landed, and `empty` once read.
+struct ring {
+    uint32_t tiles, barriers;
+    int stages, x_bytes, weight_bytes;
+    int stage = 0, lap = 0;
+
+    DEVICE uint32_t x() const {
+        return tiles + stage * x_bytes;
+    }
+    DEVICE uint32_t weights() const {
+        return tiles + stages * x_bytes + stage * weight_bytes;
+    }
+    DEVICE uint32_t full() const {
+        return barriers + 16 * stage;
+    }
+    DEVICE uint32_t empty() const {
+        return full() + 8;
+    }
+    DEVICE void advance() {
+        if (++stage == stages) {
+            stage = 0;
+            lap ^= 1;
+        }
+    }
+};
+
+DEVICE void produce(const arguments &in, ring at, int row, int column) {
+    const tile_plan &plan = in.plan;
+    int slabs = in.op.inputs / SLAB, ring_slabs = plan.stages * plan.depth;
+    uint64_t x_policy = cache_policy(false), weight_policy = cache_policy(plan.evict);
+    auto copy_weights = [&](const ring &to, int slab) {
+        barrier_expect(to.full(), to.x_bytes + to.weight_bytes);
+        tile_copy(to.weights(), in.weights, column, slab, to.full(), weight_policy);
+    };
+
+    map_prefetch(in.x);
+    int early = min(slabs, ring_slabs);
+    ring ahead = at;
+    for (int slab = 0; slab < early; slab += plan.depth, ahead.advance())
+        copy_weights(ahead, slab);
+    int cached = min(slabs, early + plan.lookahead * plan.depth);
+    for (int slab = early; slab < cached; slab += plan.depth)
+        tile_prefetch(in.weights, column, slab);
+
+    int trigger = slabs - plan.trigger * plan.depth;
+    if (trigger <= early)
+        dependency_trigger();
+    dependency_wait();
+    for (int slab = 0; slab < slabs; slab += plan.depth, at.advance()) {
+        if (slab >= early) {
+            barrier_wait(at.empty(), at.lap ^ 1);
+            copy_weights(at, slab);
+        }
+        tile_copy(at.x(), in.x, row, slab, at.full(), x_policy);
+        if (slab + plan.depth >= trigger)
+            dependency_trigger();
+    }
+}
+
+template <typename T, int COLUMNS>
+DEVICE void consume(const arguments &in, ring at, int row, int column, int warp) {
+    const tile_plan &plan = in.plan;
+    dependency_wait();
+    warp_output<T, COLUMNS / 8> output(in.op, row + 16 * warp, column);
+    float sums[COLUMNS / 8][4] = {};
+    wgmma_pin(sums);
+
+    uint32_t previous = 0;
+    for (int slab = 0; slab < in.op.inputs / SLAB; slab += plan.depth, at.advance()) {
+        uint32_t x = at.x() + warp / 4 * GROUP_ROWS * LINE_BYTES, weights = at.weights();
+        barrier_wait(at.full(), at.lap);
+#pragma unroll 1
+        for (int i = 0; i < plan.depth; i++) {
+            wgmma_begin();
+#pragma unroll
+            for (int byte = 0; byte < LINE_BYTES; byte += 32)
+                wgmma<T>(sums, tile_descriptor(x + byte), tile_descriptor(weights + byte));
+            wgmma_commit();
+            x += plan.rows * LINE_BYTES;
+            weights += COLUMNS * LINE_BYTES;
+        }
+        wgmma_wait<1>();
+        if (slab > 0 && threadIdx.x % WARP == 0)
+            barrier_arrive(previous);
+        previous = at.empty();
+    }
+    wgmma_wait<0>();
+    wgmma_pin(sums);
+    output.store(sums, smaller(in.op.rows, row + plan.rows));
+}
+
+#endif
+
+// The cap on registers leaves room for the kernels before and after this one.
+template <typename T, int COLUMNS>
+__global__ void __maxnreg__(COLUMNS / 2 + 56) hopper_kernel(const __grid_constant__ arguments in) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    extern __shared__ char shared[];
+    __shared__ uint64_t barriers[MAX_STAGES][2];
+    const tile_plan &plan = in.plan;
+    ring start = {(shared_address(shared) + TILE_ALIGNMENT - 1) & ~(TILE_ALIGNMENT - 1U),
+                  shared_address(barriers), plan.stages, plan.depth * plan.rows * LINE_BYTES,
+                  plan.depth * COLUMNS * LINE_BYTES};
+    // The shuffle tells the compiler that the whole warp agrees.
+    int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), consumers = blockDim.x / WARP - 1;
+    if (threadIdx.x < plan.stages) {
+        barrier_init(shared_address(&barriers[threadIdx.x][0]), 1);
+        barrier_init(shared_address(&barriers[threadIdx.x][1]), consumers);
+    }
+    __syncthreads();
+
+    int row = blockIdx.x * plan.rows, column = blockIdx.y * COLUMNS / linear_parts(in.op);
+    if (warp < consumers)
+        consume<T, COLUMNS>(in, start, row, column, warp);
+    else if (threadIdx.x % WARP == 0)
+        produce(in, start, row, column);
+#endif
+}
+
+struct variant {
+    int columns;
+    void (*for_bf16)(arguments), (*for_fp16)(arguments);
+};
+#define VARIANT(width) {width, hopper_kernel<bf16, width>, hopper_kernel<fp16, width>},
+const variant VARIANTS[] = {EACH_TILE_WIDTH(VARIANT)};
+
+// Views [rows, inputs] as [slab, part, row, input in the slab], so that one copy fills a stage.
+// What a box holds beyond the matrix reads as zero.
+bool map_matrix(cuda_context *context, CUtensorMap *map, const void *matrix, int64_t rows,
+                int inputs, int parts, int tile_rows, int depth) {
+    cuuint64_t part_rows = rows / parts, row_bytes = 2ULL * inputs;
+    cuuint64_t sizes[] = {SLAB, part_rows, cuuint64_t(parts), cuuint64_t(inputs / SLAB)};
+    cuuint64_t strides[] = {row_bytes, part_rows * row_bytes, LINE_BYTES};
+    cuuint32_t box[] = {SLAB, cuuint32_t(tile_rows / parts), cuuint32_t(parts), cuuint32_t(depth)};
+    cuuint32_t steps[] = {1, 1, 1, 1};
+    return cuda_check(context,
+                      context->driver.cuTensorMapEncodeTiled(
+                          map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void *>(matrix), sizes,
+                          strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                          CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                      "describing a matrix");
+}
+
+// Cycles that the busiest multiprocessor spends on 16 inputs: in taking its tiles from L2, or in
+// its warpgroups' reads of shared memory, or in their arithmetic.
+int64_t tile_cost(const cuda_context *context, const linear &op, int rows, int columns) {
+    constexpr int L2_BYTES_PER_CYCLE = 40;
+    int64_t blocks = divide_up(op.rows, rows) * divide_up(op.outputs, columns);
+    int64_t fetch = (rows + columns) * 32 / L2_BYTES_PER_CYCLE;
+    int64_t multiply =
+        divide_up(rows, GROUP_ROWS) * larger((GROUP_ROWS + columns) / 4, columns / 2);
+    return divide_up(blocks, context->processors) * larger(fetch, multiply);
+}
+
+} // namespace
+
+tile_plan linear_hopper_plan(const cuda_context *context, const linear &op) {
+    tile_plan plan = {};
+    int64_t best = INT64_MAX;
+    for (int limit = MAX_TILE_ROWS; limit >= 32; limit /= 2) {
+        int rows = static_cast<int>(round_up(divide_up(op.rows, divide_up(op.rows, limit)), 8));
+        for (const variant &candidate : VARIANTS) {
+            int64_t cost = tile_cost(context, op, rows, candidate.columns);
+            if (cost < best) {
+                best = cost;
+                plan.rows = rows;
+                plan.columns = candidate.columns;
+            }
+        }
+    }
+
+    // Small tiles leave half of shared memory to the next product, which can then start reading.
+    int slab_bytes = (plan.rows + plan.columns) * LINE_BYTES, slabs = op.inputs / SLAB;
+    int budget = plan.rows <= GROUP_ROWS ? 108 * KIB : 216 * KIB;
+    plan.depth = std::clamp(budget / 6 / slab_bytes, 1, slabs);
+    plan.stages = std::min(budget / (plan.depth * slab_bytes), MAX_STAGES);
+    plan.stages = static_cast<int>(smaller(plan.stages, divide_up(slabs, plan.depth)));
+    plan.trigger = plan.stages;
+    plan.evict = op.rows <= plan.rows;
+    return plan;
+}
+
+void linear_hopper(cuda_context *context, const linear &op, const tile_plan &plan) {
+    arguments in = {.op = op, .plan = plan};
+    if (!map_matrix(context, &in.x, op.x, op.rows, op.inputs, 1, plan.rows, plan.depth) ||
+        !map_matrix(context, &in.weights, op.weight, op.outputs, op.inputs, linear_parts(op),
+                    plan.columns, plan.depth))
+        return;
+
+    int slabs = plan.stages * plan.depth;
+    size_t shared_bytes = TILE_ALIGNMENT + slabs * plan.rows * LINE_BYTES +
+                          std::max(slabs * plan.columns * LINE_BYTES, OVERRUN_BYTES);
+    dim3 grid(blocks_for(op.rows, plan.rows), blocks_for(op.outputs, plan.columns));
+    unsigned threads = blocks_for(plan.rows, GROUP_ROWS) * WARPGROUP + WARP;
+    for (const variant &chosen : VARIANTS)
+        if (chosen.columns == plan.columns)
+            cuda_launch(context, context->dtype == DTYPE_BF16 ? chosen.for_bf16 : chosen.for_fp16,
+                        {grid, threads, shared_bytes, true}, in);
+}
