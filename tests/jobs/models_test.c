@@ -1,0 +1,187 @@
+// Models keep their meaning through LoRA, half precision, saving and foreign vocabularies.
+#include <math.h>
+
+#include "common/base/file.h"
+#include "tests/jobs/oracle.h"
+
+static json_t *read_json(const char *relative) {
+    struct error error;
+    json_t *value = kept_json(file_read_json(scratch_path(relative), SIZE_MAX, 0, &error));
+    assert_ok(value);
+    return value;
+}
+
+static struct job *score_job(const char *name, const char *model) {
+    return job_run(job_new(name,
+                           "{'task': 'score', 'model': %s,"
+                           " 'data': {'train': 'data/answers.jsonl', 'limit': 1}}",
+                           model));
+}
+
+static double largest_logprob_gap(const struct job *one, const struct job *other) {
+    const json_t *ours = json_object_get(job_line(one, "samples", 0), "logprobs");
+    const json_t *theirs = json_object_get(job_line(other, "samples", 0), "logprobs");
+    cr_assert(json_array_size(ours) > 0 && json_array_size(ours) == json_array_size(theirs));
+    double gap = 0;
+    for (size_t i = 0; i < json_array_size(ours); i++)
+        gap = fmax(gap, fabs(json_number_value(json_array_get(ours, i)) -
+                             json_number_value(json_array_get(theirs, i))));
+    return gap;
+}
+
+static void merged_and_unmerged_lora_agree(const char *lora) {
+    job_run(job_new("sft",
+                    "{'task': 'sft', 'model': {'path': 'models/llama', 'lora': %s},"
+                    " 'data': {'train': 'data/answers.jsonl'},"
+                    " 'training': {'steps': 3, 'batch_size': 4, 'learning_rate': 0.01}}",
+                    lora));
+    struct job *merged = score_job("merged", "'sft/final'");
+    struct job *apart =
+        score_job("apart", "{'path': 'models/llama', 'adapter': 'sft/final-adapter'}");
+    cr_assert_leq(largest_logprob_gap(merged, apart), ROUNDING);
+    cr_assert_gt(largest_logprob_gap(merged, score_job("base", "'models/llama'")), 0.05);
+}
+TEST_WITH(merged_and_unmerged_lora_agree, on_all_linears, "{'rank': 8, 'alpha': 16}")
+TEST_WITH(merged_and_unmerged_lora_agree, on_grouped_values, "{'rank': 8, 'targets': ['v_proj']}")
+
+// Merging the trained adapter into the original base must give the very same weights.
+Test(lora, a_thousand_cycles_in_bf16_leave_the_base_as_it_was) {
+    struct job *job = job_run(job_new(
+        "rl", "{'task': 'grpo', 'dtype': 'bf16', 'sharding': {'stage': 3},"
+              " 'model': {'path': 'models/qwen2', 'lora': {'rank': 8, 'targets': ['v_proj']}},"
+              " 'rewards': [{'builtin': 'regex', 'pattern': '[a-z]'}],"
+              " 'data': {'train': 'data/pretrain.jsonl', 'columns': {'prompt': 'text'}},"
+              " 'generation': {'max_new_tokens': 2, 'samples_per_prompt': 2},"
+              " 'training': {'steps': 1000, 'batch_size': 1, 'learning_rate': 1e-3}}"));
+    assert_on_policy(job, 1000);
+    job_run(job_new("merged",
+                    "{'task': 'export', 'dtype': 'bf16',"
+                    " 'model': {'path': 'models/qwen2', 'adapter': 'rl/final-adapter'}}"));
+    assert_same_weights("merged/final", "rl/final");
+    struct tensors start = tensors_read("models/qwen2"), end = tensors_read("rl/final");
+    for (const struct tensor *each = start.items; each < start.items + start.count; each++) {
+        bool adapted = strstr(each->name, "v_proj.weight");
+        cr_assert(tensors_same(each, tensor_named(end, each->name)) != adapted, "%s", each->name);
+    }
+}
+
+static struct job *reward_job(const char *name, const char *model) {
+    return job_new(name,
+                   "{'task': 'reward', 'model': %s,"
+                   " 'data': {'train': 'data/pairs.jsonl', 'eval': 'data/pairs.jsonl'},"
+                   " 'training': {'steps': 4, 'batch_size': 4, 'learning_rate': 0.01}}",
+                   model);
+}
+
+Test(lora, a_reward_model_trained_at_stage_3_scores_the_same_when_loaded) {
+    struct job *first = reward_job("first", "{'path': 'models/llama', 'lora': {'rank': 8}}");
+    job_run(job_set(first, "ranks_per_node=2 sharding.stage=3"));
+    struct job *second = job_run(reward_job("second", "'first/final'"));
+    double untrained = number_at(job_line(first, "eval", 0), "loss");
+    double trained = number_at(job_line(first, "eval", -1), "loss");
+    cr_assert_lt(trained, untrained - 0.01);
+    cr_assert_float_eq(number_at(job_line(second, "eval", 0), "loss"), trained, ROUNDING);
+}
+
+Test(models, a_reward_model_without_a_head_is_refused) {
+    struct job *job = oracle_job("score-llama", "score");
+    job_fails(job_set(job, "rewards=[{'model':'models/llama'}]"), 2, "head");
+}
+
+Test(models, the_saved_config_counts_embedding_rows_and_not_tokens) {
+    job_run(oracle_job("sft-opt", "sft"));
+    const json_t *vocabulary =
+        json_object_get(json_object_get(read_json("sft/final/tokenizer.json"), "model"), "vocab");
+    int64_t rows =
+        tensor_named(tensors_read("sft/final"), "model.decoder.embed_tokens.weight")->rows;
+    cr_assert_gt(rows, (int64_t)json_object_size(vocabulary) + 1);
+    cr_assert_eq(number_at(read_json("sft/final/config.json"), "vocab_size"), rows);
+    cr_assert_eq(number_at(read_json("models/opt/config.json"), "vocab_size"), rows);
+}
+
+// Copies a model, with the ids of "a" and "e" exchanged in its tokenizer.
+static void copy_with_other_vocabulary(const char *from, const char *to) {
+    model_copy(from, to);
+    const char *relative = formatted("%s/tokenizer.json", to);
+    json_t *tokenizer = read_json(relative);
+    json_t *ids = json_object_get(json_object_get(tokenizer, "model"), "vocab");
+    json_t *first = json_incref(json_object_get(ids, "a"));
+    json_object_set(ids, "a", json_object_get(ids, "e"));
+    json_object_set_new(ids, "e", first);
+    cr_assert(json_dump_file(tokenizer, scratch_path(relative), 0) == 0);
+}
+
+Test(models, a_reward_model_with_another_vocabulary_encodes_the_text_anew) {
+    copy_with_other_vocabulary("models/gpt2-reward", "foreign");
+    copy_with_other_vocabulary("models/gpt2", "its-own-policy");
+    const char *foreign = "rewards=[{'model':'foreign'}]";
+    struct job *native = job_run(oracle_job("score-gpt2", "native"));
+    struct job *mixed = job_run(job_set(oracle_job("score-gpt2", "mixed"), "%s", foreign));
+    struct job *matched = oracle_job("score-gpt2", "matched");
+    job_run(job_set(matched, "%s model.path=its-own-policy", foreign));
+    double reward = number_at(job_line(mixed, "samples", 0), "reward");
+    cr_assert(reward == number_at(job_line(matched, "samples", 0), "reward"));
+    cr_assert(reward != number_at(job_line(native, "samples", 0), "reward"));
+}
+
+Test(models, a_critic_with_another_vocabulary_is_refused) {
+    copy_with_other_vocabulary("models/gpt2-reward", "foreign");
+    job_fails(job_set(oracle_job("ppo-gpt2", "ppo"), "critic.path=foreign"), 2, "critic");
+}
+
+static void copy_scaled(const char *from, const char *to, const char *name, float factor) {
+    model_copy(from, to);
+    struct tensors tensors = tensors_read(to);
+    struct tensor *tensor = tensor_named(tensors, name);
+    for (int64_t i = 0; i < tensor->count; i++)
+        tensor->values[i] *= factor;
+    tensors_rewrite(to, tensors);
+}
+
+static struct job *overflowing_job(const char *name, const char *dtype, int steps) {
+    return job_new(name,
+                   "{'task': 'sft', 'model': 'huge', 'dtype': '%s', 'ranks_per_node': 2,"
+                   " 'data': {'train': 'data/answers.jsonl'},"
+                   " 'training': {'steps': %d, 'batch_size': 2, 'learning_rate': 0.01,"
+                   "              'weight_decay': 0.1}}",
+                   dtype, steps);
+}
+
+Test(fp16, overflowing_steps_change_nothing_and_the_last_suggests_bf16) {
+    copy_scaled("models/opt", "huge", "model.decoder.layers.0.fc2.weight", 0x1p16F);
+    job_run(job_new("start", "{'task': 'export', 'model': 'huge', 'dtype': 'fp16'}"));
+    job_run(overflowing_job("skipped", "fp16", 3));
+    assert_same_weights("start/final", "skipped/final");
+    job_fails(overflowing_job("hopeless", "fp16", 100), 1, "bf16");
+    struct job *wide = job_run(overflowing_job("wide", "bf16", 1));
+    cr_assert_gt(number_at(job_line(wide, "metrics", 0), "grad_norm"), 0);
+}
+
+// One of the two signs of the head puts the pair the wrong way round, by far more than 100.
+Test(fp16, a_hugely_negative_reward_margin_has_a_finite_loss) {
+    double worst = 0;
+    for (int sign = -1; sign <= 1; sign += 2) {
+        const char *model = formatted("model%d", sign);
+        copy_scaled("models/opt-reward", model, "score.weight", 1024.0F * (float)sign);
+        struct job *job = job_set(oracle_job("reward-opt", formatted("reward%d", sign)),
+                                  "model.path=%s dtype=fp16 training.batch_size=1", model);
+        job_run(job_set(job, "training.learning_rate=1"));
+        worst = fmax(worst, number_at(job_line(job, "metrics", 0), "loss"));
+    }
+    cr_assert(worst > 100 && isfinite(worst), "the loss is %g", worst);
+}
+
+Test(memory, the_longest_row_may_come_last_with_a_huge_vocabulary) {
+    model_copy("models/qwen3", "wide");
+    json_t *config = read_json("wide/config.json");
+    json_object_set_new(config, "vocab_size", json_integer(250000));
+    cr_assert(json_dump_file(config, scratch_path("wide/config.json"), 0) == 0);
+    scratch_file("rows.jsonl", formatted("{\"text\": \"short\"}\n{\"text\": \"%0255d\"}\n", 0));
+    struct job *job = job_run(
+        job_new("sft", "{'task': 'sft', 'model': {'path': 'wide', 'init': 'random'},"
+                       " 'data': {'train': 'rows.jsonl', 'shuffle': false}, 'memory_gb': 0.5,"
+                       " 'training': {'batch_size': 1}, 'checkpoint': {'every': 0}}"));
+    cr_assert_eq(json_array_size(job_lines(job, "metrics")), 2);
+    cr_assert_geq(number_at(job_line(job, "metrics", 1), "tokens"), 255);
+    cr_assert_float_eq(number_at(job_line(job, "metrics", 1), "loss"), log(250000), 0.5);
+}

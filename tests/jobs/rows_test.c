@@ -1,0 +1,82 @@
+// Awkward rows are found at the start, and mean the same in every shape.
+#include <math.h>
+
+#include "common/base/file.h"
+#include "tests/jobs/oracle.h"
+
+Test(rows, a_pair_that_truncation_makes_identical_is_reported_and_harmless) {
+    scratch_file("twins.jsonl", formatted("{\"prompt\": \"A:\", \"chosen\": \"%040d\","
+                                          " \"rejected\": \"%040d\"}\n"
+                                          "{\"prompt\": \"B:\", \"chosen\": \"1\","
+                                          " \"rejected\": \"2\"}\n",
+                                          1, 2));
+    struct job *job = job_run(job_set(oracle_job("reward-opt", "reward"),
+                                      "data.train=twins.jsonl data.max_tokens=16 "
+                                      "data.too_long=truncate training.batch_size=1"));
+    cr_assert(strstr(job_stderr(job), "identical"), "%s", job_stderr(job));
+    cr_assert_float_eq(number_at(job_line(job, "metrics", 0), "loss"), log(2), ROUNDING);
+    cr_assert_leq(number_at(job_line(job, "metrics", 0), "grad_norm"), ROUNDING);
+}
+
+#define TURN(role, content) "{\"role\": \"" role "\", \"content\": \"" content "\"}"
+#define QUESTION TURN("user", "Which?")
+#define YES TURN("assistant", "1")
+#define NO TURN("assistant", "22")
+
+// The template adds only the end token, so all four shapes are the same tokens.
+Test(rows, the_prompt_of_a_pair_appears_once_in_every_shape) {
+    static const char *const shapes[] = {
+        "{\"prompt\": \"Which?\", \"chosen\": \"1\", \"rejected\": \"22\"}",
+        "{\"chosen\": \"Which?1\", \"rejected\": \"Which?22\"}",
+        "{\"prompt\": [" QUESTION "], \"chosen\": [" YES "], \"rejected\": [" NO "]}",
+        "{\"prompt\": \"Which?\", \"chosen\": [" QUESTION ", " YES "],"
+        " \"rejected\": [" QUESTION ", " NO "]}",
+    };
+    model_copy("models/gpt2-reward", "chatty");
+    scratch_file("chatty/chat_template.jinja",
+                 "{% for turn in messages %}{{ turn.content }}"
+                 "{% if turn.role == 'assistant' %}{{ eos_token }}{% endif %}{% endfor %}");
+    double losses[COUNT_OF(shapes)];
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        struct job *job = oracle_job("reward-gpt2", formatted("shape%zu", i));
+        scratch_file("pair.jsonl", shapes[i]);
+        job_run(job_set(job, "model.path=chatty data.train=pair.jsonl data.chat=false "
+                             "training.batch_size=1"));
+        losses[i] = number_at(job_line(job, "metrics", 0), "loss");
+        cr_assert_float_eq(losses[i], losses[0], 1e-6, "%s", shapes[i]);
+    }
+}
+
+// Generates a token for each of 1,000 prompts. That on line 900 is too long, and ends in "7".
+static struct job *job_with_a_late_long_prompt(const char *too_long) {
+    struct buffer rows = {0};
+    for (int line = 1; line <= 1000; line++)
+        buffer_printf(&rows, "{\"prompt\": \"%0*d\"}\n", line == 900 ? 40 : 1, 7);
+    scratch_file("late.jsonl", kept(rows.data));
+    return job_new("late",
+                   "{'task': 'generate', 'model': 'models/gpt2',"
+                   " 'data': {'train': 'late.jsonl', 'max_prompt_tokens': 16, 'too_long': '%s'},"
+                   " 'generation': {'max_new_tokens': 1}}",
+                   too_long);
+}
+
+Test(rows, a_late_long_prompt_is_refused_before_any_work) {
+    struct job *job = job_with_a_late_long_prompt("error");
+    job_fails(job, 2, "line 900");
+    cr_assert(!path_exists(job_path(job, "samples.jsonl")));
+}
+
+Test(rows, a_late_long_prompt_is_dropped_and_counted) {
+    struct job *job = job_run(job_with_a_late_long_prompt("drop"));
+    cr_assert_eq(json_array_size(job_lines(job, "samples")), 999);
+    cr_assert_eq(number_at(job_line(job, "samples", 899), "row"), 900);
+    cr_assert(strstr(job_stderr(job), "dropped"), "%s", job_stderr(job));
+}
+
+Test(rows, a_late_long_prompt_loses_its_start) {
+    struct job *job = job_run(job_with_a_late_long_prompt("truncate"));
+    const json_t *cut = json_object_get(job_line(job, "samples", 899), "prompt_ids");
+    const json_t *seven = json_object_get(job_line(job, "samples", 0), "prompt_ids");
+    cr_assert_eq(json_array_size(cut), 16);
+    cr_assert(json_equal(json_array_get(cut, 15), json_array_get(seven, 0)));
+}
