@@ -108,7 +108,7 @@ def favour_ending(model, generator):
 
 
 @torch.no_grad()
-def write_model(folder, architecture, seed, reward=False, **overrides):
+def write_model(folder, architecture, seed, reward=False, ends_often=True, **overrides):
     """Saves a random model in bf16, whose values every data type that Baton has can hold."""
     settings = dict(
         ARCHITECTURES[architecture],
@@ -127,7 +127,8 @@ def write_model(folder, architecture, seed, reward=False, **overrides):
     else:
         model = AutoModelForCausalLM.from_config(config)
         randomize(model, generator)
-        favour_ending(model, generator)
+        if ends_often:
+            favour_ending(model, generator)
     model.to(torch.bfloat16).save_pretrained(folder)
     make_tokenizer(architecture).save(str(folder / "tokenizer.json"), pretty=False)
     special = dict(tokenizer_class="PreTrainedTokenizerFast", bos_token=END, eos_token=END)

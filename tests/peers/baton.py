@@ -1,0 +1,23 @@
+"""Runs the coordinator of the build tree that BATON_BUILD names, by default `build`."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+SOURCE = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("BATON_BUILD", SOURCE / "build")).resolve()
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def run(output_dir, **config):
+    """Runs a job, on the CPU unless `config` says otherwise, and returns `output_dir`."""
+    path = output_dir.with_name(output_dir.name + ".json")
+    path.write_text(json.dumps(dict(output_dir=output_dir, device="cpu") | config, default=str))
+    command = [BUILD / "coordinator" / "coordinator", "--config", path]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
+    assert result.returncode == 0, result.stderr
+    return output_dir
