@@ -222,7 +222,7 @@ struct config_cluster {
 // DeepSpeed's three batch sizes, 0 where not given, kept until the number of ranks is known.
 struct config_batch_rule {
     int64_t total, micro, accumulation;
-    int64_t native; // training.batch_size, if that was given too
+    bool native; // training.batch_size was given too
 };
 
 struct config {
@@ -248,7 +248,7 @@ struct config {
     struct config_cluster cluster;
 
     const char *name; // in a pipeline; otherwise NULL
-    uint64_t reads;   // bit i: this job reads final/ of the pipeline's job i
+    uint64_t reads;   // bit i: this job reads the output of the pipeline's job i
     struct config_batch_rule batch_rule;
 };
 
@@ -272,8 +272,8 @@ void config_jobs_free(struct config_jobs *jobs);
 // training.batch_size, which a DeepSpeed config gives for each rank.
 bool config_set_ranks(struct config *config, int64_t ranks, struct error *error);
 
-// Every key, as a document that loads as the same job. What is still auto is written as "auto",
-// and so is `epochs` once `steps` is set. The caller releases it.
+// Every key that the task uses, as a document that loads as the same job. What is still auto is
+// written as "auto", and so is `epochs` once `steps` is set. The caller releases it.
 json_t *config_to_json(const struct config *config);
 
 // Refuses, by key name, a difference from the run.json at `stored_path` that would make `config`

@@ -1,0 +1,171 @@
+// Writes a config back as JSON, and compares it with the one that a job was started with.
+#include <string.h>
+
+#include "coordinator/config/document.h"
+#include "coordinator/config/keys.h"
+
+static json_t *section_to_json(const struct key *keys, const void *section, enum task task,
+                               const struct config_reward *reward);
+
+static json_t *integer_to_json(int64_t value) {
+    if (value == CONFIG_AUTO || value == CONFIG_ALL)
+        return json_string(value == CONFIG_AUTO ? "auto" : "all");
+    return json_integer(value);
+}
+
+static json_t *list_to_json(const struct key *key, const void *field, enum task task) {
+    json_t *list = json_array();
+    if (key->type == KEY_COUNTS) {
+        const struct config_counts *counts = field;
+        for (size_t i = 0; i < counts->count; i++)
+            json_array_append_new(list, json_integer(counts->items[i]));
+    } else if (key->type == KEY_REWARDS) {
+        const struct config_rewards *rewards = field;
+        for (const struct config_reward *item = rewards->items;
+             json_array_size(list) < rewards->count; item++)
+            json_array_append_new(list, section_to_json(key->keys, item, task, item));
+    } else {
+        const struct config_texts *texts = field;
+        for (size_t i = 0; i < texts->count; i++)
+            json_array_append_new(list, json_string(texts->items[i]));
+    }
+    return list;
+}
+
+// NULL for a key that has no field.
+static json_t *value_to_json(const struct key *key, const void *field, enum task task) {
+    const double *reals = field;
+    unsigned index;
+    switch (key->type) {
+    case KEY_INTEGER:
+        return integer_to_json(*(const int64_t *)field);
+    case KEY_REAL:
+        return key_takes_auto(key) && *reals == CONFIG_AUTO ? json_string("auto")
+                                                            : json_real(*reals);
+    case KEY_PAIR:
+        return json_pack("[ff]", reals[0], reals[1]);
+    case KEY_BOOLEAN:
+        return json_boolean(*(const bool *)field);
+    case KEY_SWITCH:
+        memcpy(&index, field, sizeof index);
+        return index == SWITCH_AUTO ? json_string("auto") : json_boolean(index == SWITCH_ON);
+    case KEY_CHOICE:
+        memcpy(&index, field, sizeof index);
+        return json_string(key->choices[index] ? key->choices[index] : "auto");
+    case KEY_TEXT:
+    case KEY_PATH:
+    case KEY_SOURCE:
+    case KEY_PROGRAM:
+    case KEY_FUNCTION:
+    case KEY_TEMPLATE:
+        return json_pack("s?", *(const char *const *)field);
+    case KEY_OBJECT:
+    case KEY_NAMES:
+        return *(json_t *const *)field ? json_deep_copy(*(json_t *const *)field) : json_null();
+    case KEY_COUNTS:
+    case KEY_TEXTS:
+    case KEY_FILES:
+    case KEY_WORDS:
+    case KEY_REWARDS:
+        return list_to_json(key, field, task);
+    case KEY_SECTION:
+    case KEY_MODEL:
+        return section_to_json(key->keys, field, task, NULL);
+    case KEY_IMPORT:
+    case KEY_JOBS:
+    case KEY_REMARK:
+        break;
+    }
+    return NULL;
+}
+
+// `reward` is the section itself, if it is one.
+static json_t *section_to_json(const struct key *keys, const void *section, enum task task,
+                               const struct config_reward *reward) {
+    json_t *object = json_object();
+    for (const struct key *key = keys; key->name; key++) {
+        if (!key_serves(key, task) || (reward && !key_fits(key, reward->form)))
+            continue;
+        json_t *value = value_to_json(key, (const char *)section + key->offset, task);
+        if (value)
+            json_object_set_new(object, key->name, value);
+    }
+    return object;
+}
+
+json_t *config_to_json(const struct config *config) {
+    struct config written = *config;
+    if (written.training.steps != CONFIG_AUTO)
+        written.training.epochs = CONFIG_AUTO;
+    return section_to_json(config_keys, &written, config->task, NULL);
+}
+
+static bool refuse_change(const struct key *key, const char *path, const json_t *before,
+                          const json_t *now, struct error *error) {
+    if (key->type == KEY_REWARDS)
+        error_set(error, "the job was started with %zu %s, and now has %zu",
+                  json_array_size(before), path, json_array_size(now));
+    else
+        error_set(error, "the job was started with %s %s, and it is now %s", path,
+                  document_excerpt(before).text, document_excerpt(now).text);
+    return error_hint(error, "%s; restore it to resume, or choose another output_dir",
+                      key->change == CHANGE_UPWARD ? "a job can only be made longer"
+                                                   : "that would be another experiment");
+}
+
+static bool check_section(const struct key *keys, const char *path, const json_t *before,
+                          const json_t *now, struct error *error);
+
+static bool check_value(const struct key *key, const char *path, const json_t *before,
+                        const json_t *now, struct error *error) {
+    bool allowed = key->change == CHANGE_FREELY;
+    if (key->change == CHANGE_UPWARD) // the other of steps and epochs is "auto"
+        allowed = !json_is_number(now) || json_number_value(now) >= json_number_value(before);
+    if (allowed || document_same(before, now))
+        return true;
+    if (key->keys && json_is_object(before))
+        return check_section(key->keys, path, before, now, error);
+    if (key->type != KEY_REWARDS || json_array_size(before) != json_array_size(now))
+        return refuse_change(key, path, before, now, error);
+    bool ok = true;
+    for (size_t i = 0; ok && i < json_array_size(now); i++) {
+        char *item = text_format("%s.%zu", path, i);
+        ok = check_section(key->keys, item, json_array_get(before, i), json_array_get(now, i),
+                           error);
+        free(item);
+    }
+    return ok;
+}
+
+// A key that the stored file lacks came with a later version, and cannot be compared. A reward's
+// form is the exception, as it shows in which keys there are.
+static bool check_section(const struct key *keys, const char *path, const json_t *before,
+                          const json_t *now, struct error *error) {
+    bool ok = true;
+    for (const struct key *key = keys; ok && key->name; key++) {
+        const json_t *old = json_object_get(before, key->name),
+                     *new = json_object_get(now, key->name);
+        if (!old)
+            continue;
+        char *name = key_join(path, key->name);
+        if (new)
+            ok = check_value(key, name, old, new, error);
+        else if (key->forms)
+            ok = refuse_change(key, name, old, json_null(), error);
+        free(name);
+    }
+    return ok;
+}
+
+bool config_check_resume(const char *stored_path, const struct config *config,
+                         struct error *error) {
+    json_t *before = document_read(stored_path, error);
+    if (!before)
+        return false;
+    json_t *now = config_to_json(config);
+    bool ok = check_section(config_keys, "", before, now, error) ||
+              error_context(error, "%s", stored_path);
+    json_decref(now);
+    json_decref(before);
+    return ok;
+}

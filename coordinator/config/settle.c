@@ -1,0 +1,213 @@
+// Works out the defaults that depend on other keys, and refuses keys that contradict each other.
+#include <inttypes.h>
+#include <string.h>
+#include <strings.h>
+
+#include "common/base/number.h"
+#include "coordinator/config/loader.h"
+
+static bool compares_groups(const struct config *config) {
+    enum config_advantage advantage = config->algorithm.advantage;
+    return task_is_rl(config->task) && advantage != ADVANTAGE_GAE && advantage != ADVANTAGE_RETURN;
+}
+
+static int64_t largest_pass_at(const struct config *config) {
+    int64_t largest = 1;
+    for (size_t i = 0; i < config->eval.pass_at.count; i++)
+        largest = larger(largest, config->eval.pass_at.items[i]);
+    return largest;
+}
+
+static void settle_trained(struct config_lora *lora, double *learning_rate, double usual_rate) {
+    if (lora->rank && lora->alpha == CONFIG_AUTO)
+        lora->alpha = (double)lora->rank;
+    if (*learning_rate == CONFIG_AUTO)
+        *learning_rate = lora->rank ? 10 * usual_rate : usual_rate;
+}
+
+static void settle_defaults(struct config *config) {
+    struct config_training *training = &config->training;
+    bool supervised = config->task == TASK_SFT || config->task == TASK_REWARD;
+    settle_trained(&config->model.lora, &training->learning_rate, supervised ? 2e-5 : 1e-6);
+    settle_trained(&config->critic.model.lora, &config->critic.learning_rate, 1e-5);
+    if (training->steps == CONFIG_AUTO && training->epochs == CONFIG_AUTO)
+        training->epochs = 1;
+    if (config->data.eval.count)
+        config->data.eval_fraction = 0;
+    if (!task_trains(config->task))
+        config->data.shuffle = false;
+
+    int64_t *samples = &config->generation.samples_per_prompt;
+    if (*samples == CONFIG_AUTO && config->task == TASK_GENERATE)
+        *samples = largest_pass_at(config);
+    if (*samples == CONFIG_AUTO)
+        *samples = compares_groups(config) ? 8 : 1;
+    if (config->eval.generation.samples_per_prompt == CONFIG_AUTO)
+        config->eval.generation.samples_per_prompt =
+            config->task == TASK_GENERATE ? *samples : largest_pass_at(config);
+}
+
+// A rule about several keys: what breaks it, and what the user is then told.
+struct rule {
+    bool broken;
+    const char *message, *hint;
+};
+
+static bool check_rules(const struct rule *rules, size_t count, struct error *error) {
+    for (size_t i = 0; i < count; i++) {
+        if (rules[i].broken) {
+            error_set(error, "%s", rules[i].message);
+            return error_hint(error, "%s", rules[i].hint);
+        }
+    }
+    return true;
+}
+
+static bool exceeds_total(int64_t prompt_tokens, const struct config_generation *generation) {
+    return generation->max_total_tokens &&
+           larger(prompt_tokens, 1) + larger(generation->max_new_tokens, 1) >
+               generation->max_total_tokens;
+}
+
+static bool check_job(const struct config *config, struct error *error) {
+    const struct config_data *data = &config->data;
+    const struct config_generation *generation = &config->generation;
+    const struct config_training *training = &config->training;
+    const struct config_algorithm *algorithm = &config->algorithm;
+    const struct config_loss_scale *scale = &training->loss_scale;
+    bool has_rewards = config->rewards.count > 0, groups = compares_groups(config);
+    const struct rule rules[] = {
+        {!config->model.path && !(config->task == TASK_SCORE && has_rewards), "model is missing",
+         "add a folder or a hub name, as \"model\" or as model.path"},
+        {!data->train.count && config->task != TASK_EXPORT, "data.train is missing",
+         "add \"data\": {\"train\": \"rows.jsonl\"}"},
+        {task_is_rl(config->task) && !has_rewards,
+         "rewards is missing, and reinforcement learning needs at least one",
+         "add \"rewards\": [{\"model\": PATH}], or a builtin, python, command or url reward"},
+        {data->slice[0] >= data->slice[1], "data.slice is empty",
+         "give its start and then its end, such as [0.2, 0.6]"},
+        {training->steps != CONFIG_AUTO && training->epochs != CONFIG_AUTO,
+         "training.steps and training.epochs are both set", "keep one of them"},
+        {training->schedule_steps && training->schedule_steps < training->warmup_steps,
+         "training.schedule_steps ends within training.warmup_steps", "shorten the warm-up"},
+        {scale->dynamic && scale->initial < scale->minimum,
+         "training.loss_scale.initial is below training.loss_scale.minimum", "raise it"},
+        {groups && generation->samples_per_prompt < 2,
+         "generation.samples_per_prompt is 1, and algorithm.advantage compares a prompt's samples",
+         "take at least 2, or use the task ppo or reinforce++"},
+        {groups && (generation->temperature == 0 || generation->top_k == 1),
+         "generation.temperature 0 or top_k 1 makes a prompt's samples all alike, and "
+         "algorithm.advantage compares them",
+         "sample in training, and set eval.generation.temperature to 0 for greedy evaluations"},
+        {algorithm->drop_flat_groups && generation->samples_per_prompt < 2,
+         "algorithm.drop_flat_groups would drop every group, as generation.samples_per_prompt is 1",
+         "take at least 2 samples, or turn it off"},
+        {algorithm->dual_clip != 0 && algorithm->dual_clip <= 1,
+         "algorithm.dual_clip is not above 1", "3 is usual, and 0 turns it off"},
+        {algorithm->kl_target > 0 && algorithm->kl_coef == 0,
+         "algorithm.kl_target cannot adapt an algorithm.kl_coef of 0",
+         "set kl_coef to a starting value, such as 0.05"},
+        {generation->max_new_tokens != CONFIG_AUTO &&
+             algorithm->overlong_tokens > generation->max_new_tokens,
+         "algorithm.overlong_tokens is more than generation.max_new_tokens",
+         "it is the last part of that length: lower it"},
+        {algorithm->mask_truncated && generation->ignore_eos && !generation->stop.count,
+         "algorithm.mask_truncated would mask every sample, as generation.ignore_eos is set",
+         "turn one of them off"},
+        {algorithm->pretrain_coef > 0 && !data->pretrain.count,
+         "algorithm.pretrain_coef is set without data.pretrain",
+         "add the text, or remove the weight"},
+        {algorithm->pretrain_coef == 0 && data->pretrain.count,
+         "data.pretrain is set without algorithm.pretrain_coef",
+         "add the weight, or remove the text"},
+        {exceeds_total(data->max_prompt_tokens, generation),
+         "data.max_prompt_tokens + generation.max_new_tokens is more than "
+         "generation.max_total_tokens (DeepSpeed's hybrid_engine.max_out_tokens)",
+         "lower one of the two, or raise the total"},
+        {largest_pass_at(config) > config->eval.generation.samples_per_prompt,
+         "eval.pass_at has a k above samples_per_prompt",
+         "take at least k samples for each prompt"},
+        {config->eval.pass_at.count && !has_rewards, "eval.pass_at is set without rewards",
+         "add a reward that tells a right answer from a wrong one"},
+    };
+    return check_rules(rules, COUNT_OF(rules), error);
+}
+
+bool settle_batches(const struct config *config, struct error *error) {
+    const struct config_training *training = &config->training;
+    if (training->minibatches <= training->batch_size)
+        return true;
+    error_set(error,
+              "training.minibatches is %" PRId64 ", more than the training.batch_size of %" PRId64,
+              training->minibatches, training->batch_size);
+    return error_hint(error, "set fewer minibatches, or a larger batch");
+}
+
+static bool is_name_taken(const struct config_rewards *rewards, const struct config_reward *asker,
+                          const char *name) {
+    for (const struct config_reward *other = rewards->items;
+         other < rewards->items + rewards->count; other++)
+        if (other != asker && other->name && strcmp(other->name, name) == 0)
+            return true;
+    return false;
+}
+
+static const char *usual_name(const struct config_reward *reward) {
+    if (reward->form == FORM_BUILTIN)
+        return builtin_names[reward->builtin];
+    if (reward->form == FORM_PYTHON)
+        return strrchr(reward->python, ':') + 1;
+    return reward_form_names[reward->form];
+}
+
+static bool settle_reward(struct loader *loader, struct config_reward *reward,
+                          struct error *error) {
+    const struct config_rewards *rewards = &loader->config->rewards;
+    if (reward->concurrency == CONFIG_AUTO)
+        reward->concurrency = reward->form == FORM_URL ? 8 : 1;
+    if (!reward->name) {
+        const char *name = usual_name(reward);
+        for (int copy = 2; is_name_taken(rewards, reward, name); copy++)
+            name = loader_keep(loader, text_format("%s_%d", usual_name(reward), copy));
+        reward->name = name;
+    }
+    bool is_regex = reward->form == FORM_BUILTIN && reward->builtin == BUILTIN_REGEX;
+    const struct rule rules[] = {
+        {is_name_taken(rewards, reward, reward->name), "another reward has the same name",
+         "rename one"},
+        {reward->form == FORM_MODEL && !reward->model.path, "model.path is missing",
+         "add the reward model's folder or hub name"},
+        {is_regex && !reward->pattern, "pattern is missing",
+         "add the expression that regex looks for"},
+        {!is_regex && reward->pattern, "pattern is only for the builtin regex", "remove it"},
+        {reward->target && reward->builtin != BUILTIN_LENGTH,
+         "target is only for the builtin length", "remove it"},
+        {reward->form == FORM_COMMAND && !(reward->command.count && reward->command.items[0][0]),
+         "command names no program", "list the program and then its arguments"},
+        {reward->url && strncasecmp(reward->url, "http://", 7) != 0 &&
+             strncasecmp(reward->url, "https://", 8) != 0,
+         "url does not start with http:// or https://", "write the server's whole address"},
+    };
+    return check_rules(rules, COUNT_OF(rules), error);
+}
+
+// A reference is the starting policy, whole, unless it has a path.
+static bool check_reference(const struct config_model *reference, struct error *error) {
+    if (reference->path || !(reference->adapter || reference->init == INIT_RANDOM))
+        return true;
+    error_set(error, "reference.path is missing");
+    return error_hint(error, "add it, or remove reference to use the starting policy");
+}
+
+bool settle_job(struct loader *loader, struct error *error) {
+    struct config *config = loader->config;
+    settle_defaults(config);
+    for (size_t i = 0; i < config->rewards.count; i++)
+        if (!settle_reward(loader, &config->rewards.items[i], error))
+            return error_context(error, "rewards.%zu", i);
+    if (config->critic.model.path && config->algorithm.advantage != ADVANTAGE_GAE)
+        loader_notice(loader, "critic has no effect, as algorithm.advantage is not gae");
+    bool awaits_ranks = config->batch_rule.micro || config->batch_rule.accumulation;
+    return check_job(config, error) && check_reference(&config->reference, error) &&
+           (awaits_ranks || settle_batches(config, error));
+}
