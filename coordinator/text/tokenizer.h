@@ -10,8 +10,8 @@
 
 enum {
     TOKENIZER_MAX_FILE_BYTES = 128 << 20,
-    TOKENIZER_MAX_TOKENS = 1 << 22,     // in the vocabulary; also bounds every id
-    TOKENIZER_MAX_TEXT_BYTES = 1 << 28, // in one call to tokenizer_encode
+    TOKENIZER_MAX_TOKENS = 1 << 22,      // in the vocabulary; also bounds every id
+    TOKENIZER_MAX_TEXT_BYTES = 64 << 20, // in one call to tokenizer_encode
 };
 
 enum { TOKEN_NONE = -1 };

@@ -1,0 +1,1 @@
+executable('text-driver', 'driver.c', dependencies: text)

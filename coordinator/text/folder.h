@@ -1,0 +1,21 @@
+// Reads a tokenizer's files, in any of their forms, into one form; and writes that form.
+#pragma once
+
+#include "coordinator/text/tokenizer.h"
+
+struct tokenizer_files {
+    char *origin;        // what an error about the description names
+    json_t *description; // as tokenizer.json, with every special token among its added_tokens
+    json_t *roles;       // {"eos_token": "</s>", ...}, for the roles that have a token
+    json_t *settings;    // tokenizer_config.json, with reals for integers
+
+    char *template_origin, *template_source; // NULL without a chat template
+    json_t *template_variables;              // chat_template_kwargs; an object
+};
+
+// Fills in zeroed `files`, which are to be freed even after a failure.
+bool tokenizer_files_read(struct tokenizer_files *files, const char *folder,
+                          const struct tokenizer_overrides *overrides, struct error *error);
+bool tokenizer_files_write(const struct tokenizer_files *files, const char *folder,
+                           struct error *error);
+void tokenizer_files_free(struct tokenizer_files *files);

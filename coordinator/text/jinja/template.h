@@ -1,0 +1,47 @@
+// The part of Jinja that chat templates use, as transformers sets it up: trim_blocks,
+// lstrip_blocks, loop controls, the generation block, and no changes to lists or mappings.
+//
+// Values are JSON, so a tuple or a generator is a list, and the keys of a mapping are strings.
+// Whatever else Jinja has and this lacks is refused by name: a tag when the template is parsed, a
+// filter, test, method or function when it is reached.
+#pragma once
+
+#include <jansson.h>
+#include <time.h>
+
+#include "common/base/memory.h"
+
+enum {
+    JINJA_MAX_SOURCE_BYTES = 1 << 20,
+    JINJA_MAX_NESTING = 100,     // of tags and brackets in the source, and of lists in a value
+    JINJA_MAX_DEPTH = 500,       // of evaluation, where each operator and macro call counts
+    JINJA_MAX_STEPS = 20000000,  // of one rendering
+    JINJA_MAX_BYTES = 512 << 20, // that one rendering makes, reads or writes, all told
+};
+
+#define JINJA_NAME_CHARACTERS "0123456789_abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
+
+struct jinja_template;
+
+// Errors start with "line N: ".
+struct jinja_template *jinja_parse(const char *source, struct error *error);
+void jinja_free(struct jinja_template *template); // NULL is fine
+
+struct byte_range {
+    size_t start, end;
+};
+
+// Empty when zeroed.
+struct jinja_output {
+    struct buffer text;
+    ARRAY(struct byte_range) generations; // what each generation block outside a macro wrote
+};
+
+// Replaces the contents of `output`. `variables` is an object of valid UTF-8, and is only read;
+// `now` is for strftime_now. Several threads may render one template at once.
+bool jinja_render(const struct jinja_template *template, json_t *variables, time_t now,
+                  struct jinja_output *output, struct error *error);
+void jinja_output_free(struct jinja_output *output);
+
+// Appends the Jinja expression that has this value.
+bool jinja_append_literal(struct buffer *source, json_t *value, struct error *error);
