@@ -8,8 +8,8 @@
 
 #define HUB_DATA_PREFIX "hf://datasets/"
 
-// Hears how a download stands, often, and last with `done_bytes` equal to `total_bytes`. Returning
-// false stops the download, which a later call resumes.
+// Hears how a download stands, often, and once at its end with `done_bytes` equal to `total_bytes`.
+// Returning false stops the download, which a later call resumes.
 struct hub_progress {
     bool (*report)(void *context, const char *file, int64_t done_bytes, int64_t total_bytes);
     void *context;

@@ -1,6 +1,6 @@
 hub_needs = [base, curl]
 hub = declare_dependency(
-  link_with: static_library('hub', 'name.c',
+  link_with: static_library('hub', 'download.c', 'hub.c', 'name.c', 'repository.c', 'request.c',
     dependencies: hub_needs),
   dependencies: hub_needs,
 )

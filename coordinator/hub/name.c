@@ -1,4 +1,4 @@
-// Takes hub names apart, and checks the names that become paths in the cache.
+// Checks the names, from users and from the hub, that become paths in the cache.
 #include <ctype.h>
 #include <string.h>
 
@@ -36,4 +36,8 @@ static bool is_repository(const char *name, size_t length) {
 bool hub_name_is_valid(const char *name) {
     size_t length = strcspn(name, "@");
     return is_repository(name, length) && (!name[length] || hub_path_is_safe(name + length + 1));
+}
+
+bool hub_is_commit(const char *text) {
+    return strlen(text) == 40 && strspn(text, "0123456789abcdef") == 40;
 }
