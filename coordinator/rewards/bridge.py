@@ -17,10 +17,11 @@ import math
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from functools import reduce
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any, Callable, TextIO
+from typing import Any, TextIO
 
 # What each style passes by itself.
 SUPPLIED = {
@@ -171,8 +172,7 @@ class Reward:
         first = samples[0]
         names = [name for name in first["row"] if name not in ("prompt", "completion")]
         arguments: dict[str, Any] = {
-            name: [self.column(sample, name) for sample in samples]
-            for name in names + self.columns
+            name: [self.column(sample, name) for sample in samples] for name in names + self.columns
         }
         completions = [sample["completion"] for sample in samples]
         if isinstance(first["prompt"], list):
