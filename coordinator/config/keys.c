@@ -99,7 +99,7 @@ static const struct key reward_keys[] = {
      .high = 1e6, FREE},
     {KEY(config_reward, concurrency, INTEGER, "auto", "Child processes or requests at once."),
      .low = 1, .high = 1024, .usual = "8 for `url`, else 1", FREE},
-    {KEY(config_reward, pattern, TEXT, NULL, "The expression that `regex` looks for."),
+    {KEY(config_reward, pattern, TEXT, NULL, "What `regex` looks for, in PCRE2 syntax."),
      .forms = BIT(FORM_BUILTIN)},
     {KEY(config_reward, target, INTEGER, "0",
          "The length in tokens that `length` aims at; 0 is none."),

@@ -32,7 +32,7 @@ bool key_takes_auto(const struct key *key) {
 double key_high(const struct key *key) {
     if (key->high != 0)
         return key->high;
-    return key->type == KEY_INTEGER ? INT32_MAX : FLT_MAX;
+    return key->type == KEY_INTEGER ? (double)INT32_MAX : (double)FLT_MAX;
 }
 
 static void describe_range(const struct key *key, struct buffer *text) {
