@@ -25,6 +25,8 @@ constexpr int TRIAL_SIDE = 256; // rows and outputs of a trial, at most
 // Too little for partial sums, which rules out algorithms that split the inputs.
 constexpr int64_t FORWARD_WORKSPACE_BYTES = MIB;
 
+__device__ float device_one = 1;
+
 // A row-major matrix, which cuBLASLt sees as its column-major transpose.
 struct matrix {
     const void *data;
@@ -50,6 +52,12 @@ class product {
         cublasLtMatmulDescSetAttribute(&description, attribute, &value, sizeof value);
     }
 
+    // For a scale of 1, accumulating. Told as much, cuBLASLt rounds the product before it adds.
+    void hide_factors() {
+        set(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE);
+        cudaGetSymbolAddress(&hidden_one, device_one);
+    }
+
     // Fills `found`, best first, and returns how many there are.
     int suggest(uint32_t reductions, size_t workspace_bytes, cublasLtMatmulHeuristicResult_t *found,
                 int wanted) {
@@ -73,9 +81,10 @@ class product {
     }
 
     cublasStatus_t run(const cublasLtMatmulAlgo_t &algorithm, size_t workspace_bytes) {
-        return cublasLtMatmul(context->blas->handle, &description, &scale, b, &b_layout, a,
-                              &a_layout, &keep, c, &c_layout, c, &c_layout, &algorithm,
-                              context->workspace, workspace_bytes, context->streams[LANE_COMPUTE]);
+        return cublasLtMatmul(context->blas->handle, &description, hidden_one ? hidden_one : &scale,
+                              b, &b_layout, a, &a_layout, hidden_one ? hidden_one : &keep, c,
+                              &c_layout, c, &c_layout, &algorithm, context->workspace,
+                              workspace_bytes, context->streams[LANE_COMPUTE]);
     }
 
   private:
@@ -88,6 +97,7 @@ class product {
     const void *a, *b;
     void *c;
     float scale, keep;
+    void *hidden_one = nullptr;
     cublasLtMatmulDescOpaque_t description;
     cublasLtMatrixLayoutOpaque_t a_layout, b_layout, c_layout;
 };
@@ -117,10 +127,20 @@ product forward_product(cuda_context *context, const linear &op) {
                     {op.weight, op.outputs, op.inputs, op.inputs, true},
                     {op.y, op.rows, op.outputs, op.y_stride, false, op.wide}, op.scale,
                     op.accumulate);
+    if (op.accumulate)
+        forward.hide_factors();
     forward.set(CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue_of(op));
     if (op.bias)
         forward.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, op.bias);
     return forward;
+}
+
+// Row counts share a choice, four to each doubling.
+int64_t row_bucket(int64_t rows) {
+    int64_t step = 8;
+    while (rows > 8 * step)
+        step *= 2;
+    return round_up(rows, step);
 }
 
 // Noise in rows of `width`. The second half of a row repeats the first, times `odd_sign` in odd
@@ -159,7 +179,7 @@ bool passes_trial(cuda_context *context, const linear &op, const cublasLtMatmulA
     };
 
     linear trial = op;
-    trial.rows = smaller(op.rows, side);
+    trial.rows = smaller(row_bucket(op.rows), side);
     trial.y_stride = trial.outputs = static_cast<int>(smaller(op.outputs, side));
     trial.x = noise(trial.rows, op.inputs, 10, 1);
     trial.weight = noise(trial.outputs, op.inputs, 20, -1);
@@ -190,33 +210,57 @@ bool splits_inputs(const cublasLtMatmulAlgo_t &algorithm) {
     return splits != 0 && splits != 1;
 }
 
+// In milliseconds, after one run that may load code.
+template <typename Run> float time_of(cuda_context *context, Run run) {
+    constexpr int RUNS = 4;
+    cudaEvent_t marks[2] = {};
+    for (cudaEvent_t &mark : marks)
+        cuda_check(context, cudaEventCreate(&mark), "timing a product");
+    run();
+    cudaEventRecord(marks[0], context->streams[LANE_COMPUTE]);
+    for (int i = 0; i < RUNS; i++)
+        run();
+    cudaEventRecord(marks[1], context->streams[LANE_COMPUTE]);
+    float elapsed = 0;
+    if (cuda_wait(context, LANE_COMPUTE))
+        cudaEventElapsedTime(&elapsed, marks[0], marks[1]);
+    for (cudaEvent_t mark : marks)
+        cudaEventDestroy(mark);
+    return elapsed / RUNS;
+}
+
+// Takes the first suggestion that has the right bits and is not slow. Where the output is too small
+// to fill the device cuBLASLt would rather split the inputs, and what it offers instead can be ten
+// times slower than our own kernel. The clock decides only which of equal results is computed.
 std::optional<cublasLtMatmulAlgo_t> choose(cuda_context *context, const linear &op) {
+    constexpr int64_t TILE_OUTPUTS = 128 * 256;
+    constexpr float SLOW = 1.3F;
+    linear typical = op;
+    typical.rows = row_bucket(op.rows);
     cublasLtMatmulHeuristicResult_t found[CANDIDATES];
     int count =
-        forward_product(context, op)
+        forward_product(context, typical)
             .suggest(CUBLASLT_REDUCTION_SCHEME_NONE, FORWARD_WORKSPACE_BYTES, found, CANDIDATES);
-    for (int i = 0; i < count; i++)
-        if (!splits_inputs(found[i].algo) && passes_trial(context, op, found[i].algo))
-            return found[i].algo;
+
+    bool timed = !op.accumulate && op.rows * op.outputs < context->processors * TILE_OUTPUTS;
+    float limit = timed ? SLOW * time_of(context, [&] { linear_own(context, op); }) : 0;
+    product actual = forward_product(context, op);
+    for (int i = 0; i < count; i++) {
+        const cublasLtMatmulAlgo_t &algorithm = found[i].algo;
+        auto run = [&] { actual.run(algorithm, FORWARD_WORKSPACE_BYTES); };
+        if (!splits_inputs(algorithm) && (!timed || time_of(context, run) < limit) &&
+            passes_trial(context, op, algorithm))
+            return algorithm;
+    }
     return std::nullopt;
 }
 
-// Row counts share a choice, four to each doubling.
-int64_t row_bucket(int64_t rows) {
-    int64_t step = 8;
-    while (rows > 8 * step)
-        step *= 2;
-    return round_up(rows, step);
-}
-
 bool forward(cuda_context *context, const linear &op) {
-    linear typical = op;
-    typical.rows = row_bucket(op.rows);
-    shape_key key = {typical.rows,  op.inputs,     op.outputs, epilogue_of(op),
-                     op.scale != 1, op.accumulate, op.wide};
+    shape_key key = {row_bucket(op.rows), op.inputs,     op.outputs, epilogue_of(op),
+                     op.scale != 1,       op.accumulate, op.wide};
     auto [entry, is_new] = context->blas->choices.try_emplace(key);
     if (is_new)
-        entry->second = choose(context, typical);
+        entry->second = choose(context, op);
     return entry->second &&
            forward_product(context, op).run(*entry->second, FORWARD_WORKSPACE_BYTES) ==
                CUBLAS_STATUS_SUCCESS;

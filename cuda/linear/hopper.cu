@@ -11,7 +11,7 @@
 
 namespace {
 
-constexpr int GROUP_ROWS = 64, MAX_TILE_ROWS = 128;
+constexpr int GROUP_ROWS = 64; // of a warpgroup; a block has one or two
 constexpr int MAX_STAGES = 16;
 constexpr int LINE_BYTES = SLAB * 2;
 constexpr int TILE_ALIGNMENT = 8 * LINE_BYTES; // the period of the swizzle
@@ -19,6 +19,13 @@ constexpr int TILE_ALIGNMENT = 8 * LINE_BYTES; // the period of the swizzle
 // A warpgroup always reads 64 rows of x. Past the tile's own it reads whatever follows, and those
 // sums are never stored. The x tiles come first, and this much after them is in the block's memory.
 constexpr int OVERRUN_BYTES = GROUP_ROWS * LINE_BYTES;
+
+// How a product is divided among blocks, and how far ahead each block reads.
+struct tile_plan {
+    int rows, columns; // of a block's tile
+    int depth;         // slabs in a stage
+    int stages;
+};
 
 struct arguments {
     CUtensorMap x, weights;
@@ -57,7 +64,7 @@ struct ring {
 DEVICE void produce(const arguments &in, ring at, int row, int column) {
     const tile_plan &plan = in.plan;
     int slabs = in.op.inputs / SLAB, ring_slabs = plan.stages * plan.depth;
-    uint64_t x_policy = cache_policy(false), weight_policy = cache_policy(plan.evict);
+    uint64_t x_policy = cache_policy(false), weight_policy = cache_policy(gridDim.x == 1);
     auto copy_weights = [&](const ring &to, int slab) {
         barrier_expect(to.full(), to.x_bytes + to.weight_bytes);
         tile_copy(to.weights(), in.weights, column, slab, to.full(), weight_policy);
@@ -68,12 +75,8 @@ DEVICE void produce(const arguments &in, ring at, int row, int column) {
     ring ahead = at;
     for (int slab = 0; slab < early; slab += plan.depth, ahead.advance())
         copy_weights(ahead, slab);
-    int cached = min(slabs, early + plan.lookahead * plan.depth);
-    for (int slab = early; slab < cached; slab += plan.depth)
-        tile_prefetch(in.weights, column, slab);
-
-    int trigger = slabs - plan.trigger * plan.depth;
-    if (trigger <= early)
+    // The next operation may start once the last weights have been asked for.
+    if (early == slabs)
         dependency_trigger();
     dependency_wait();
     for (int slab = 0; slab < slabs; slab += plan.depth, at.advance()) {
@@ -82,9 +85,8 @@ DEVICE void produce(const arguments &in, ring at, int row, int column) {
             copy_weights(at, slab);
         }
         tile_copy(at.x(), in.x, row, slab, at.full(), x_policy);
-        if (slab + plan.depth >= trigger)
-            dependency_trigger();
     }
+    dependency_trigger();
 }
 
 template <typename T, int COLUMNS>
@@ -172,23 +174,23 @@ bool map_matrix(cuda_context *context, CUtensorMap *map, const void *matrix, int
                       "describing a matrix");
 }
 
-// Cycles that the busiest multiprocessor spends on 16 inputs: in taking its tiles from L2, or in
-// its warpgroups' reads of shared memory, or in their arithmetic.
+// An estimate of the cycles for each 16 inputs, fitted to an H100: those that a multiprocessor
+// spends on its own tiles, plus those that L2 spends on everyone's.
 int64_t tile_cost(const cuda_context *context, const linear &op, int rows, int columns) {
-    constexpr int L2_BYTES_PER_CYCLE = 40;
+    constexpr int PROCESSOR_BYTES_PER_CYCLE = 48, L2_BYTES_PER_CYCLE = 2400;
     int64_t blocks = divide_up(op.rows, rows) * divide_up(op.outputs, columns);
-    int64_t fetch = (rows + columns) * 32 / L2_BYTES_PER_CYCLE;
+    int64_t bytes = (rows + columns) * 32;
     int64_t multiply =
         divide_up(rows, GROUP_ROWS) * larger((GROUP_ROWS + columns) / 4, columns / 2);
-    return divide_up(blocks, context->processors) * larger(fetch, multiply);
+    return divide_up(blocks, context->processors) *
+               larger(bytes / PROCESSOR_BYTES_PER_CYCLE, multiply) +
+           blocks * bytes / L2_BYTES_PER_CYCLE;
 }
 
-} // namespace
-
-tile_plan linear_hopper_plan(const cuda_context *context, const linear &op) {
+tile_plan plan_tiles(const cuda_context *context, const linear &op) {
     tile_plan plan = {};
     int64_t best = INT64_MAX;
-    for (int limit = MAX_TILE_ROWS; limit >= 32; limit /= 2) {
+    for (int limit : {GROUP_ROWS, 2 * GROUP_ROWS}) {
         int rows = static_cast<int>(round_up(divide_up(op.rows, divide_up(op.rows, limit)), 8));
         for (const variant &candidate : VARIANTS) {
             int64_t cost = tile_cost(context, op, rows, candidate.columns);
@@ -200,18 +202,24 @@ tile_plan linear_hopper_plan(const cuda_context *context, const linear &op) {
         }
     }
 
-    // Small tiles leave half of shared memory to the next product, which can then start reading.
+    // A block mostly takes all of its multiprocessor's shared memory, since two that share one lag
+    // behind the rest. It takes a third when the weights are so few that latency rules, to let the
+    // next products start, and when there are more blocks than multiprocessors anyway.
+    constexpr int WHOLE_BYTES = 216 * KIB, THIRD_BYTES = WHOLE_BYTES / 3, FEWEST_STAGES = 6;
+    bool few_weights = 2LL * op.inputs * op.outputs <= int64_t{THIRD_BYTES} * context->processors;
+    bool many_blocks = divide_up(op.outputs, plan.columns) > context->processors;
+    int budget = op.rows <= 16 && (few_weights || many_blocks) ? THIRD_BYTES : WHOLE_BYTES;
     int slab_bytes = (plan.rows + plan.columns) * LINE_BYTES, slabs = op.inputs / SLAB;
-    int budget = plan.rows <= GROUP_ROWS ? 108 * KIB : 216 * KIB;
-    plan.depth = std::clamp(budget / 6 / slab_bytes, 1, slabs);
-    plan.stages = std::min(budget / (plan.depth * slab_bytes), MAX_STAGES);
-    plan.stages = static_cast<int>(smaller(plan.stages, divide_up(slabs, plan.depth)));
-    plan.trigger = plan.stages;
-    plan.evict = op.rows <= plan.rows;
+    plan.depth = std::clamp(budget / FEWEST_STAGES / slab_bytes, 1, slabs);
+    plan.stages = std::min(
+        {budget / (plan.depth * slab_bytes), MAX_STAGES, (slabs + plan.depth - 1) / plan.depth});
     return plan;
 }
 
-void linear_hopper(cuda_context *context, const linear &op, const tile_plan &plan) {
+} // namespace
+
+void linear_hopper(cuda_context *context, const linear &op) {
+    tile_plan plan = plan_tiles(context, op);
     arguments in = {.op = op, .plan = plan};
     if (!map_matrix(context, &in.x, op.x, op.rows, op.inputs, 1, plan.rows, plan.depth) ||
         !map_matrix(context, &in.weights, op.weight, op.outputs, op.inputs, linear_parts(op),

@@ -53,12 +53,6 @@ DEVICE void tile_copy(uint32_t to, const CUtensorMap &map, int row, int slab, ui
                  : "memory");
 }
 
-DEVICE void tile_prefetch(const CUtensorMap &map, int row, int slab) {
-    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {0, %1, 0, %2}];" ::"l"(&map),
-                 "r"(row), "r"(slab)
-                 : "memory");
-}
-
 // Describes rows of 128 swizzled bytes, which start at `address`, to wgmma.
 DEVICE uint64_t tile_descriptor(uint32_t address) {
     constexpr uint64_t SWIZZLE_128 = 1ULL << 62, EIGHT_ROWS = 1024ULL / 16 << 32;

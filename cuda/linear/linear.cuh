@@ -10,26 +10,18 @@
 // Any shape on any supported device. The other two are held to its bits.
 void linear_portable(cuda_context *context, const linear &op);
 
-// How the Hopper kernel divides a product among blocks, and how far ahead each block reads.
-struct tile_plan {
-    int rows, columns; // of a block's tile
-    int depth;         // slabs in a stage
-    int stages;        // in shared memory
-    int lookahead;     // further stages fetched into L2 while earlier operations still run
-    int trigger;
-    int evict;
-};
-
 constexpr int SLAB = 64; // inputs in one row of a shared-memory tile
 
 // `op.inputs` must be a positive multiple of SLAB.
-tile_plan linear_hopper_plan(const cuda_context *context, const linear &op);
-void linear_hopper(cuda_context *context, const linear &op, const tile_plan &plan);
+void linear_hopper(cuda_context *context, const linear &op);
 
-// Does nothing and returns false if cuBLASLt has no algorithm with the right bits.
+// The better of those two that can take the product.
+void linear_own(cuda_context *context, const linear &op);
+
+// Returns false if cuBLASLt has no algorithm with the right bits that is worth using.
 bool linear_blas(cuda_context *context, const linear &op);
 
-// The algorithm's part of `linear_backward`: dx and d_weight.
+// The products of `linear_backward`: dx and d_weight.
 void linear_blas_backward(cuda_context *context, const linear_backward &op);
 
 void blas_close(cuda_blas *blas);

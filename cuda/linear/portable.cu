@@ -15,6 +15,8 @@ template <int ROWS> struct tile {
     static constexpr int WARP_COLUMNS = ROWS == 16 ? 16 : COLUMNS;
     static constexpr int STAGES = ROWS == 16 ? 6 : 4;
     static constexpr int STAGE_BYTES = (ROWS + COLUMNS) * LINE_BYTES;
+    // Neighbouring blocks share weights when those are the larger, and otherwise rows.
+    static constexpr bool ROWS_FIRST = ROWS == 16;
 };
 
 // Packs are permuted within a line, so that eight lines' copies of one fall in different banks.
@@ -23,7 +25,8 @@ DEVICE uint32_t pack_address(uint32_t stage, int line, int pack) {
 }
 
 template <typename T, int ROWS>
-DEVICE void copy_stage(const linear &op, uint32_t stage, int step, int64_t first_row) {
+DEVICE void copy_stage(const linear &op, uint32_t stage, int step, int64_t first_row,
+                       int first_column) {
     constexpr int WARP_COLUMNS = tile<ROWS>::WARP_COLUMNS;
     constexpr int LINES_AT_ONCE = THREADS / LINE_PACKS;
     int pack = threadIdx.x % LINE_PACKS, first_line = threadIdx.x / LINE_PACKS;
@@ -45,8 +48,7 @@ DEVICE void copy_stage(const linear &op, uint32_t stage, int step, int64_t first
     for (int i = 0; i < COLUMNS; i += LINES_AT_ONCE) {
         int line = i + first_line;
         bool up = line % WARP_COLUMNS >= run;
-        int column =
-            (blockIdx.y * COLUMNS >> shift) + line / WARP_COLUMNS * run + (line & (run - 1));
+        int column = (first_column >> shift) + line / WARP_COLUMNS * run + (line & (run - 1));
         copy_line(ROWS + line, op.weight, column + (up ? width : 0), column < width);
     }
 }
@@ -60,13 +62,14 @@ __global__ void __launch_bounds__(THREADS) portable_kernel(const __grid_constant
     };
     int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     int warp_row = warp % (ROWS / 16) * 16, warp_column = warp / (ROWS / 16) * WARP_COLUMNS;
-    int64_t first_row = static_cast<int64_t>(blockIdx.x) * ROWS;
+    int64_t first_row = int64_t{tile<ROWS>::ROWS_FIRST ? blockIdx.x : blockIdx.y} * ROWS;
+    int first_column = (tile<ROWS>::ROWS_FIRST ? blockIdx.y : blockIdx.x) * COLUMNS;
     int steps = (op.inputs + STEP - 1) / STEP;
 
     dependency_trigger();
     dependency_wait();
-    warp_output<T, WARP_COLUMNS / 8> output(
-        op, first_row + warp_row, (blockIdx.y * COLUMNS + warp_column) / linear_parts(op));
+    warp_output<T, WARP_COLUMNS / 8> output(op, first_row + warp_row,
+                                            (first_column + warp_column) / linear_parts(op));
     float sums[WARP_COLUMNS / 8][4] = {};
 
     for (int step = 1 - STAGES; step < steps; step++) {
@@ -74,7 +77,7 @@ __global__ void __launch_bounds__(THREADS) portable_kernel(const __grid_constant
         __syncthreads();
         int ahead = step + STAGES - 1;
         if (ahead < steps)
-            copy_stage<T, ROWS>(op, stage_of(ahead), ahead, first_row);
+            copy_stage<T, ROWS>(op, stage_of(ahead), ahead, first_row, first_column);
         async_commit();
         if (step < 0 || warp_column >= COLUMNS)
             continue;
@@ -96,9 +99,11 @@ __global__ void __launch_bounds__(THREADS) portable_kernel(const __grid_constant
 }
 
 template <int ROWS> void launch(cuda_context *context, const linear &op) {
-    dim3 grid(blocks_for(op.rows, ROWS), blocks_for(op.outputs, COLUMNS));
+    unsigned down = blocks_for(op.rows, ROWS), across = blocks_for(op.outputs, COLUMNS);
+    dim3 grid = tile<ROWS>::ROWS_FIRST ? dim3(down, across) : dim3(across, down);
+    size_t stages = smaller(tile<ROWS>::STAGES, divide_up(op.inputs, STEP));
     cuda_launch(context, FOR_DTYPE(context, portable_kernel, ROWS),
-                {grid, THREADS, tile<ROWS>::STAGES * tile<ROWS>::STAGE_BYTES, true}, op);
+                {grid, THREADS, stages * tile<ROWS>::STAGE_BYTES, true}, op);
 }
 
 } // namespace
