@@ -59,8 +59,8 @@ void tokenizer_decode(const struct tokenizer *tokenizer, const int32_t *ids, siz
         const struct token *token = &vocabulary->tokens.items[ids[index]];
         if (token->name_bytes == 0 || (token->special && mode == DECODE_SKIP_SPECIAL))
             continue;
-        struct piece name = {.text = vocabulary_name(vocabulary, ids[index]),
-                             .bytes = token->name_bytes};
+        struct piece name = {.text = vocabulary->names.data + token->shown,
+                             .bytes = token->shown_bytes};
         if (decoder->from)
             name = piece_replace(name, decoder->from,
                                  first && decoder->drop_in_first ? "" : decoder->to, &rewrite);

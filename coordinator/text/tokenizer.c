@@ -61,6 +61,7 @@ static bool load_added_token(struct tokenizer *tokenizer, const json_t *entry,
         piece = step_rewrite(&tokenizer->pipeline.steps.items[step], piece, &rewrites[step]);
     added_insert(normalized ? &tokenizer->added_normalized : &tokenizer->added_raw, piece.text,
                  piece.bytes, token);
+    vocabulary_show_as(&tokenizer->vocabulary, token.id, piece.text, piece.bytes);
     for (size_t step = 0; step < steps; step++)
         rewrite_free(&rewrites[step]);
 

@@ -20,13 +20,15 @@ struct tokenizer;
 
 // What run.json may say in place of the folder. NULL leaves a setting as the folder has it.
 struct tokenizer_overrides {
-    const char *eos_token;              // the text of one token
+    const char *eos_token;              // the text of one token, which becomes special
     const char *chat_template;          // Jinja source, or the path of a file of it
     const json_t *chat_template_kwargs; // an object of variables for the template
 };
 
-// Reads tokenizer.json, or vocab.json and merges.txt, and the settings beside them. `overrides`
-// may be NULL, and is copied. A chat template that cannot be parsed is an error only once used.
+// Reads tokenizer.json, or vocab.json and merges.txt, and the settings beside them. Where a class
+// of transformers would put a pipeline of its own in place of tokenizer.json's, the file wins.
+// `overrides` may be NULL, and is copied. A chat template that cannot be parsed is an error only
+// once used.
 struct tokenizer *tokenizer_open(const char *folder, const struct tokenizer_overrides *overrides,
                                  struct error *error);
 void tokenizer_close(struct tokenizer *tokenizer); // NULL is fine

@@ -35,11 +35,20 @@ bool vocabulary_add(struct vocabulary *vocabulary, const char *name, const json_
     if (vocabulary->tokens.items[index].name_bytes)
         return error_set(error, "the tokens \"%.80s\" and \"%.80s\" both have the id %zu",
                          vocabulary_name(vocabulary, (int32_t)index), name, index);
-    vocabulary->tokens.items[index] =
-        (struct token){.name = vocabulary->names.bytes, .name_bytes = bytes, .in_model = in_model};
+    vocabulary->tokens.items[index] = (struct token){.name = vocabulary->names.bytes,
+                                                     .name_bytes = bytes,
+                                                     .shown = vocabulary->names.bytes,
+                                                     .shown_bytes = bytes,
+                                                     .in_model = in_model};
     buffer_append(&vocabulary->names, name, bytes + 1);
     *find_slot(vocabulary, name, bytes) = (int32_t)index + 1;
     return true;
+}
+
+void vocabulary_show_as(struct vocabulary *vocabulary, int32_t id, const char *text, size_t bytes) {
+    vocabulary->tokens.items[id].shown = vocabulary->names.bytes;
+    vocabulary->tokens.items[id].shown_bytes = bytes;
+    buffer_append(&vocabulary->names, text, bytes + 1);
 }
 
 int32_t vocabulary_find(const struct vocabulary *vocabulary, const char *name, size_t bytes) {

@@ -6,8 +6,9 @@
 enum { VOCABULARY_MAX_NAME_BYTES = 4096 };
 
 struct token {
-    uint32_t name, name_bytes; // within `names`; no bytes for an id that no token has
-    bool in_model;             // as opposed to only added
+    uint32_t name, name_bytes;   // within `names`; no bytes for an id that no token has
+    uint32_t shown, shown_bytes; // what it decodes from: its name, normalized if it is matched so
+    bool in_model;               // as opposed to only added
     bool special;
 };
 
@@ -24,6 +25,7 @@ void vocabulary_reserve(struct vocabulary *vocabulary, size_t count);
 // `id` is a JSON integer that no other token has.
 bool vocabulary_add(struct vocabulary *vocabulary, const char *name, const json_t *id,
                     bool in_model, struct error *error);
+void vocabulary_show_as(struct vocabulary *vocabulary, int32_t id, const char *text, size_t bytes);
 int32_t vocabulary_find(const struct vocabulary *vocabulary, const char *name, size_t bytes);
 // As vocabulary_find, but blind to tokens that were only added.
 int32_t vocabulary_find_in_model(const struct vocabulary *vocabulary, const char *name,

@@ -178,9 +178,12 @@ static struct node *parse_arguments(struct parser *parser, struct node *node) {
     while (more_items(parser, ")", node->children.count == 1)) {
         if (node->children.count > JINJA_MAX_ARGUMENTS)
             refuse(parser, "a call has more than %d arguments", JINJA_MAX_ARGUMENTS);
-        if (is(parser->at, "*") || is(parser->at, "**"))
-            refuse(parser, "unpacking arguments with %s is not supported", spelling(parser->at));
-        if (parser->at->kind == LEXEME_WORD && is(parser->at + 1, "=")) {
+        if (is(parser->at, "*"))
+            refuse(parser, "unpacking arguments with * is not supported");
+        if (accept(parser, "**")) {
+            add(node, wrap(parser, NODE_KEYWORDS, parse_expression(parser)));
+            named = true;
+        } else if (parser->at->kind == LEXEME_WORD && is(parser->at + 1, "=")) {
             struct node *keyword = parse_name(parser, NODE_KEYWORD);
             expect(parser, "=");
             add(node, add(keyword, parse_expression(parser)));

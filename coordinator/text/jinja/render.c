@@ -105,15 +105,31 @@ static json_t *call_macro(struct walker *walker, struct scope *home, const struc
     return capture(walker, &scope, child(macro, 0));
 }
 
+static void add_argument(struct rendering *rendering, struct call *call, const char *name,
+                         json_t *value) {
+    if (call->count == JINJA_MAX_ARGUMENTS) {
+        rendering_fail(rendering, "a call has more than %d arguments", JINJA_MAX_ARGUMENTS);
+        return;
+    }
+    call->names[call->count] = name;
+    call->arguments[call->count++] = value;
+}
+
 // Not inlined, so that only calls pay for the arguments' room on the stack.
 __attribute__((noinline)) static json_t *evaluate_call(struct walker *walker, struct scope *scope,
                                                        const struct node *node) {
     struct rendering *rendering = walker->rendering;
     struct call call = {.subject = child(node, 0) ? evaluate_child(walker, scope, node, 0) : NULL};
-    for (; call.count + 1 < node->children.count; call.count++) {
-        const struct node *argument = child(node, call.count + 1);
-        call.names[call.count] = argument->kind == NODE_KEYWORD ? argument->name : NULL;
-        call.arguments[call.count] = evaluate_child(walker, scope, node, call.count + 1);
+    for (size_t index = 1; index < node->children.count; index++) {
+        const struct node *argument = child(node, index);
+        const char *name = argument->kind == NODE_KEYWORD ? argument->name : NULL;
+        json_t *value = evaluate_child(walker, scope, node, index), *entry;
+        if (argument->kind != NODE_KEYWORDS)
+            add_argument(rendering, &call, name, value);
+        else if (value_kind(value) != KIND_MAPPING)
+            value_refuse(rendering, "take arguments from", value);
+        else
+            json_object_foreach(value, name, entry) add_argument(rendering, &call, name, entry);
     }
     if (!call.subject) {
         const struct binding *binding = find_binding(walker, &scope, node->name);
@@ -188,7 +204,7 @@ static json_t *evaluate_rest(struct walker *walker, struct scope *scope, const s
         return chosen ? evaluate(walker, scope, chosen) : rendering->undefined;
     }
     default:
-        INVARIANT(node->kind == NODE_KEYWORD);
+        INVARIANT(node->kind == NODE_KEYWORD || node->kind == NODE_KEYWORDS);
         return first;
     }
 }

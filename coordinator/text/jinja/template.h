@@ -1,9 +1,9 @@
 // The part of Jinja that chat templates use, as transformers sets it up: trim_blocks,
 // lstrip_blocks, loop controls, the generation block, and no changes to lists or mappings.
 //
-// Values are JSON, so a tuple or a generator is a list, and the keys of a mapping are strings.
-// Whatever else Jinja has and this lacks is refused by name: a tag when the template is parsed, a
-// filter, test, method or function when it is reached.
+// Values are JSON, so a tuple or a generator is a list, the keys of a mapping are strings, and the
+// filter safe gives a plain string. Whatever else Jinja has and this lacks is refused by name: a
+// tag when the template is parsed, a filter, test, method or function when it is reached.
 #pragma once
 
 #include <jansson.h>

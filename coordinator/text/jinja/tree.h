@@ -20,6 +20,7 @@ enum node_kind {
     NODE_FILTER,      // subject, arguments
     NODE_TEST,        // subject, arguments
     NODE_KEYWORD,     // the value of a named argument
+    NODE_KEYWORDS,    // the mapping after ** among arguments
     NODE_NOT,         // operand
     NODE_AND,         // left, right
     NODE_OR,          // left, right
