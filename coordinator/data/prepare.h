@@ -11,4 +11,4 @@ struct prepared {
 };
 
 void prepare_row(const struct dataset_request *request, const struct store *store,
-                 struct extent json, struct prepared *prepared);
+                 struct extent extent, struct prepared *prepared);

@@ -73,10 +73,11 @@ bool source_take_object(struct source *source, const json_t *row, int64_t place,
 }
 
 json_t *source_string(const char *text, size_t bytes, struct error *error) {
-    json_t *string = memchr(text, '\0', bytes) ? NULL : json_stringn(text, bytes);
+    bool has_nul = memchr(text, '\0', bytes) != NULL;
+    json_t *string = has_nul ? NULL : json_stringn(text, bytes);
     if (!string) {
-        error_set(error, "the text is not UTF-8");
-        error_hint(error, "save the file as UTF-8");
+        error_set(error, has_nul ? "the text has a NUL byte" : "the text is not UTF-8");
+        error_hint(error, "save the file as plain text in UTF-8");
     }
     return string;
 }

@@ -63,7 +63,8 @@ static bool read_rows(struct source *source, struct stream *stream, struct buffe
             error_set(error, "not valid JSON: the array is never closed");
         } else {
             error_set(error, "expected a row, which is a JSON object and starts with {");
-            error_hint(error, "a file in another format must end in .txt, .csv, .tsv or .parquet");
+            error_hint(error, "remove any comment or title; a file in another format must end in "
+                              ".txt, .csv, .tsv or .parquet");
         }
         return source_blame(source->path, stream->line, error);
     }

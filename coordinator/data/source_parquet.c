@@ -73,8 +73,9 @@ static bool load(struct duckdb *duckdb, const char *path, struct error *error) {
     if (ok)
         return true;
     error_set(error, "%s: reading Parquet needs DuckDB's library: %s", path, dlerror());
-    return error_hint(error, "install libduckdb 1.0 or later, and set BATON_DUCKDB to the path of "
-                             "libduckdb.so if it is in no usual place; or use JSON Lines");
+    error_hint(error, "install libduckdb 1.x, and set BATON_DUCKDB to the path of libduckdb.so or, "
+                      "for conda-forge's, add its folder to LD_LIBRARY_PATH; or use JSON Lines");
+    return false;
 }
 
 static bool unreadable(const char *path, const char *cause, struct error *error) {

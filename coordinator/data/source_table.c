@@ -21,7 +21,7 @@ struct table {
     struct buffer line;
     json_t *names;
     char separator;
-    bool padded; // the header has spaces round its names, so those round cells mean nothing
+    bool padded; // the separator is followed by a space, as when typed by hand
 };
 
 static void record_free(struct record *record) {
@@ -29,11 +29,8 @@ static void record_free(struct record *record) {
     buffer_free(&record->cell);
 }
 
-static bool end_cell(struct record *record, bool padded, struct error *error) {
+static bool end_cell(struct record *record, struct error *error) {
     struct buffer *cell = &record->cell;
-    while (padded && record->state == CELL_PLAIN && cell->bytes &&
-           cell->data[cell->bytes - 1] == ' ')
-        cell->bytes--;
     json_t *text = source_string(cell->bytes ? cell->data : "", cell->bytes, error);
     cell->bytes = 0;
     record->state = CELL_PLAIN;
@@ -56,11 +53,12 @@ static bool parse_line(struct record *record, const struct buffer *line, char se
             i += byte == '"';
             buffer_push(&record->cell, byte);
         } else if (byte == separator) {
-            if (!end_cell(record, padded, error))
+            if (!end_cell(record, error))
                 return false;
-        } else if (byte == ' ' && (record->state == CELL_CLOSED || (padded && at_start))) {
-            continue;
+            i += padded && line->data[i + 1] == ' ';
         } else if (record->state == CELL_CLOSED) {
+            if (byte == ' ')
+                continue;
             error_set(error, "text follows the closing quote of a cell");
             return error_hint(error, "put the whole cell in quotes, and double those inside it");
         } else if (byte == '"' && at_start) {
@@ -70,7 +68,7 @@ static bool parse_line(struct record *record, const struct buffer *line, char se
         }
     }
     if (record->state != CELL_QUOTED)
-        return end_cell(record, padded, error);
+        return end_cell(record, error);
     buffer_push(&record->cell, '\n');
     return true;
 }
@@ -83,6 +81,19 @@ static json_t *split_line(const struct buffer *line, char separator, bool padded
     json_t *cells = ok ? json_incref(record.cells) : NULL;
     record_free(&record);
     return cells;
+}
+
+static json_t *trim_all(const json_t *cells) {
+    json_t *names = json_array();
+    for (size_t i = 0; i < json_array_size(cells); i++) {
+        const char *name = json_string_value(json_array_get(cells, i));
+        name += strspn(name, " ");
+        size_t bytes = strlen(name);
+        while (bytes > 0 && name[bytes - 1] == ' ')
+            bytes--;
+        json_array_append_new(names, json_stringn(name, bytes));
+    }
+    return names;
 }
 
 static bool names_known_column(const json_t *names, const json_t *known_columns) {
@@ -101,17 +112,18 @@ static bool names_known_column(const json_t *names, const json_t *known_columns)
 static void try_header(struct table *table, const json_t *known_columns) {
     static const char separators[] = {NO_SEPARATOR, ',', '\t', ';', '|'};
     for (size_t i = 0; i < COUNT_OF(separators); i++) {
-        json_t *names = split_line(&table->line, separators[i], true);
+        json_t *cells = split_line(&table->line, separators[i], true), *names = trim_all(cells);
         if (json_array_size(names) > json_array_size(table->names) &&
             names_known_column(names, known_columns)) {
-            json_t *untrimmed = split_line(&table->line, separators[i], false);
-            table->padded = !json_equal(names, untrimmed);
+            json_t *unpadded = split_line(&table->line, separators[i], false);
+            table->padded = json_equal(names, cells) && !json_equal(names, unpadded);
             table->separator = separators[i];
-            json_decref(untrimmed);
+            json_decref(unpadded);
             json_decref(table->names);
             table->names = json_incref(names);
         }
         json_decref(names);
+        json_decref(cells);
     }
 }
 

@@ -156,7 +156,7 @@ class Reward:
         is_async = inspect.iscoroutinefunction(self.function)
         return {
             "takes_groups": self.style == "trl" or is_async,
-            # verl and OpenRLHF fix their signatures, so a function may take an answer and ignore it.
+            # verl and OpenRLHF fix the signature, so a function may take an answer it ignores.
             "needs": [c for c in self.columns if self.style == "trl" or c not in ANSWER_NAMES],
         }
 

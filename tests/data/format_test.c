@@ -23,7 +23,8 @@ static const struct {
     {"plain.csv", "prompt,completion\n" CELL ", café\n2+2=,4\n"},
     {"EXCEL.CSV", MARK "Sums;;\r\n;;\r\nPrompt;Completion;\r\n'Say ''a, b''\r\nnow:'; café;\r\n"
                        ";;\r\n2+2=;4;\r\n"},
-    {"typed.csv", "prompt, completion\n" CELL ", ' café'\n2+2=, 4\n"},
+    {"typed.csv", "prompt, completion\n" CELL ",  café\n2+2=, '4'\n"},
+    {"spaces.csv", " prompt , completion \n" CELL ", café\n2+2=,4\n"},
     {"plain.tsv", "completion\tprompt\n café\t" CELL "\ncompletion\tprompt\n4\t2+2="},
 };
 

@@ -6,7 +6,7 @@
 
 int main(int count, char **arguments) {
     struct error error;
-    struct config_jobs jobs;
+    struct config_jobs jobs = {0};
     json_t *samples = count == 2 ? json_loadf(stdin, 0, NULL) : NULL;
     if (!(samples ? config_load(arguments[1], NULL, 0, &jobs, &error)
                   : error_set(&error, "usage: rewards_run RUN_JSON < SAMPLES"))) {
