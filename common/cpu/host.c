@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "common/base/clock.h"
@@ -54,20 +55,24 @@ int64_t host_memory_bytes(void) {
 }
 
 bool host_shared_extend(int descriptor, int64_t offset, int64_t bytes, struct error *error) {
+    // What cannot fit is refused without filling the space that other processes are using.
+    struct statvfs space;
+    bool limited = fstatvfs(descriptor, &space) == 0 && space.f_blocks > 0;
+    int status = limited && (uint64_t)bytes / space.f_frsize > space.f_bavail ? ENOSPC : 0;
     // In pieces, since a signal makes the kernel give back all that the call has taken.
     const int64_t piece = 16 * MIB;
-    for (int64_t done = 0; done < bytes; done += piece) {
+    for (int64_t done = 0; status == 0 && done < bytes; done += piece) {
         do
-            errno = posix_fallocate(descriptor, offset + done, smaller(piece, bytes - done));
-        while (errno == EINTR);
-        if (errno != 0) {
-            error_system(error, "cannot take %lld MiB of shared memory in /dev/shm",
-                         (long long)divide_up(bytes, MIB));
-            return error_hint(error, "free some of /dev/shm or enlarge it; in a container, "
-                                     "start it with a larger --shm-size");
-        }
+            status = posix_fallocate(descriptor, offset + done, smaller(piece, bytes - done));
+        while (status == EINTR);
     }
-    return true;
+    if (status == 0)
+        return true;
+    errno = status;
+    error_system(error, "cannot take %lld MiB of shared memory in /dev/shm",
+                 (long long)divide_up(bytes, MIB));
+    return error_hint(error, "free some of /dev/shm or enlarge it; in a container, start it with a "
+                             "larger --shm-size");
 }
 
 int host_shared_create(int64_t bytes, struct error *error) {

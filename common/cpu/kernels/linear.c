@@ -10,7 +10,7 @@
 enum {
     BLOCK_ROWS = 192,
     BLOCK_COLUMNS = 512,
-    PANEL_DEPTH = 4096 / TILE_COLUMNS,
+    PANEL_DEPTH = TILE_COLUMNS > 16 ? 128 : 256,
     SLAB_FLOATS = BLOCK_ROWS * 256,
     SLAB_PADDING = 16, // after each row, to keep a strip's rows out of each other's cache sets
     TASKS_PER_THREAD = 4

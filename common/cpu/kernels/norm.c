@@ -13,10 +13,12 @@ static void norm_task(const struct task *task) {
         for (int64_t i = start; op.addend && i < end; i += LANES)
             store(op.sum, dtype, i, load(op.x, dtype, i) + load(op.addend, dtype, i));
 
+        // The mean is measured from the first element, in case all are far from zero.
+        float origin = op.kind == NORM_LAYER ? load(x, dtype, start)[0] : 0;
         floats sum = {0}, squares = {0};
         for (int64_t i = start; op.kind == NORM_LAYER && i < end; i += LANES)
-            sum += load(x, dtype, i);
-        float mean = sum_of_lanes(sum) / (float)op.width;
+            sum += load(x, dtype, i) - origin;
+        float mean = origin + sum_of_lanes(sum) / (float)op.width;
         for (int64_t i = start; i < end; i += LANES) {
             floats centred = load(x, dtype, i) - mean;
             squares += centred * centred;
