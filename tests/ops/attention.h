@@ -1,0 +1,30 @@
+// The arguments of attention, as several tests set them up.
+#pragma once
+
+#include "tests/ops/rig.h"
+
+enum { ALIBI = 1, ROTARY = 2, HEAD_NORM = 4 };
+
+struct attention_shape {
+    int heads, kv_heads, head_size, window, options;
+};
+
+// All but the rows, their arrays and the cache. Positions are less than `longest`.
+struct attention attention_model(struct rig *rig, struct attention_shape shape, int longest);
+
+// Sets the segments, the rows that they tile and their positions, and gives `y` room. The list
+// ends with a length of 0, and must outlive `op`; its starts are filled in here, and without a
+// cache its sources too.
+void attention_set_rows(struct rig *rig, struct attention *op, struct segment *segments);
+
+// A cache full of NaN, for `sequences` of `longest` tokens, with their pages out of order.
+struct kv_pages attention_cache(struct rig *rig, const struct attention *op, int sequences,
+                                int longest);
+
+static inline int64_t qkv_width(const struct attention *op) {
+    return (int64_t)(op->heads + 2 * op->kv_heads) * op->head_size;
+}
+
+static inline int64_t y_width(const struct attention *op) {
+    return (int64_t)op->heads * op->head_size;
+}
