@@ -105,7 +105,7 @@ static bool resolve_template(struct loader *loader, const char *folder, const ch
                              const char **template, struct error *error) {
     if (strchr(text, '{'))
         return true;
-    const char *path;
+    const char *path = NULL;
     struct buffer contents = {0};
     bool ok = resolve_path(loader, folder, text, &path, error) &&
               file_read(path, DOCUMENT_LIMIT_BYTES / 2, &contents, error);

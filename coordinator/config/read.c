@@ -19,6 +19,8 @@ static const char *nearest_choice(const struct key *key, const char *text) {
     size_t best_distance = SIZE_MAX;
     for (const char *const *choice = key->choices; choice && *choice; choice++) {
         size_t distance = spelling_distance(text, *choice);
+        if (distance == SIZE_MAX && strcasestr(text, *choice)) // such as "grpo " or "cuda:0"
+            distance = strlen(text) - strlen(*choice);
         if (distance < best_distance) {
             best = *choice;
             best_distance = distance;
@@ -38,6 +40,8 @@ static bool refuse_value(struct loader *loader, const struct slot *slot, struct 
     buffer_free(&takes);
 
     const char *text = json_string_value(slot->value);
+    if (text && !text[0])
+        return error_hint(error, "it cannot be empty; null stands for the default");
     if (text && nearest_choice(key, text))
         return error_hint(error, "did you mean \"%s\"?", nearest_choice(key, text));
     json_t *unquoted = text ? loader_keep_json(loader, document_value(text)) : NULL;

@@ -134,7 +134,7 @@ Test(deepspeed, refusals) {
         {"{" SFT ", 'dtype': 'fp16', 'deepspeed': {'fp16': {'enabled': false}}}",
          "fp16.enabled is false, but dtype", "remove"},
         {"{" GRPO ", 'generation': {'max_new_tokens': 512}, 'deepspeed': {'hybrid_engine': "
-                  "{'max_out_tokens': 512}}}",
+         "{'max_out_tokens': 512}}}",
          "max_out_tokens", "lower"},
         {"{" SFT ", 'deepspeed': true}", "an object or a path", "ds_config.json"},
     };
