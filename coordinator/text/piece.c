@@ -96,13 +96,14 @@ static void compose_cluster(struct composer *composer, const char *text, size_t 
                                                        (int32_t)composer->parts.count});
         }
     }
-    if (composer->parts.count > 1)
-        qsort(composer->parts.items, composer->parts.count, sizeof(struct part), compare_parts);
+    INVARIANT(composer->parts.count > 0);
+    qsort(composer->parts.items, composer->parts.count, sizeof(struct part), compare_parts);
     for (size_t index = 0; index < composer->parts.count; index++)
         ARRAY_PUSH(&composer->characters, composer->parts.items[index].character);
     utf8proc_ssize_t count = utf8proc_normalize_utf32(composer->characters.items,
                                                       (utf8proc_ssize_t)composer->characters.count,
                                                       UTF8PROC_COMPOSE | UTF8PROC_STABLE);
+    INVARIANT(count > 0);
     for (utf8proc_ssize_t index = 0; index < count; index++)
         utf8_append(&composer->text, composer->characters.items[index]);
 }

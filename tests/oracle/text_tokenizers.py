@@ -31,8 +31,9 @@ BLOOM = r" ?[^(\s|[.,!?…。，、।۔،])]+"
 
 WORDS = (
     "the cat sat on a mat and it's They'RE we'll I'd hello Hello world user assistant system "
-    "think 1 12 2024 3.14 1,000 ٣٤ ½ naïve café cafe\u0301 Å A\u030a \u212b ſ 'ſ 日本語 中文 한국어 "
-    "\u1112\u1161\u11ab q\u0307\u0323 \u0958 привет مرحبا 🙂 👩\u200d💻 (a) [b] a|b x_y -- - ... … 。 ! ? ▁"
+    "think 1 12 2024 3.14 1,000 ٣٤ ½ naïve café cafe\u0301 Å A\u030a \u212b ſ 'ſ "
+    "日本語 中文 한국어 \u1112\u1161\u11ab q\u0307\u0323 \u0958 привет مرحبا "
+    "🙂 👩\u200d💻 (a) [b] a|b x_y -- - ... … 。 ! ? ▁"
 ).split(" ")
 GAPS = [" "] * 8 + ["", "", "  ", "   ", "\n", "\n\n", "\r\n", "\t", " \n ", ", ", ". ", "\xa0"]
 GAPS += ["\u180e", " \u180e ", "\x85", "\u2028", "\u3000", "\x1c", "\x00", "\ufeff"]
