@@ -174,6 +174,17 @@ bool map_matrix(cuda_context *context, CUtensorMap *map, const void *matrix, int
                       "describing a matrix");
 }
 
+struct ring_size {
+    int bytes, stage_bytes;
+};
+// More than half of shared memory, since two blocks on one multiprocessor lag behind the rest. It
+// leaves room for a block of attention.
+constexpr ring_size LARGE_RING = {148 * KIB, 32 * KIB};
+// For weights so few that latency rules, so that the next products can start; and for more blocks
+// than there are multiprocessors.
+constexpr ring_size SMALL_RING = {72 * KIB, 12 * KIB};
+constexpr ring_size WHOLE_RING = {216 * KIB, 32 * KIB}; // for tall tiles
+
 // An estimate of the cycles for each 16 inputs, fitted to an H100: those that a multiprocessor
 // spends on its own tiles, plus those that L2 spends on everyone's.
 int64_t tile_cost(const cuda_context *context, const linear &op, int rows, int columns) {
@@ -202,17 +213,16 @@ tile_plan plan_tiles(const cuda_context *context, const linear &op) {
         }
     }
 
-    // A block mostly takes all of its multiprocessor's shared memory, since two that share one lag
-    // behind the rest. It takes a third when the weights are so few that latency rules, to let the
-    // next products start, and when there are more blocks than multiprocessors anyway.
-    constexpr int WHOLE_BYTES = 216 * KIB, THIRD_BYTES = WHOLE_BYTES / 3, FEWEST_STAGES = 6;
-    bool few_weights = 2LL * op.inputs * op.outputs <= int64_t{THIRD_BYTES} * context->processors;
+    bool few_weights =
+        2LL * op.inputs * op.outputs <= int64_t{SMALL_RING.bytes} * context->processors;
     bool many_blocks = divide_up(op.outputs, plan.columns) > context->processors;
-    int budget = op.rows <= 16 && (few_weights || many_blocks) ? THIRD_BYTES : WHOLE_BYTES;
+    ring_size size = op.rows > GROUP_ROWS                            ? WHOLE_RING
+                     : op.rows <= 16 && (few_weights || many_blocks) ? SMALL_RING
+                                                                     : LARGE_RING;
     int slab_bytes = (plan.rows + plan.columns) * LINE_BYTES, slabs = op.inputs / SLAB;
-    plan.depth = std::clamp(budget / FEWEST_STAGES / slab_bytes, 1, slabs);
-    plan.stages = std::min(
-        {budget / (plan.depth * slab_bytes), MAX_STAGES, (slabs + plan.depth - 1) / plan.depth});
+    plan.depth = std::clamp(size.stage_bytes / slab_bytes, 1, slabs);
+    plan.stages = std::min({size.bytes / (plan.depth * slab_bytes), MAX_STAGES,
+                            (slabs + plan.depth - 1) / plan.depth});
     return plan;
 }
 
