@@ -34,7 +34,6 @@ static void close_backend(struct backend *backend) {
     struct cpu *cpu = cpu_of(backend);
     cpu_group_free(cpu->group);
     pool_free(cpu->pool);
-    ARRAY_FREE(&cpu->parked);
     free(cpu);
 }
 

@@ -1,8 +1,7 @@
 // Regions: shared memory that is mapped for the length of a lease.
 //
-// To drop a mapping and fault its pages in again costs far more than to change their protection.
-// So an unmapped region is only parked: it stays where it was, with no access allowed, until it is
-// mapped there again, or closed, or something else needs the addresses.
+// To drop a mapping and fault its pages in again costs far more than to move its page tables. So
+// between leases a mapping is parked, at an address that nothing else knows.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -17,26 +16,14 @@ enum { RESERVATION_FLAGS = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE };
 struct region {
     int descriptor;
     int64_t bytes;
+    void *parking; // a reservation of the same size
+    bool parked;
 };
 
-static void forget_parked(struct cpu *cpu, size_t index) {
-    cpu->parked.items[index] = cpu->parked.items[--cpu->parked.count];
-}
-
-// Turns a parked mapping back into a bare reservation.
-static void evict(struct cpu *cpu, size_t index) {
-    struct parked_mapping parked = cpu->parked.items[index];
-    INVARIANT(mmap(parked.address, parked.region->bytes, PROT_NONE, RESERVATION_FLAGS | MAP_FIXED,
-                   -1, 0) != MAP_FAILED);
-    forget_parked(cpu, index);
-}
-
-static void evict_range(struct cpu *cpu, const char *address, int64_t bytes) {
-    for (size_t i = cpu->parked.count; i-- > 0;) {
-        struct parked_mapping parked = cpu->parked.items[i];
-        if (parked.address < address + bytes && address < parked.address + parked.region->bytes)
-            evict(cpu, i);
-    }
+// Leaves no gap at `from` for another thread's allocation to fall into. Fails before Linux 5.13.
+static bool move_mapping(void *to, void *from, int64_t bytes) {
+    return mremap(from, bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED | MREMAP_DONTUNMAP, to) !=
+           MAP_FAILED;
 }
 
 static void *reserve(struct backend *backend, int64_t bytes, struct error *error) {
@@ -55,22 +42,25 @@ static void *reserve(struct backend *backend, int64_t bytes, struct error *error
 }
 
 static void unreserve(struct backend *backend, void *address, int64_t bytes) {
-    evict_range(cpu_of(backend), address, bytes);
+    (void)backend;
     munmap(address, bytes);
 }
 
 static struct region *region_import(struct backend *backend, int64_t bytes, int descriptor,
                                     struct error *error) {
-    (void)backend;
     struct stat status;
     if (fstat(descriptor, &status) == 0 && status.st_size != bytes) {
         error_set(error, "a shared region has %lld bytes, and %lld were expected",
                   (long long)status.st_size, (long long)bytes);
         return NULL;
     }
-    struct region region = {fcntl(descriptor, F_DUPFD_CLOEXEC, 0), bytes};
+    struct region region = {.bytes = bytes, .parking = reserve(backend, bytes, error)};
+    if (!region.parking)
+        return NULL;
+    region.descriptor = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
     if (region.descriptor < 0) {
         error_system(error, "cannot keep the descriptor of a shared region");
+        unreserve(backend, region.parking, bytes);
         return NULL;
     }
     return memory_copy(&region, sizeof region);
@@ -92,16 +82,12 @@ static struct region *region_create(struct backend *backend, int64_t bytes, enum
 
 static bool region_map(struct backend *backend, struct region *region, void *address,
                        enum access access, struct error *error) {
-    struct cpu *cpu = cpu_of(backend);
+    (void)backend;
     int protection = access == ACCESS_WRITE ? PROT_READ | PROT_WRITE : PROT_READ;
-    for (size_t i = 0; i < cpu->parked.count; i++) {
-        if (cpu->parked.items[i].region == region && cpu->parked.items[i].address == address &&
-            mprotect(address, region->bytes, protection) == 0) {
-            forget_parked(cpu, i);
-            return true;
-        }
-    }
-    evict_range(cpu, address, region->bytes);
+    bool moved = region->parked && move_mapping(address, region->parking, region->bytes);
+    region->parked = false;
+    if (moved && mprotect(address, region->bytes, protection) == 0)
+        return true;
     if (mmap(address, region->bytes, protection, MAP_SHARED | MAP_FIXED, region->descriptor, 0) ==
         MAP_FAILED)
         return error_system(error, "cannot map a shared region of %lld MiB",
@@ -111,15 +97,14 @@ static bool region_map(struct backend *backend, struct region *region, void *add
 }
 
 static void region_unmap(struct backend *backend, struct region *region, void *address) {
-    INVARIANT(mprotect(address, region->bytes, PROT_NONE) == 0);
-    ARRAY_PUSH(&cpu_of(backend)->parked, (struct parked_mapping){region, address});
+    (void)backend;
+    region->parked = move_mapping(region->parking, address, region->bytes);
+    INVARIANT(mmap(address, region->bytes, PROT_NONE, RESERVATION_FLAGS | MAP_FIXED, -1, 0) !=
+              MAP_FAILED);
 }
 
 static void region_close(struct backend *backend, struct region *region) {
-    struct cpu *cpu = cpu_of(backend);
-    for (size_t i = cpu->parked.count; i-- > 0;)
-        if (cpu->parked.items[i].region == region)
-            evict(cpu, i);
+    unreserve(backend, region->parking, region->bytes);
     close(region->descriptor);
     free(region);
 }

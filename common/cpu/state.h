@@ -5,18 +5,11 @@
 #include "common/base/memory.h"
 #include "common/cpu/pool.h"
 
-// Where a region was mapped, and still is, with all access taken away.
-struct parked_mapping {
-    struct region *region;
-    char *address;
-};
-
 struct cpu {
     struct backend backend; // first, so that a pointer to it points to the whole
     struct backend_options options;
     struct pool *pool;
     struct group *group; // NULL until an id is made or joined
-    ARRAY(struct parked_mapping) parked;
 };
 
 static inline struct cpu *cpu_of(struct backend *backend) {

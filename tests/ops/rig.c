@@ -223,6 +223,7 @@ static struct rig *open_cpu(enum dtype dtype, enum cpu_level level, int threads)
     static const char *const names[CPU_LEVELS] = {"baseline", "AVX2", "AVX-512"};
     struct error error;
     struct backend_options options = {.dtype = dtype, .threads = threads};
+    INVARIANT(level < CPU_LEVELS);
     return rig_open(opened(cpu_open_level(&options, level, &error), &error), names[level]);
 }
 

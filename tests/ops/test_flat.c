@@ -88,7 +88,7 @@ static void check_memory(struct rig *rig) {
     struct backend *b = rig->backend;
     struct error error;
     rig_label(rig, "memory");
-    const int64_t bytes = 3 * MIB + 16;
+    const int64_t bytes = 3 * MIB + 32;
     void *host = b->allocate(b, bytes, PLACE_HOST, &error);
     assert_ok(host);
     void *source = rig_random(rig, DTYPE_FP32, bytes / 4, 1);

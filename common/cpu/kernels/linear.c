@@ -13,7 +13,8 @@ enum {
     PANEL_DEPTH = TILE_COLUMNS > 16 ? 128 : 256,
     SLAB_FLOATS = BLOCK_ROWS * 256,
     SLAB_PADDING = 16, // after each row, to keep a strip's rows out of each other's cache sets
-    TASKS_PER_THREAD = 4
+    TASKS_PER_THREAD = 4,
+    CACHE_LINE_BYTES = 64
 };
 
 struct workspace {
@@ -75,10 +76,9 @@ static void look_ahead(const struct product *product, const struct block *block,
     if (column + TILE_COLUMNS > product->columns)
         return;
     if (!product->b_transposed) {
-        if (strip == 0) {
-            tiles->ahead = panel_source(product, k, column).data;
-            tiles->ahead_step = product->b.stride * bytes;
-        }
+        for (int row = strip; row < tiles->depth; row += block->strips)
+            for (int64_t i = 0; i < TILE_COLUMNS; i += CACHE_LINE_BYTES / bytes)
+                __builtin_prefetch(panel_source(product, k + row, column + i).data, 0, 2);
     } else if (block->slab_depth == product->b.stride) { // the columns are one run of memory
         tiles->ahead_step = divide_up(TILE_COLUMNS * bytes, block->strips);
         tiles->ahead = (const char *)panel_source(product, 0, column).data +

@@ -19,6 +19,7 @@ INLINE void multiply_tile(const struct tiles *tiles, const int rows, int first_r
             right[row] = ((const unaligned *)(c + row * c_stride))[1];
         }
     }
+#pragma GCC unroll 2
     for (int k = tiles->depth; k > 0; k--, a += a_step, b += b_stride, ahead += ahead_step) {
         wide_floats b_left = ((const unaligned *)b)[0], b_right = ((const unaligned *)b)[1];
         __builtin_prefetch(ahead, 0, 2);
