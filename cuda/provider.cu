@@ -3,6 +3,7 @@
 
 #include <cstdio>
 
+#include "cuda/attention/attention.cuh"
 #include "cuda/linear/linear.cuh"
 #include "cuda/table.cuh"
 
@@ -99,6 +100,9 @@ const backend TABLE = {
     .activate_backward = cuda_activate_backward,
     .linear = cuda_linear,
     .linear_backward = cuda_linear_backward,
+    .attention = cuda_attention,
+    .attention_decode = cuda_attention_decode,
+    .attention_backward = cuda_attention_backward,
     .score_tokens = cuda_score_tokens,
     .score_tokens_backward = cuda_score_tokens_backward,
     .sample_tokens = cuda_sample_tokens,

@@ -1,0 +1,1 @@
+attention_sources = files('backward.cu', 'decode.cu', 'forward.cu', 'prepare.cu')

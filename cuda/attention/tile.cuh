@@ -1,0 +1,247 @@
+// Tiles of 64 rows in shared memory, and the two matrix products that attention makes of them.
+//
+// A tile is D columns wide, 64 or 128, and holds zeros past the head size. It is stored as panels
+// of 64 columns in the 128-byte swizzle, which serves both ldmatrix and wgmma. A warpgroup computes
+// 64 rows of a product, 16 in each warp, and the two instructions lay them out alike in registers.
+#pragma once
+
+#include "cuda/context.cuh"
+#include "cuda/linear/hopper.cuh"
+
+constexpr int TILE = PAGE_TOKENS; // rows, and the columns of a panel
+constexpr int STEP = 16;          // terms that one instruction sums
+constexpr int TILE_STEPS = TILE / STEP;
+constexpr int PANEL_ROW_BYTES = TILE * 2, PANEL_BYTES = TILE * PANEL_ROW_BYTES;
+template <int D> constexpr int TILE_BYTES = D / TILE *PANEL_BYTES;
+
+// The instance of `function<T, D, ...>` that suits the back end's dtype and a head size.
+#define FOR_HEAD_SIZE(context, head_size, function, ...)                 \
+    ((head_size) <= 64 ? FOR_DTYPE(context, function, 64, ##__VA_ARGS__) \
+                       : FOR_DTYPE(context, function, 128, ##__VA_ARGS__))
+
+// A thread's part of 64 x 64 sums: [n][i] is at (sums_row(i), sums_column(n, i)).
+using tile_sums = float[TILE / 8][4];
+// The same, rounded, as the left operand of a product.
+using tile_operand = uint32_t[TILE_STEPS][4];
+
+DEVICE int lane_index() {
+    return threadIdx.x % WARP;
+}
+
+// The first of this warp's rows.
+DEVICE int warp_row() {
+    return threadIdx.x % WARPGROUP / WARP * STEP;
+}
+
+DEVICE int sums_row(int i) {
+    return warp_row() + lane_index() / 4 + i / 2 * 8;
+}
+
+DEVICE int sums_column(int n, int i) {
+    return n * 8 + lane_index() % 4 * 2 + i % 2;
+}
+
+// The start of dynamic shared memory, at a multiple of the swizzle's period.
+DEVICE char *tile_memory() {
+    extern __shared__ __align__(1024) char tiles[];
+    return tiles;
+}
+
+// Where the pack in a given row and column of packs is, in bytes from the start of a tile.
+struct tile_place {
+    uint32_t offset;
+
+    DEVICE tile_place(unsigned row, unsigned pack)
+        : offset(pack / 8 * PANEL_BYTES + row * PANEL_ROW_BYTES + (pack ^ row) % 8 * 16) {
+    }
+
+    // `rows` is a multiple of 8, and `packs` has no bit in common with this place's column.
+    DEVICE uint32_t moved(int rows, int packs) const {
+        return (offset ^ packs % 8 * 16) + packs / 8 * PANEL_BYTES + rows * PANEL_ROW_BYTES;
+    }
+};
+
+// The places that a lane gives to ldmatrix, for 16 x 16 elements from `row` on. The four matrices
+// go down first, or across first.
+DEVICE tile_place matrices_down(int row) {
+    return tile_place(row + lane_index() % 16, lane_index() / 16);
+}
+
+DEVICE tile_place matrices_across(int row) {
+    return tile_place(row + lane_index() % 8 + lane_index() / 16 * 8, lane_index() / 8 % 2);
+}
+
+// The block's THREADS start to fill a tile. Past `rows` and `width` they read nothing: it is zero.
+template <int D, int THREADS, typename T>
+DEVICE void tile_load(uint32_t tile, const T *from, int stride, int rows, int width) {
+    constexpr int PACKS = D / PACK, ROWS_AT_ONCE = THREADS / PACKS;
+    int row = threadIdx.x / PACKS, pack = threadIdx.x % PACKS;
+    int rows_left = pack * PACK < width ? rows - row : 0;
+    tile_place place(row, pack);
+    from += row * stride + pack * PACK;
+#pragma unroll
+    for (int down = 0; down < TILE; down += ROWS_AT_ONCE)
+        async_copy(tile + place.moved(down, 0), from + down * stride, down < rows_left);
+}
+
+// Waits for every tile that the block has started to fill, and for every reader of the others.
+template <bool HOPPER> DEVICE void tiles_wait() {
+    async_commit();
+    async_wait<0>();
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    if constexpr (HOPPER)
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+    __syncthreads();
+}
+
+// Stores `rows` x `width` sums, each as `finish(sum, i)`. They pass through a spare tile, so that
+// whole packs reach memory.
+template <typename T, int PANELS, typename Finish>
+DEVICE void tile_store(T *to, int stride, int rows, int width, const tile_sums (&sums)[PANELS],
+                       char *spare, Finish finish) {
+    constexpr int PACKS = PANELS * TILE / PACK;
+    tile_place place(sums_row(0), 0);
+#pragma unroll
+    for (int pack = 0; pack < PACKS; pack++)
+#pragma unroll
+        for (int i = 0; i < 4; i += 2) {
+            const float *pair = &sums[pack / 8][pack % 8][i];
+            auto *pairs = reinterpret_cast<uint32_t *>(spare + place.moved(4 * i, pack));
+            pairs[lane_index() % 4] = pair_round<T>(finish(pair[0], i), finish(pair[1], i));
+        }
+    __syncwarp();
+#pragma unroll
+    for (int down = 0; down < STEP; down += WARP / PACKS) {
+        int row = warp_row() + down + lane_index() / PACKS, pack = lane_index() % PACKS;
+        if (row < rows && pack * PACK < width)
+            *reinterpret_cast<uint4 *>(to + row * stride + pack * PACK) =
+                *reinterpret_cast<const uint4 *>(spare + tile_place(row, pack).offset);
+    }
+}
+
+template <typename T> DEVICE void tile_round(tile_operand &to, const tile_sums &sums) {
+#pragma unroll
+    for (int n = 0; n < TILE / 8; n++) {
+        to[n / 2][n % 2 * 2] = pair_round<T>(sums[n][0], sums[n][1]);
+        to[n / 2][n % 2 * 2 + 1] = pair_round<T>(sums[n][2], sums[n][3]);
+    }
+}
+
+// The products, by mma.sync. Both sum their terms STEP at a time, in rising order.
+template <typename T, int D, bool HOPPER> struct products {
+    // sums = left * right^T
+    static DEVICE void start_dots(tile_sums &sums, uint32_t left, uint32_t right) {
+        tile_place left_place = matrices_down(warp_row()), right_place = matrices_across(0);
+#pragma unroll
+        for (int i = 0; i < TILE / 2; i++)
+            sums[i / 4][i % 4] = 0;
+#pragma unroll
+        for (int step = 0; step < D / STEP; step++) {
+            uint32_t a[4], b[4];
+            load_matrices(a, left + left_place.moved(0, 2 * step));
+#pragma unroll
+            for (int n = 0; n < TILE / 8; n += 2) {
+                load_matrices(b, right + right_place.moved(8 * n, 2 * step));
+                mma<T>(sums[n], a, b[0], b[1]);
+                mma<T>(sums[n + 1], a, b[2], b[3]);
+            }
+        }
+    }
+
+    // sums += weights * right
+    static DEVICE void start_mix(tile_sums (&sums)[D / TILE], tile_operand &weights,
+                                 uint32_t right) {
+        tile_place place = matrices_down(0);
+#pragma unroll
+        for (int step = 0; step < TILE_STEPS; step++)
+#pragma unroll
+            for (int n = 0; n < D / 8; n += 2) {
+                uint32_t b[4];
+                load_matrices_transposed(b, right + place.moved(step * STEP, n));
+                mma<T>(sums[n / 8][n % 8], weights[step], b[0], b[1]);
+                mma<T>(sums[n / 8][n % 8 + 1], weights[step], b[2], b[3]);
+            }
+    }
+
+    // Makes `sums` readable. Their product is not among the LATER that were started last.
+    template <int LATER = 0, typename Sums> static DEVICE void finish(Sums &) {
+    }
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+#define TILE_SUMS_4(as, n) as(sums[n][0]), as(sums[n][1]), as(sums[n][2]), as(sums[n][3])
+#define TILE_WGMMA_OF(type, as, operands, ...)                                                  \
+    asm volatile(                                                                               \
+        "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {"                        \
+        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, "           \
+        "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, " operands \
+        : TILE_SUMS_4(as, 0), TILE_SUMS_4(as, 1), TILE_SUMS_4(as, 2), TILE_SUMS_4(as, 3),       \
+          TILE_SUMS_4(as, 4), TILE_SUMS_4(as, 5), TILE_SUMS_4(as, 6), TILE_SUMS_4(as, 7)        \
+        : __VA_ARGS__)
+#define TILE_WGMMA(...)                     \
+    if constexpr (is_bf16<T>)               \
+        TILE_WGMMA_OF("bf16", __VA_ARGS__); \
+    else                                    \
+        TILE_WGMMA_OF("f16", __VA_ARGS__)
+
+// The same products by wgmma, which gives the same bits.
+template <typename T, int D> struct products<T, D, true> {
+    static DEVICE void start_dots(tile_sums &sums, uint32_t left, uint32_t right) {
+        uint64_t a = tile_descriptor(left), b = tile_descriptor(right);
+        wgmma_begin();
+        TILE_WGMMA("=f", "%32, %33, 0, 1, 1, 0, 0;", "l"(a), "l"(b));
+#pragma unroll
+        for (int step = 1; step < D / STEP; step++) {
+            int bytes = step / TILE_STEPS * PANEL_BYTES + step % TILE_STEPS * STEP * 2;
+            TILE_WGMMA("+f", "%32, %33, 1, 1, 1, 0, 0;", "l"(moved(a, bytes)),
+                       "l"(moved(b, bytes)));
+        }
+        wgmma_commit();
+    }
+
+    static DEVICE void start_mix(tile_sums (&panels)[D / TILE], tile_operand &weights,
+                                 uint32_t right) {
+        uint64_t b = tile_descriptor(right);
+        pin(panels);
+#pragma unroll
+        for (int i = 0; i < 4 * TILE_STEPS; i++)
+            asm volatile("" : "+r"(weights[i / 4][i % 4]));
+        wgmma_begin();
+#pragma unroll
+        for (int step = 0; step < TILE_STEPS; step++)
+#pragma unroll
+            for (int panel = 0; panel < D / TILE; panel++) {
+                tile_sums &sums = panels[panel];
+                const uint32_t *a = weights[step];
+                int bytes = panel * PANEL_BYTES + step * STEP * PANEL_ROW_BYTES;
+                TILE_WGMMA("+f", "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;", "r"(a[0]), "r"(a[1]),
+                           "r"(a[2]), "r"(a[3]), "l"(moved(b, bytes)));
+            }
+        wgmma_commit();
+    }
+
+    template <int LATER = 0, typename Sums> static DEVICE void finish(Sums &sums) {
+        wgmma_wait<LATER>();
+        pin(sums);
+    }
+
+  private:
+    // The address is in the low word, and never carries out of it.
+    static DEVICE uint64_t moved(uint64_t descriptor, int bytes) {
+        return descriptor >> 32 << 32 | (static_cast<uint32_t>(descriptor) + bytes / 16);
+    }
+
+    static DEVICE void pin(tile_sums &sums) {
+        wgmma_pin(sums);
+    }
+
+    static DEVICE void pin(tile_sums (&panels)[D / TILE]) {
+#pragma unroll
+        for (tile_sums &sums : panels)
+            wgmma_pin(sums);
+    }
+};
+
+#endif
