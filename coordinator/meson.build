@@ -9,3 +9,12 @@ subdir('text')
 subdir('data')
 subdir('rewards')
 subdir('output')
+subdir('engine')
+subdir('plan')
+subdir('setup')
+subdir('loop')
+
+coordinator = executable('coordinator', 'conduct.c', 'main.c',
+  dependencies: loop,
+  build_rpath: program_build_rpath, install_rpath: program_install_rpath, install: true,
+)

@@ -1,0 +1,9 @@
+scheduler = declare_dependency(
+  link_with: static_library('scheduler', 'scheduler.c', dependencies: base),
+  dependencies: base,
+)
+
+gend = executable('gend', 'main.c', 'runner.c',
+  dependencies: [control, backend, scheduler],
+  build_rpath: program_build_rpath, install_rpath: program_install_rpath, install: true,
+)

@@ -1,0 +1,3 @@
+inspect = executable('inspect', 'inspect.c', dependencies: control, install: true)
+
+programs = [coordinator, shardd, gend, traind, inspect]

@@ -43,9 +43,8 @@ static uint16_t round_to_fp16(float value) {
 
 static float widen_fp16(uint16_t half) {
     uint32_t sign = (uint32_t)(half & 0x8000) << 16, magnitude = (uint32_t)(half & 0x7fff) << 13;
-    bool finite = (half & 0x7c00) != 0x7c00;
-    return float_of(sign |
-                    (finite ? bits_of(float_of(magnitude) * 0x1p112F) : magnitude | 0x7f800000));
+    uint32_t special = (half & 0x7c00) == 0x7c00 ? 0x7f800000 : 0; // infinite, or not a number
+    return float_of(sign | special | bits_of(float_of(magnitude) * 0x1p112F));
 }
 
 static void widen(float *to, const uint16_t *from, enum dtype dtype, int64_t count) {

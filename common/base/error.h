@@ -6,6 +6,8 @@
 
 #define PRINTF_LIKE(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
 
+enum { EXIT_BAD_INPUT = 2 }; // a fault found before any work began, with nothing overwritten
+
 struct error {
     char message[1024]; // where, then the cause: "train.jsonl, line 9: the row has no prompt"
     char hint[512];     // what to do about it; may be empty

@@ -1,0 +1,7 @@
+control_needs = [job, zmq]
+control = declare_dependency(
+  link_with: static_library('control', 'board.c', 'channel.c', 'message.c', 'process.c',
+    'regions.c', 'rendezvous.c', 'status.c', 'worker.c',
+    dependencies: control_needs),
+  dependencies: control_needs,
+)

@@ -8,4 +8,4 @@ job_harness = declare_dependency(
 test('jobs',
   executable('jobs_test', 'founding_test.c', 'maths_test.c', 'models_test.c', 'orphans_test.c',
     'placement_test.c', 'rows_test.c', 'sampling_test.c', dependencies: job_harness),
-  depends: get_variable('programs', []), timeout: 900)
+  depends: programs, timeout: 900)

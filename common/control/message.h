@@ -1,0 +1,68 @@
+// Control messages. Each is a type, a request number and a few arrays, which the table in message.c
+// describes. Decoding checks the protocol's version and every length against that table.
+#pragma once
+
+#include "common/base/memory.h"
+#include "common/job/requests.h"
+
+enum message_type {
+    // Start-up: HELLO, CONFIGURE, READY, and where there are collectives JOIN, JOINED.
+    MESSAGE_HELLO,
+    MESSAGE_CONFIGURE, // job
+    MESSAGE_READY,     // group_id, which means something from rank 0
+    MESSAGE_JOIN,      // group_id
+    MESSAGE_JOINED,
+    MESSAGE_STOP,
+    // The state machine's commands and their replies. The request number is the turn's ticket.
+    MESSAGE_OPEN, // turn
+    MESSAGE_OPENED,
+    MESSAGE_GRANT, // turn
+    MESSAGE_RECALL,
+    MESSAGE_RETURNED,
+    MESSAGE_CLOSE, // closing
+    MESSAGE_CLOSED,
+    // Work within a turn.
+    MESSAGE_GENERATE, // sampling, sequence_request[], all their tokens[]
+    MESSAGE_CANCEL,   // sequence ids[]
+    MESSAGE_PROGRESS, // the version, sequence_progress[], all their draws[]
+    MESSAGE_PASS,     // see enum pass_part
+    MESSAGE_PASSED,   // pass_result, and under LOSS_NONE the outputs[]
+    // Work between turns.
+    MESSAGE_EXPORT, // export_request
+    MESSAGE_EXPORTED,
+    MESSAGE_TYPES
+};
+
+enum pass_part {
+    PASS_REQUEST,
+    PASS_TOKENS,      // int32_t [rows]
+    PASS_SEGMENTS,    // struct segment []
+    PASS_SEQUENCES,   // int32_t []: how many outputs each sequence has
+    PASS_OUTPUT_ROWS, // int32_t [outputs]
+    PASS_TARGETS,     // int32_t [outputs]: the token whose log-prob is wanted
+    PASS_TERMS,       // struct term [outputs]
+    MAX_PARTS
+};
+
+struct part {
+    const void *items;
+    int64_t count;
+};
+
+#define ONE(item) ((struct part){(item), 1})
+#define ALL_OF(array) ((struct part){(array).items, (int64_t)(array).count})
+
+struct message {
+    enum message_type type;
+    uint64_t request; // a reply repeats its request's
+    struct part parts[MAX_PARTS];
+    void *storage; // of a decoded message's parts
+};
+
+enum { MAX_MESSAGE_BYTES = 1 << 30 };
+
+const char *message_name(enum message_type type);
+
+void message_encode(const struct message *message, struct buffer *bytes);
+bool message_decode(const void *data, size_t bytes, struct message *message, struct error *error);
+void message_free(struct message *message);

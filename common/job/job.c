@@ -1,0 +1,57 @@
+// What follows from a job's description.
+#include "common/job/job.h"
+
+#include "common/job/partition.h"
+
+const char *region_name(enum region_id region) {
+    static const char *const names[REGION_COUNT] = {
+        "weights", "host_weights", "gather", "scratch", "gradients", "optimizer", "host_optimizer"};
+    return names[region];
+}
+
+enum place region_place(enum region_id region) {
+    bool on_host = region == REGION_HOST_WEIGHTS || region == REGION_HOST_OPTIMIZER;
+    return on_host ? PLACE_HOST : PLACE_DEVICE;
+}
+
+struct layout store_layout(const struct store *store) {
+    return store->lora.rank ? layout_of_adapters(&store->shape, &store->lora)
+                            : layout_of_base(&store->shape);
+}
+
+struct model job_model(const struct job *job, int32_t model) {
+    const struct job_model *view = &job->models[model];
+    const struct store *base = &job->stores[view->base];
+    struct model described = {
+        .shape = base->shape, .dtype = job->dtype, .base = store_layout(base)};
+    if (view->adapters != NONE) {
+        described.shape = job->stores[view->adapters].shape; // which may have another head
+        described.adapters = store_layout(&job->stores[view->adapters]);
+    }
+    return described;
+}
+
+const struct store *job_trained_store(const struct job *job, int32_t model) {
+    const struct job_model *view = &job->models[model];
+    const struct store *store = &job->stores[view->adapters == NONE ? view->base : view->adapters];
+    return store->trainable ? store : NULL;
+}
+
+bool store_is_resident(const struct store *store) {
+    return !store->weights.sharded && store->weights.region == REGION_WEIGHTS;
+}
+
+int64_t job_gather_offset(const struct job *job, int32_t store) {
+    if (job->generator == NONE)
+        return 0;
+    const struct job_model *generator = &job->models[job->generator];
+    int32_t parts[] = {generator->base, generator->adapters};
+    int64_t offset = 0;
+    for (int i = 0; i < 2 && parts[i] != store; i++) {
+        if (parts[i] == NONE || store_is_resident(&job->stores[parts[i]]))
+            continue;
+        struct partition partition = partition_of(&job->stores[parts[i]], job->ranks, 0);
+        offset += partition_held(&partition, false) * dtype_bytes(job->dtype);
+    }
+    return offset;
+}

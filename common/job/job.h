@@ -1,0 +1,95 @@
+// All that a worker knows of its job: the models, and where the plan puts every byte of them.
+// The coordinator makes it once; it is plain data, the same on every rank.
+#pragma once
+
+#include <limits.h>
+
+#include "common/model/model.h"
+
+enum { MAX_RANKS = 1024, MAX_MODELS = 8, MAX_STORES = 2 * MAX_MODELS, NAME_BYTES = 64, NONE = -1 };
+
+// A rank's memory. `shardd` creates each region once and frees none while the job runs. The lent
+// ones lie side by side in this order, in every process, so that neighbours can serve as one range:
+// generation works in SCRATCH + GRADIENTS, and training in GATHER + SCRATCH.
+enum region_id {
+    REGION_WEIGHTS,
+    REGION_HOST_WEIGHTS,
+    REGION_GATHER, // the whole generating model, when the rank does not always hold it
+    REGION_SCRATCH,
+    REGION_GRADIENTS,
+    LENT_REGIONS,
+    REGION_OPTIMIZER = LENT_REGIONS,
+    REGION_HOST_OPTIMIZER,
+    REGION_COUNT
+};
+
+const char *region_name(enum region_id region);
+enum place region_place(enum region_id region);
+
+// Every ZeRO stage and kind of offload is a choice of these for weights, gradients and optimizer.
+struct placement {
+    bool sharded; // the rank holds only its share of each unit
+    enum region_id region;
+    int64_t offset; // in bytes
+};
+
+// One set of units that `shardd` keeps: a model's own weights, or the adapters of one.
+struct store {
+    struct model_shape shape;
+    struct lora lora;              // rank 0 for a model's own weights
+    char folder[PATH_MAX];         // the model's, for adapters too
+    bool random;                   // the folder has no weights
+    char adapter_folder[PATH_MAX]; // empty for fresh adapters
+    bool trainable;
+    bool averaged; // an EMA of it is kept
+    struct placement weights, gradients, optimizer;
+};
+
+// A model is a view of stores. Frozen ones are shared: under LoRA the reference is the policy's
+// base.
+struct job_model {
+    char name[NAME_BYTES];
+    int32_t base, adapters; // stores; `adapters` may be NONE
+};
+
+struct plan {
+    int32_t stage;
+    bool offload_optimizer, offload_parameters, recompute;
+    int64_t micro_batch_tokens; // the most rows, and the most outputs, of a pass in `traind`
+    int64_t logit_rows;
+    int32_t max_positions; // of any sequence
+    int32_t prefill_rows, decode_rows, cache_pages;
+    int64_t region_bytes[REGION_COUNT];
+    int64_t overhead_bytes; // on the device, outside the regions: contexts, libraries, graphs
+};
+
+struct job {
+    enum device_kind device;
+    enum dtype dtype;
+    int32_t ranks;
+    int32_t devices; // rank r uses device r % devices
+    int32_t threads; // for each process, on the CPU
+    bool portable;   // see backend_options
+    uint64_t seed;
+
+    int32_t model_count, store_count;
+    int32_t generator; // the model that generates, or NONE
+    struct job_model models[MAX_MODELS];
+    struct store stores[MAX_STORES];
+    struct plan plan;
+};
+
+struct layout store_layout(const struct store *store);
+
+// Describes a model, with no back end yet.
+struct model job_model(const struct job *job, int32_t model);
+
+// The store that training the model changes, or NULL if the model is frozen.
+const struct store *job_trained_store(const struct job *job, int32_t model);
+
+// Whether a rank can compute on the store's weights where they lie.
+bool store_is_resident(const struct store *store);
+
+// Where a store of the generator lies in REGION_GATHER, if it is not resident. Asked about NONE, it
+// gives the end of both.
+int64_t job_gather_offset(const struct job *job, int32_t store);

@@ -1,0 +1,133 @@
+// The bodies of the messages between the coordinator and its workers.
+#pragma once
+
+#include "common/job/job.h"
+
+// A turn is one lending of a rank's memory, to its `gend` or to its `traind`.
+enum purpose { PURPOSE_GENERATE, PURPOSE_TRAIN };
+
+typedef uint32_t model_set; // bit m stands for the job's model m
+
+static inline model_set model_bit(int32_t model) {
+    return model == NONE ? 0 : (model_set)1 << model;
+}
+
+struct turn {
+    enum purpose purpose;
+    model_set models;
+    int64_t versions[MAX_MODELS];
+};
+
+// The fields of `struct adamw` that the coordinator decides.
+struct update {
+    float gradient_scale, learning_rate, beta1, beta2, epsilon, weight_decay;
+    float correction1, correction2;
+    float average_decay;
+};
+
+// How a turn ends: the models in `commit` take their updates, and go up a version.
+struct closing {
+    model_set commit;
+    struct update updates[MAX_MODELS];
+};
+
+enum export_form {
+    EXPORT_MODEL,   // with any adapters merged
+    EXPORT_AVERAGE, // the same, from the EMA
+    EXPORT_ADAPTERS
+};
+
+enum { MAX_STOP_TOKENS = 16 };
+
+struct stop_tokens {
+    int32_t count;
+    int32_t ids[MAX_STOP_TOKENS];
+};
+
+static inline bool stop_tokens_have(const struct stop_tokens *tokens, int32_t token) {
+    for (int32_t i = 0; i < tokens->count; i++)
+        if (tokens->ids[i] == token)
+            return true;
+    return false;
+}
+
+struct export_request {
+    int32_t model;
+    enum export_form form;
+    char folder[PATH_MAX];
+    char base_model[PATH_MAX]; // as the user named it
+    struct stop_tokens end_tokens;
+};
+
+// Generation. The sampling is the same for every sequence of a turn.
+struct sampling {
+    bool greedy;
+    float inverse_temperature, top_p;
+    int32_t top_k;
+    struct stop_tokens stop_tokens;
+};
+
+// Continue these tokens, whether they are a prompt or a sample that was begun elsewhere.
+struct sequence_request {
+    int64_t id;
+    uint64_t key; // of its random numbers
+    int32_t token_count;
+    int32_t limit; // on the tokens in all; more than token_count
+};
+
+// What a sequence has gained since it was last reported.
+struct sequence_progress {
+    int64_t id;
+    int32_t position; // of the first new token
+    int32_t draw_count;
+    bool finished;
+};
+
+// Passes. Each output is one number that the model gives at one row: the log-prob of a target
+// token, or the scalar head's value.
+enum loss_kind {
+    LOSS_NONE, // the outputs themselves are wanted
+    LOSS_CROSS_ENTROPY,
+    LOSS_REWARD_PAIR, // sequences come in pairs, chosen then rejected
+    LOSS_DPO_PAIR,
+    LOSS_POLICY,
+    LOSS_VALUE,
+    LOSS_KINDS
+};
+
+struct loss {
+    enum loss_kind kind;
+    float inverse_temperature;
+    float scale; // of the gradient alone: fp16's loss scale
+    float beta, label_smoothing;
+    bool sequence_ratio;
+    float clip_low, clip_high, dual_clip, kl_coef, entropy_coef;
+    float value_clip;
+};
+
+// What the loss knows of an output, apart from the output itself.
+struct term {
+    float weight;    // in the loss of the whole update; a pair's is that of its first term
+    float old;       // the sampler's log-prob, or the critic's value before training
+    float reference; // the reference model's log-prob
+    float target;    // the advantage, or the return
+};
+
+struct pass_request {
+    int32_t model;
+    struct loss loss;
+    bool backward;
+    bool first, last; // of the backward passes that add up to the model's gradient
+};
+
+// Sums over a pass's outputs or pairs. Only `loss` is weighted.
+struct loss_totals {
+    double loss;
+    double entropy, clipped, correct;
+    double gap; // not a sum: the largest |log-prob - old|
+};
+
+struct pass_result {
+    struct loss_totals totals;
+    double sum_of_squares; // after the last pass: of this rank's share of the summed gradient
+};

@@ -1,0 +1,7 @@
+// One job from start to end: claims its output folder, starts its processes, runs its steps.
+#pragma once
+
+#include "coordinator/setup/setup.h"
+
+// Returns the exit status, with `error` filled in unless that is 0.
+int conduct_job(const struct setup *setup, struct error *error);

@@ -1,0 +1,68 @@
+// The running job as the training loop sees it: open a turn, exchange work with its borrowers,
+// close it. This is the thin layer of I/O round the state machine, the crew and the supervisor.
+//
+// Every wait goes through engine_poll, which keeps watching the workers, so none can hang.
+#pragma once
+
+#include "coordinator/engine/crew.h"
+#include "coordinator/engine/machine.h"
+#include "coordinator/output/journal.h"
+
+struct engine_options {
+    const struct job *job;
+    bool needs_traind;
+    const char *output_dir;
+    struct journal *journal;
+    double timeout_seconds;
+    int64_t restarts; // in a row, with no turn completed between them, before the job gives up
+};
+
+struct engine {
+    struct engine_options options;
+    char *log_folder;
+    struct rendezvous rendezvous;
+    struct board *board;
+    struct channel channel;
+    struct supervisor supervisor;
+    struct crew crew;
+
+    struct machine machine;
+    struct closing closing;
+    enum model_state shown[MAX_MODELS];
+    uint64_t requests; // numbers the work that is sent
+    bool started;      // every worker has been there
+    int64_t failures[ROLE_COUNT];
+};
+
+// Makes the meeting place and the board. Whatever it returns, call engine_stop.
+bool engine_create(struct engine *engine, const struct engine_options *options,
+                   struct error *error);
+// Returns when all workers are serving.
+bool engine_start(struct engine *engine, struct error *error);
+// Ends the workers, politely if the job is `healthy`, and removes all but the output.
+void engine_stop(struct engine *engine, bool healthy);
+
+// Returns when the leases are granted.
+bool engine_open(struct engine *engine, enum purpose purpose, model_set models,
+                 struct error *error);
+// Returns when the models are released. `closing` may be NULL.
+bool engine_close(struct engine *engine, const struct closing *closing, struct error *error);
+
+// A message of work, if one came. The caller frees it.
+struct arrival {
+    bool came;
+    struct process_id sender;
+    struct message message;
+};
+
+// Waits a short while at most for something to happen, or for `descriptor` (which may be -1) to be
+// readable, and deals with all but work. Fails if the job cannot go on or is told to stop.
+bool engine_poll(struct engine *engine, int descriptor, struct arrival *arrival,
+                 struct error *error);
+
+// Sends one request to every shardd, and waits for each one's reply.
+bool engine_ask_shardds(struct engine *engine, struct message request, enum message_type reply,
+                        struct error *error);
+
+// The incarnation of the borrower that holds this rank's lease, or NONE.
+int32_t engine_holder(const struct engine *engine, int32_t rank);

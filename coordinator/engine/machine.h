@@ -1,0 +1,94 @@
+// The state machine that lends the weights: a pure function from a state and an event to the next
+// state and some commands. It has no I/O and no clock.
+//
+// A rank's memory is lent for one turn at a time, and every turn goes through the same stages:
+//
+//   stage     IDLE ----> OPENING ----> LENT ----> RECALLING ----> CLOSING ----> IDLE
+//   waits for            each shardd   the job    each holder     each shardd
+//   generate  released   gathering     available  available       releasing     released
+//   train     released   training      training   training        updating      released, version +
+//   1
+//
+// The last two rows are the states of the turn's models. One that is not updated skips `updating`.
+//
+// Invariants, which tests/core/test_machine.c checks in every reachable state:
+//   1. A lease is granted only after every shardd has opened the turn.
+//   2. No shardd is told to close a turn until each lease is back, or its holder dead and reaped.
+//   3. A gradient that a dying traind may have left unfinished is never applied.
+//   4. The models of an update go up a version together, and only once every rank has applied it.
+//   5. A reply that is repeated, late or from another turn changes nothing.
+#pragma once
+
+#include "common/control/process.h"
+#include "common/job/requests.h"
+
+enum stage { STAGE_IDLE, STAGE_OPENING, STAGE_LENT, STAGE_RECALLING, STAGE_CLOSING };
+
+enum model_state {
+    STATE_RELEASED,
+    STATE_GATHERING,
+    STATE_AVAILABLE,
+    STATE_RELEASING,
+    STATE_TRAINING,
+    STATE_UPDATING
+};
+
+struct machine_rank {
+    bool present[ROLE_COUNT]; // the borrower has joined, and not died since
+    bool awaited;             // shardd's reply is
+    bool leased;
+};
+
+struct machine {
+    enum stage stage;
+    uint64_t ticket; // numbers the turns
+    struct turn turn;
+    model_set commit;
+    bool spoilt; // a traind was missing for part of this turn
+    bool lost;   // a shardd has died with its share of the weights, and nothing moves again
+    int32_t rank_count;
+    struct machine_rank ranks[MAX_RANKS];
+};
+
+enum event_kind {
+    // From the job. OPEN is for the stage IDLE and CLOSE for LENT; at others they are ignored.
+    EVENT_OPEN,
+    EVENT_CLOSE,
+    // Replies.
+    EVENT_OPENED,
+    EVENT_RETURNED,
+    EVENT_CLOSED,
+    // From the supervisor.
+    EVENT_JOINED,
+    EVENT_REAPED
+};
+
+struct event {
+    enum event_kind kind;
+    enum purpose purpose; // OPEN
+    model_set models;     // OPEN: the turn's. CLOSE: those to update
+    enum role role;
+    int32_t rank;
+    uint64_t ticket;
+};
+
+enum command_kind { COMMAND_OPEN, COMMAND_GRANT, COMMAND_RECALL, COMMAND_CLOSE };
+
+// Each carries the machine's ticket, and its turn or its `commit`.
+struct command {
+    enum command_kind kind;
+    enum role role;
+    int32_t rank;
+};
+
+struct commands {
+    int32_t count;
+    struct command items[MAX_RANKS];
+};
+
+void machine_init(struct machine *machine, int32_t ranks, const int64_t versions[MAX_MODELS]);
+void machine_step(struct machine *machine, struct event event, struct commands *commands);
+
+enum role machine_borrower(enum purpose purpose);
+enum model_state machine_state(const struct machine *machine, int32_t model);
+const char *model_state_name(enum model_state state);

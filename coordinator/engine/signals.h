@@ -1,0 +1,8 @@
+// The signals that ask something of the coordinator. They only set flags, which its waits look at.
+#pragma once
+
+#include <stdbool.h>
+
+void signals_install(void);
+
+int signals_stop(void); // SIGINT or SIGTERM if one has come, else 0

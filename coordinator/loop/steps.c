@@ -1,0 +1,88 @@
+// Runs a task's steps, and writes a line for each.
+#include "coordinator/loop/steps.h"
+
+#include <string.h>
+
+#include "common/base/clock.h"
+#include "coordinator/loop/inference.h"
+#include "coordinator/loop/reinforcement.h"
+#include "coordinator/loop/results.h"
+#include "coordinator/loop/supervised.h"
+
+static const struct task_parts *parts_of(enum task task) {
+    if (task_is_rl(task))
+        return &reinforcement_task;
+    return task_trains(task) ? &supervised_task : &inference_task;
+}
+
+int64_t steps_in_all(const struct config *config) {
+    return task_trains(config->task) ? config->training.steps : config->task != TASK_EXPORT;
+}
+
+static json_t *metrics_line(const struct run *run, const struct tally *tally,
+                            double total_seconds) {
+    bool trains = task_trains(run->config->task);
+    double updates = tally->updates ? (double)tally->updates : 1;
+    json_t *line = json_object(), *seconds = json_object();
+    set_count(line, "step", run->at.step + 1);
+    set_number(line, "loss", tally->loss / updates);
+    set_number(line, "grad_norm", tally->grad_norm / updates);
+    set_number(line, "learning_rate", trains ? run_learning_rate(run, run->cast->subject) : 0);
+    set_count(line, "tokens", tally->tokens);
+    set_number(line, "samples_per_second", (double)tally->samples / total_seconds);
+    for (enum phase phase = 0; phase < STEP_PHASES; phase++)
+        set_number(seconds, phase_name(phase), run->seconds[phase]);
+    set_number(seconds, "total", total_seconds);
+    json_object_set_new(line, "seconds", seconds);
+    if (trains)
+        set_count(line, "skipped_updates", tally->skipped);
+    if (trains && run->config->dtype == DTYPE_FP16)
+        set_number(line, "loss_scale", run->at.loss_scale.value);
+    return line;
+}
+
+static bool take_step(struct run *run, struct error *error) {
+    struct tally tally = {0};
+    json_t *own = json_object();
+    run_enter(run, run->setup->job.generator == NONE ? PHASE_SCORE : PHASE_GATHER);
+    memset(run->seconds, 0, sizeof run->seconds);
+    double started = run->phase_started;
+    bool ok = parts_of(run->config->task)->step(run, &tally, own, error);
+    if (ok) {
+        run_enter(run, run->phase);
+        json_t *line = metrics_line(run, &tally, run->phase_started - started);
+        json_object_update(line, own);
+        journal_metrics(run->journal, line);
+        run->at.step++;
+    }
+    json_decref(own);
+    return ok && journal_flush(run->journal, error);
+}
+
+static bool evaluate_if_due(struct run *run, struct error *error) {
+    const struct task_parts *parts = parts_of(run->config->task);
+    int64_t step = run->at.step, every = run->config->eval.every;
+    bool due = step == 0 || step == steps_in_all(run->config) || (every && step % every == 0);
+    if (!due || !parts->evaluate || !run->setup->data.eval)
+        return true;
+    json_t *line = json_pack("{sI}", "step", (json_int_t)step);
+    if (!parts->evaluate(run, line, error)) {
+        json_decref(line);
+        return false;
+    }
+    journal_eval(run->journal, line);
+    return journal_flush(run->journal, error);
+}
+
+bool steps_run(struct run *run, struct error *error) {
+    enum task task = run->config->task;
+    if (run->at.step == 0 && !evaluate_if_due(run, error))
+        return false;
+    while (run->at.step < steps_in_all(run->config))
+        if (!take_step(run, error) || !evaluate_if_due(run, error))
+            return false;
+    if ((task_trains(task) || task == TASK_EXPORT) && !results_write(run, error))
+        return false;
+    run_enter(run, PHASE_FINISHED);
+    return journal_flush(run->journal, error);
+}

@@ -1,0 +1,9 @@
+// The loop that every task shares: evaluate, step, report, and at the end write the models.
+#pragma once
+
+#include "coordinator/loop/run.h"
+
+int64_t steps_in_all(const struct config *config);
+
+// From run->at to the end of the job, on an engine that has started.
+bool steps_run(struct run *run, struct error *error);

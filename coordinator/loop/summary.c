@@ -1,0 +1,92 @@
+// Means over episodes and their groups.
+#include "coordinator/loop/summary.h"
+
+#include <math.h>
+
+#include "coordinator/loop/advantages.h"
+
+static int reward_count(const struct summary *summary) {
+    return summary->setup->rewards ? rewards_count(summary->setup->rewards) : 0;
+}
+
+struct summary summary_new(const struct setup *setup) {
+    struct summary summary = {.setup = setup,
+                              .passes = NEW(struct mean, setup->config.eval.pass_at.count)};
+    summary.rewards = NEW(struct mean, reward_count(&summary));
+    return summary;
+}
+
+void summary_free(struct summary *summary) {
+    free(summary->rewards);
+    free(summary->passes);
+}
+
+static void add(struct mean *mean, double value) {
+    if (!isnan(value))
+        *mean = (struct mean){mean->sum + value, mean->count + 1};
+}
+
+// The chance that k of the n samples, drawn without replacement, include one of the right ones.
+static double pass_at(int64_t k, int64_t n, int64_t right) {
+    double all_wrong = 1;
+    for (int64_t i = 0; i < k; i++)
+        all_wrong *= fmax(0, (double)(n - right - i)) / (double)(n - i);
+    return k <= n ? 1 - all_wrong : NAN;
+}
+
+static void add_group(struct summary *summary, const struct episodes *episodes, size_t first) {
+    const struct config *config = &summary->setup->config;
+    int64_t right = 0;
+    for (size_t i = first; i < first + episodes->group; i++)
+        right += episodes->items[i].reward > 0;
+    for (size_t i = 0; i < config->eval.pass_at.count; i++)
+        add(&summary->passes[i],
+            pass_at(config->eval.pass_at.items[i], (int64_t)episodes->group, right));
+    if (episodes->group > 1)
+        add(&summary->flat, advantages_group_is_flat(episodes, first, config));
+}
+
+void summary_add(struct summary *summary, const struct episodes *episodes) {
+    for (size_t i = 0; i < episodes->count; i++) {
+        const struct episode *episode = &episodes->items[i];
+        summary->episodes++;
+        summary->tokens += (int64_t)episode->sample.tokens.count;
+        summary->unrewarded += isnan(episode->reward);
+        add(&summary->reward, episode->reward);
+        add(&summary->completion_tokens, episode_length(episode));
+        add(&summary->truncated, episode->finished && !episode->stopped);
+        for (int reward = 0; reward < reward_count(summary); reward++)
+            add(&summary->rewards[reward], episode->rewards[reward]);
+        if (i % episodes->group == 0)
+            add_group(summary, episodes, i);
+    }
+}
+
+void summary_report(const struct summary *summary, json_t *line) {
+    if (reward_count(summary)) {
+        json_t *rewards = json_object();
+        for (int i = 0; i < reward_count(summary); i++)
+            set_number(rewards, rewards_name(summary->setup->rewards, i),
+                       summary->rewards[i].sum / summary->rewards[i].count);
+        set_number(line, "reward", summary->reward.sum / summary->reward.count);
+        json_object_set_new(line, "rewards", rewards);
+        set_count(line, "unrewarded", summary->unrewarded);
+        if (summary->flat.count)
+            set_number(line, "flat_fraction", mean_of(summary->flat));
+    }
+    set_number(line, "completion_tokens", mean_of(summary->completion_tokens));
+    set_number(line, "truncated_fraction", mean_of(summary->truncated));
+}
+
+void summary_report_passes(const struct summary *summary, json_t *line) {
+    const struct config_counts *ks = &summary->setup->config.eval.pass_at;
+    if (!ks->count)
+        return;
+    json_t *passes = json_object();
+    for (size_t i = 0; i < ks->count; i++) {
+        char *k = text_format("%lld", (long long)ks->items[i]);
+        set_number(passes, k, summary->passes[i].sum / summary->passes[i].count);
+        free(k);
+    }
+    json_object_set_new(line, "pass_at", passes);
+}

@@ -1,0 +1,28 @@
+// Figures about episodes, for a line of metrics or of an evaluation.
+#pragma once
+
+#include "coordinator/loop/episode.h"
+#include "coordinator/loop/run.h"
+
+struct mean {
+    double sum, count;
+};
+
+struct summary {
+    const struct setup *setup;
+    int64_t episodes, tokens, unrewarded;
+    struct mean reward, completion_tokens, truncated, flat;
+    struct mean *rewards; // for each reward
+    struct mean *passes;  // for each of eval.pass_at
+};
+
+struct summary summary_new(const struct setup *setup);
+void summary_add(struct summary *summary, const struct episodes *episodes);
+void summary_report(const struct summary *summary, json_t *line);
+void summary_report_passes(const struct summary *summary, json_t *line);
+void summary_free(struct summary *summary);
+
+// 0 when there is nothing to take the mean of.
+static inline double mean_of(struct mean mean) {
+    return mean.count ? mean.sum / mean.count : 0;
+}

@@ -1,0 +1,117 @@
+// coordinator: reads run.json, and runs or plans each of its jobs in turn.
+#include <getopt.h>
+#include <stdio.h>
+
+#include "coordinator/conduct.h"
+#include "coordinator/engine/signals.h"
+#include "coordinator/plan/describe.h"
+
+static const char usage[] =
+    "usage: coordinator --config run.json [--set KEY.PATH=VALUE]... [--plan]\n"
+    "\n"
+    "Trains a language model with Baton. The same command again resumes the job.\n"
+    "\n"
+    "  --config FILE   the job, or a pipeline of jobs\n"
+    "  --set KEY=VALUE overrides one key; VALUE is JSON, or else text\n"
+    "  --plan          checks everything, prints the memory plan and exits\n"
+    "  --reference     prints every key, in Markdown\n"
+    "  --schema        prints the JSON Schema of run.json\n"
+    "  --version\n";
+
+struct arguments {
+    const char *path;
+    ARRAY(const char *) settings;
+    bool only_plan;
+};
+
+static int print_and_free(char *text) {
+    fputs(text, stdout);
+    free(text);
+    return EXIT_SUCCESS;
+}
+
+// Returns the exit status if there is nothing more to do, and else NONE.
+static int parse_arguments(int argc, char **argv, struct arguments *arguments) {
+    static const struct option options[] = {
+        {"config", required_argument, NULL, 'c'}, {"set", required_argument, NULL, 's'},
+        {"plan", no_argument, NULL, 'p'},         {"reference", no_argument, NULL, 'r'},
+        {"schema", no_argument, NULL, 'j'},       {"help", no_argument, NULL, 'h'},
+        {"version", no_argument, NULL, 'v'},      {0}};
+    for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
+        switch (option) {
+        case 'c':
+            arguments->path = optarg;
+            break;
+        case 's':
+            ARRAY_PUSH(&arguments->settings, optarg);
+            break;
+        case 'p':
+            arguments->only_plan = true;
+            break;
+        case 'r':
+            return print_and_free(config_reference());
+        case 'j':
+            return print_and_free(config_schema());
+        case 'h':
+            return print_and_free(text_copy(usage));
+        case 'v':
+            return print_and_free(text_copy("coordinator (Baton) " BATON_VERSION "\n"));
+        default:
+            fputs(usage, stderr);
+            return EXIT_BAD_INPUT;
+        }
+    }
+    if (arguments->path && optind == argc)
+        return NONE;
+    fputs(usage, stderr);
+    return EXIT_BAD_INPUT;
+}
+
+static bool check_job(const struct config_jobs *jobs, size_t index, bool only_plan,
+                      struct error *error) {
+    struct setup *setup = setup_open(jobs, index, only_plan, error);
+    if (setup && only_plan) {
+        printf("%s%s: ", index ? "\n" : "",
+               setup->config.name ? setup->config.name : task_name(setup->config.task));
+        plan_print(stdout, &setup->job, &setup->request);
+    }
+    setup_close(setup);
+    return setup != NULL;
+}
+
+static int run_jobs(const struct config_jobs *jobs, bool only_plan, struct error *error) {
+    // A mistake in a pipeline's last job is found before its first has run.
+    for (size_t i = only_plan ? 0 : 1; i < jobs->count; i++)
+        if (!check_job(jobs, i, only_plan, error))
+            return EXIT_BAD_INPUT;
+    int status = EXIT_SUCCESS;
+    for (size_t i = 0; !only_plan && status == EXIT_SUCCESS && i < jobs->count; i++) {
+        struct setup *setup = setup_open(jobs, i, false, error);
+        status = setup ? conduct_job(setup, error) : EXIT_BAD_INPUT;
+        setup_close(setup);
+    }
+    return status;
+}
+
+int main(int argc, char **argv) {
+    struct arguments arguments = {0};
+    int status = parse_arguments(argc, argv, &arguments);
+    if (status == NONE) {
+        struct config_jobs jobs;
+        struct error error;
+        signals_install();
+        status = EXIT_BAD_INPUT;
+        if (config_load(arguments.path, arguments.settings.items, arguments.settings.count, &jobs,
+                        &error)) {
+            fputs(jobs.notices.data ? jobs.notices.data : "", stderr);
+            status = run_jobs(&jobs, arguments.only_plan, &error);
+            config_jobs_free(&jobs);
+        }
+        if (status != EXIT_SUCCESS)
+            error_print(&error);
+        if (status != EXIT_SUCCESS && signals_stop())
+            status = 128 + signals_stop();
+    }
+    ARRAY_FREE(&arguments.settings);
+    return status;
+}

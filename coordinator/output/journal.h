@@ -1,0 +1,25 @@
+// All that a job tells its user while it runs: the .jsonl files of `output_dir`, and the terminal.
+//
+// Each call takes over the reference to its JSON. A write that fails is remembered, and
+// journal_flush reports it.
+#pragma once
+
+#include <jansson.h>
+
+#include "coordinator/config/config.h"
+
+struct journal;
+
+// Keeps the lines of the first `steps_done` steps of an earlier run, and drops any later ones.
+struct journal *journal_open(const struct config *config, int64_t steps_done, struct error *error);
+void journal_close(struct journal *journal); // takes NULL
+bool journal_flush(struct journal *journal, struct error *error);
+
+void journal_metrics(struct journal *journal, json_t *line);
+void journal_eval(struct journal *journal, json_t *line);
+void journal_sample(struct journal *journal, json_t *line);
+void journal_event(struct journal *journal, const char *event, json_t *details);
+void journal_warning(struct journal *journal, const char *format, ...) PRINTF_LIKE(2);
+
+// A number for one of these lines: null unless it is finite.
+json_t *journal_number(double value);

@@ -1,0 +1,76 @@
+// Prints plans.
+#include "coordinator/plan/describe.h"
+
+#include "common/base/memory.h"
+#include "common/base/number.h"
+#include "common/job/partition.h"
+#include "common/weights/architecture.h"
+
+static double mib(int64_t bytes) {
+    return (double)bytes / MIB;
+}
+
+char *plan_summary(const struct job *job) {
+    const struct plan *plan = &job->plan;
+    return text_format("%d %s rank%s, %s, stage %d%s%s%s, %.2f GiB each", job->ranks,
+                       job->device == DEVICE_CUDA ? "CUDA" : "CPU", job->ranks > 1 ? "s" : "",
+                       dtype_name(job->dtype), plan->stage,
+                       plan->offload_optimizer ? ", optimizer offloaded" : "",
+                       plan->offload_parameters ? ", parameters offloaded" : "",
+                       plan->recompute ? ", recomputing" : "", mib(plan_device_bytes(job)) / 1024);
+}
+
+static void print_models(FILE *stream, const struct job *job) {
+    fprintf(stream, "  %-12s %-8s %16s %16s\n", "model", "type", "weights", "trained");
+    for (int32_t i = 0; i < job->model_count; i++) {
+        struct model model = job_model(job, i);
+        const struct store *trained = job_trained_store(job, i);
+        struct layout layout = trained ? store_layout(trained) : (struct layout){.units = 2};
+        fprintf(stream, "  %-12s %-8s %16lld %16lld\n", job->models[i].name,
+                architecture_name(&model.shape), (long long)layout_elements(&model.base),
+                (long long)layout_elements(&layout));
+    }
+}
+
+static void print_row(FILE *stream, const char *name, int64_t bytes, const char *note) {
+    fprintf(stream, "  %-16s %10.0f MiB  %s\n", name, mib(bytes), note);
+}
+
+void plan_print(FILE *stream, const struct job *job, const struct plan_request *request) {
+    static const char *const notes[REGION_COUNT] = {
+        [REGION_WEIGHTS] = "of every model",
+        [REGION_HOST_WEIGHTS] = "of every model, in host memory",
+        [REGION_GATHER] = "the whole policy while generating; activations while training",
+        [REGION_SCRATCH] = "KV cache while generating; activations while training",
+        [REGION_GRADIENTS] = "KV cache while generating",
+        [REGION_OPTIMIZER] = "master weights and Adam's moments",
+        [REGION_HOST_OPTIMIZER] = "master weights and Adam's moments, in host memory"};
+    const struct plan *plan = &job->plan;
+    char *summary = plan_summary(job);
+    fprintf(stream, "%s\n\n", summary);
+    free(summary);
+    print_models(stream, job);
+
+    fprintf(stream, "\n  memory of each rank\n");
+    int64_t shared_bytes = 0;
+    for (enum region_id region = 0; region < REGION_COUNT; region++) {
+        if (plan->region_bytes[region])
+            print_row(stream, region_name(region), plan->region_bytes[region], notes[region]);
+        shared_bytes += region < LENT_REGIONS ? plan->region_bytes[region] : 0;
+    }
+    print_row(stream, "overhead", plan->overhead_bytes, "contexts, libraries, collectives, graphs");
+    char *budget = text_format("of %.0f MiB", mib(request->device_bytes));
+    print_row(stream, "device total", plan_device_bytes(job), budget);
+    free(budget);
+    if (job->device == DEVICE_CPU)
+        print_row(stream, "/dev/shm", shared_bytes, "of that total");
+    else
+        print_row(stream, "host total", plan_host_bytes(job), "pinned");
+
+    fprintf(stream, "\n  sequences of up to %d tokens\n", plan->max_positions);
+    if (request->demand.passes)
+        fprintf(stream, "  micro-batches of %lld tokens\n", (long long)plan->micro_batch_tokens);
+    if (job->generator != NONE)
+        fprintf(stream, "  %d sequences decoded at once, in a cache of %lld tokens\n",
+                plan->decode_rows, (long long)plan->cache_pages * PAGE_TOKENS);
+}

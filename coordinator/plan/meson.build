@@ -1,0 +1,5 @@
+plan_needs = [job, weights]
+plan = declare_dependency(
+  link_with: static_library('plan', 'describe.c', 'planner.c', dependencies: plan_needs),
+  dependencies: plan_needs,
+)

@@ -1,0 +1,285 @@
+// Tries placements from the fastest to the most frugal, and takes the first that leaves room for a
+// micro-batch large enough to keep the device busy.
+#include "coordinator/plan/planner.h"
+
+#include "common/base/memory.h"
+#include "common/job/partition.h"
+#include "common/job/workspace.h"
+
+static const struct tuning {
+    int64_t busy_tokens,
+        ample_tokens; // a micro-batch gains little above the first, none above the second
+    int32_t decode_rows;
+    int64_t
+        process_bytes;   // each process, outside the regions: its context, libraries and workspace
+    int64_t group_bytes; // each member of a group
+    int64_t graph_bytes;
+} tunings[] = {
+    [DEVICE_CPU] = {512, 2048, 64, 48 * MIB, 16 * MIB, 0},
+    [DEVICE_CUDA] = {2048, 16384, 512, 720 * MIB, 512 * MIB, 128 * MIB},
+};
+
+int64_t plan_host_bytes(const struct job *job) {
+    int64_t bytes = 0;
+    for (enum region_id region = 0; job->device != DEVICE_CPU && region < REGION_COUNT; region++)
+        bytes += region_place(region) == PLACE_HOST ? job->plan.region_bytes[region] : 0;
+    return bytes;
+}
+
+int64_t plan_device_bytes(const struct job *job) {
+    int64_t bytes = job->plan.overhead_bytes;
+    for (enum region_id region = 0; region < REGION_COUNT; region++)
+        bytes += job->plan.region_bytes[region];
+    return bytes - plan_host_bytes(job);
+}
+
+static struct placement place(struct job *job, const struct store *store, bool sharded,
+                              enum region_id region, int64_t element_bytes) {
+    struct partition partition = partition_of(store, job->ranks, 0);
+    struct placement placement = {sharded && job->ranks > 1, region,
+                                  job->plan.region_bytes[region]};
+    job->plan.region_bytes[region] +=
+        round_up(partition_held(&partition, placement.sharded) * element_bytes, ARENA_ALIGNMENT);
+    return placement;
+}
+
+static void place_stores(struct job *job) {
+    struct plan *plan = &job->plan;
+    for (enum region_id region = 0; region < REGION_COUNT; region++)
+        plan->region_bytes[region] = 0;
+    for (struct store *store = job->stores; store < job->stores + job->store_count; store++) {
+        store->weights = place(job, store, plan->stage >= 3,
+                               plan->offload_parameters ? REGION_HOST_WEIGHTS : REGION_WEIGHTS,
+                               dtype_bytes(job->dtype));
+        if (!store->trainable)
+            continue;
+        store->gradients = place(job, store, plan->stage >= 2, REGION_GRADIENTS, 4);
+        store->optimizer = place(job, store, plan->stage >= 1,
+                                 plan->offload_optimizer ? REGION_HOST_OPTIMIZER : REGION_OPTIMIZER,
+                                 4 * optimizer_index(store, job->dtype, OPTIMIZER_ARRAYS));
+    }
+    plan->region_bytes[REGION_GATHER] = job_gather_offset(job, NONE);
+    for (enum region_id region = 0; region < REGION_COUNT; region++)
+        plan->region_bytes[region] = round_up(plan->region_bytes[region], REGION_ALIGNMENT);
+}
+
+// Scratch makes up whatever the regions that are idle in a phase do not give it.
+static void size_scratch(struct job *job, const struct demand *demand) {
+    int64_t *bytes = job->plan.region_bytes;
+    struct arena staging = {0};
+    staging_workspace(&staging, job);
+    int64_t scratch = staging.peak_bytes - bytes[REGION_GATHER] - bytes[REGION_GRADIENTS];
+    for (int32_t model = 0; demand->passes && model < job->model_count; model++) {
+        struct arena training = {0};
+        training_workspace(&training, job, model, job_trained_store(job, model) != NULL);
+        scratch = larger(scratch, training.peak_bytes - bytes[REGION_GATHER]);
+    }
+    if (job->generator != NONE) {
+        struct arena generation = {0};
+        generation_workspace(&generation, job);
+        scratch = larger(scratch, generation.peak_bytes - bytes[REGION_GRADIENTS]);
+    }
+    bytes[REGION_SCRATCH] = round_up(larger(scratch, 1), REGION_ALIGNMENT);
+}
+
+static int64_t overhead_bytes(const struct job *job, const struct demand *demand) {
+    const struct tuning *tuning = &tunings[job->device];
+    bool generates = job->generator != NONE;
+    int64_t bytes = (1 + demand->passes + generates) * tuning->process_bytes;
+    bytes += job->ranks > 1 ? (1 + demand->passes) * tuning->group_bytes : 0;
+    bytes += generates ? tuning->graph_bytes : 0;
+    for (int32_t model = 0; model < job->model_count; model++) // tables of rotations
+        bytes += (int64_t)8 * demand->max_positions *
+                 job->stores[job->models[model].base].shape.head_size;
+    return bytes;
+}
+
+static int64_t pages_of_one(const struct demand *demand) {
+    return divide_up(demand->prompt_tokens + demand->new_tokens, PAGE_TOKENS);
+}
+
+// For every running sequence at its full length. The whole pages of a prompt are shared.
+static int64_t pages_of_all(const struct job *job, const struct demand *demand) {
+    int64_t rows = job->plan.decode_rows, shared = (demand->prompt_tokens - 1) / PAGE_TOKENS;
+    return rows * (pages_of_one(demand) - shared) + divide_up(rows, demand->group) * shared;
+}
+
+struct search {
+    struct job *job;
+    const struct plan_request *request;
+};
+
+static bool fits(const struct search *search) {
+    size_scratch(search->job, &search->request->demand);
+    return plan_device_bytes(search->job) <= search->request->device_bytes &&
+           plan_host_bytes(search->job) <= search->request->host_bytes;
+}
+
+static void set_tokens(const struct search *search, int64_t tokens) {
+    const struct demand *demand = &search->request->demand;
+    struct plan *plan = &search->job->plan;
+    plan->micro_batch_tokens = tokens;
+    plan->logit_rows = smaller(tokens, round_up(divide_up(tokens, 4), 64));
+    if (search->job->generator == NONE)
+        return;
+    int64_t most = smaller(demand->sequences, tunings[search->job->device].decode_rows);
+    plan->decode_rows = (int32_t)smaller(most, larger(tokens / 4, 1));
+    plan->prefill_rows =
+        (int32_t)smaller(tokens, (int64_t)plan->decode_rows * demand->prompt_tokens);
+}
+
+static void set_pages(const struct search *search, int64_t pages) {
+    search->job->plan.cache_pages = (int32_t)pages;
+}
+
+// Sets the largest value in [low, high] that fits. `low` does.
+static void maximise(const struct search *search, void (*set)(const struct search *, int64_t),
+                     int64_t low, int64_t high) {
+    while (low < high) {
+        int64_t middle = high - (high - low) / 2;
+        set(search, middle);
+        if (fits(search))
+            low = middle;
+        else
+            high = middle - 1;
+    }
+    set(search, low);
+    INVARIANT(fits(search));
+}
+
+// The least that a placement can run with. Generation takes an eighth of the cache that it could
+// use, unless it is `cramped` into the room for one sequence.
+static void set_least(const struct search *search, int64_t tokens, bool cramped) {
+    const struct demand *demand = &search->request->demand;
+    set_tokens(search, tokens);
+    if (search->job->generator != NONE)
+        set_pages(search, larger(pages_of_one(demand),
+                                 cramped ? 0 : pages_of_all(search->job, demand) / 8));
+}
+
+static bool allows(int32_t choice, int32_t value) {
+    return choice == PLAN_FREE || choice == value;
+}
+
+enum { PLACEMENTS = 2 * 2 * 4 * 2 };
+
+// Sets up the placement with this number, unless the user has ruled it out. Recomputation costs
+// least, then sharding, then each offload. Stage 1 comes first, as it moves no more than stage 0.
+static bool choose_placement(const struct search *search, int number) {
+    static const int32_t stages[] = {1, 2, 3, 0};
+    const struct plan_request *request = search->request;
+    struct job *job = search->job;
+    struct plan *plan = &job->plan;
+    plan->recompute = number % 2;
+    plan->stage = job->ranks > 1 ? stages[number / 2 % 4] : number / 2 % 4;
+    plan->offload_optimizer = number / 8 % 2;
+    plan->offload_parameters = number / 16;
+    place_stores(job);
+    return allows(request->recompute, plan->recompute) && allows(request->stage, plan->stage) &&
+           allows(request->offload_optimizer, plan->offload_optimizer) &&
+           allows(request->offload_parameters, plan->offload_parameters);
+}
+
+struct token_range {
+    int64_t least, busy, most;
+};
+
+static struct token_range token_range(const struct search *search) {
+    const struct plan_request *request = search->request;
+    const struct tuning *tuning = &tunings[search->job->device];
+    int64_t least = request->demand.unit_tokens;
+    if (request->micro_batch_tokens != PLAN_FREE) {
+        least = larger(least, request->micro_batch_tokens);
+        return (struct token_range){least, least, least};
+    }
+    int64_t most = larger(least, smaller(request->demand.update_tokens, tuning->ample_tokens));
+    return (struct token_range){least, larger(least, smaller(most, tuning->busy_tokens)), most};
+}
+
+static bool find_plan(const struct search *search) {
+    const struct demand *demand = &search->request->demand;
+    struct token_range range = token_range(search);
+    for (int cramped = 0; cramped < 2; cramped++) {
+        int64_t tokens = cramped ? range.least : range.busy;
+        for (int number = 0; number < PLACEMENTS; number++) {
+            if (!choose_placement(search, number))
+                continue;
+            set_least(search, tokens, cramped);
+            if (!fits(search))
+                continue;
+            maximise(search, set_tokens, tokens, range.most);
+            if (search->job->generator != NONE)
+                maximise(search, set_pages, search->job->plan.cache_pages,
+                         pages_of_all(search->job, demand));
+            return true;
+        }
+    }
+    return false;
+}
+
+static double gib(int64_t bytes) {
+    return (double)bytes / GIB;
+}
+
+// Leaves the job with the allowed placement that comes nearest to fitting.
+static void find_nearest(const struct search *search) {
+    const struct plan_request *request = search->request;
+    int nearest = 0;
+    int64_t least_missing = INT64_MAX;
+    for (int round = 0; round <= PLACEMENTS; round++) {
+        if (!choose_placement(search, round < PLACEMENTS ? round : nearest))
+            continue;
+        set_least(search, token_range(search).least, true);
+        size_scratch(search->job, &request->demand);
+        int64_t missing = larger(0, plan_device_bytes(search->job) - request->device_bytes) +
+                          larger(0, plan_host_bytes(search->job) - request->host_bytes);
+        if (missing < least_missing) {
+            least_missing = missing;
+            nearest = round;
+        }
+    }
+}
+
+static void suggest(const struct search *search, struct error *error) {
+    struct plan_request freed = *search->request;
+    freed.stage = freed.offload_optimizer = freed.offload_parameters = freed.recompute = PLAN_FREE;
+    freed.micro_batch_tokens = PLAN_FREE;
+    struct job *job = memory_copy(search->job, sizeof *job);
+    const struct plan *plan = &job->plan;
+    const char *others = "training with model.lora, or shorter sequences, needs less";
+    error_hint(error, "no number of ranks would help; %s", others);
+    for (; job->ranks <= MAX_RANKS; job->ranks *= 2) {
+        job->plan.overhead_bytes = overhead_bytes(job, &freed.demand);
+        if (!find_plan(&(struct search){job, &freed}))
+            continue;
+        error_hint(error,
+                   "it would fit on %d rank%s with sharding.stage %d, offload_optimizer %s, "
+                   "offload_parameters %s, training.recompute %s and micro_batch_tokens %lld; %s",
+                   job->ranks, job->ranks > 1 ? "s" : "", plan->stage,
+                   plan->offload_optimizer ? "true" : "false",
+                   plan->offload_parameters ? "true" : "false", plan->recompute ? "true" : "false",
+                   (long long)plan->micro_batch_tokens, others);
+        break;
+    }
+    free(job);
+}
+
+bool plan_job(struct job *job, const struct plan_request *request, struct error *error) {
+    struct search search = {job, request};
+    job->plan = (struct plan){.max_positions = request->demand.max_positions,
+                              .overhead_bytes = overhead_bytes(job, &request->demand)};
+    if (find_plan(&search))
+        return true;
+
+    find_nearest(&search);
+    bool on_device = plan_device_bytes(job) > request->device_bytes;
+    int64_t needed = on_device ? plan_device_bytes(job) : plan_host_bytes(job);
+    int64_t there = on_device ? request->device_bytes : request->host_bytes;
+    error_set(error,
+              "the job does not fit: each rank needs at least %.2f GiB of %s memory and has %.2f "
+              "GiB%s, so %.2f GiB are missing",
+              gib(needed), on_device ? "device" : "host", gib(there),
+              on_device ? " (memory_gb)" : "", gib(needed - there));
+    suggest(&search, error);
+    return false;
+}

@@ -1,0 +1,35 @@
+// Chooses where everything goes, and how large each pass may be, so that the job's worst case fits
+// in memory that is allocated before it starts. A pure function of its request.
+#pragma once
+
+#include "common/job/job.h"
+
+// The worst case, for one rank.
+struct demand {
+    int32_t max_positions; // of any sequence
+    bool passes;           // `traind` has work
+    int64_t unit_tokens;   // the most rows that must go through one pass together
+    int64_t update_tokens; // in one update: a larger micro-batch would go unused
+
+    int64_t sequences;                 // generated at once
+    int32_t group;                     // of them that share a prompt
+    int32_t prompt_tokens, new_tokens; // in each
+};
+
+enum { PLAN_FREE = -1 }; // a choice that the user has left to the planner
+
+struct plan_request {
+    struct demand demand;
+    int32_t stage, offload_optimizer, offload_parameters, recompute;
+    int64_t micro_batch_tokens;
+    int64_t device_bytes; // for each rank; on the CPU the host is the device
+    int64_t host_bytes;   // for each rank
+};
+
+// Fills in job->plan and every store's placements. If nothing fits, the error says by how much, and
+// what would.
+bool plan_job(struct job *job, const struct plan_request *request, struct error *error);
+
+// What each rank takes.
+int64_t plan_device_bytes(const struct job *job);
+int64_t plan_host_bytes(const struct job *job);

@@ -1,0 +1,40 @@
+// The models of a job: found, checked against each other, and described as stores.
+#pragma once
+
+#include "common/job/requests.h"
+#include "coordinator/config/config.h"
+#include "coordinator/hub/hub.h"
+#include "coordinator/text/tokenizer.h"
+
+// A `{"model": ...}` reward.
+struct judge {
+    int reward; // its place in the configuration's list
+    int32_t model;
+    struct tokenizer *tokenizer;
+    bool same_tokens; // it reads the policy's ids as they are
+};
+
+struct cast {
+    int32_t subject; // the configuration's `model`: the policy, or the reward model being trained
+    int32_t reference, critic; // any of the three may be NONE
+    int judge_count;
+    struct judge judges[MAX_MODELS];
+
+    struct tokenizer *tokenizer; // the subject's
+    struct stop_tokens end_tokens;
+};
+
+struct casting {
+    const struct config *config;
+    // The jobs before this one in its pipeline. Until one has run, its starting model stands in for
+    // its result, which has the same shape and tokenizer.
+    const struct config *earlier;
+    size_t earlier_count;
+    bool without_weights; // only configuration and tokenizer files are needed
+    const struct hub_progress *progress;
+};
+
+// Adds the models and stores to `job`. Whatever it returns, call cast_close.
+bool cast_open(struct cast *cast, const struct casting *casting, struct job *job,
+               struct error *error);
+void cast_close(struct cast *cast);

@@ -1,0 +1,113 @@
+// Token limits and worst cases.
+#include "coordinator/setup/extent.h"
+
+#include "common/base/number.h"
+
+struct ceiling {
+    int64_t positions;
+    const char *owner; // a model's name, or NULL for generation.max_total_tokens
+};
+
+static int64_t positions_of(const struct job *job, int32_t model) {
+    int32_t positions =
+        model == NONE ? 0 : job->stores[job->models[model].base].shape.max_positions;
+    return positions ? positions : INT32_MAX / 4;
+}
+
+// A reward model is not among these: it is given as much of a sample as it can take.
+static struct ceiling ceiling_of(const struct job *job, const struct cast *cast,
+                                 const struct config_generation *generation) {
+    struct ceiling ceiling = {INT32_MAX / 4, "policy"};
+    if (job->generator != NONE && generation->max_total_tokens)
+        ceiling = (struct ceiling){generation->max_total_tokens, NULL};
+    int32_t models[] = {cast->subject, cast->reference, cast->critic};
+    for (size_t i = 0; i < COUNT_OF(models); i++)
+        if (positions_of(job, models[i]) < ceiling.positions)
+            ceiling = (struct ceiling){positions_of(job, models[i]), job->models[models[i]].name};
+    return ceiling;
+}
+
+static bool exceeds(struct ceiling ceiling, const char *keys, int64_t tokens, struct error *error) {
+    if (ceiling.owner)
+        error_set(error, "%s: %lld tokens, and the %s has only %lld positions", keys,
+                  (long long)tokens, ceiling.owner, (long long)ceiling.positions);
+    else
+        error_set(error, "%s: %lld tokens, and generation.max_total_tokens is %lld", keys,
+                  (long long)tokens, (long long)ceiling.positions);
+    return error_hint(error, "lower the limit, or leave it out to have it fitted");
+}
+
+static bool settle_generation(struct config *config, struct ceiling ceiling, struct error *error) {
+    int64_t *prompt = &config->data.max_prompt_tokens, *fresh = &config->generation.max_new_tokens;
+    int64_t *evaluated = &config->eval.generation.max_new_tokens;
+    int64_t asked = larger(*fresh, *evaluated);
+    if (*prompt == CONFIG_AUTO) {
+        int64_t room = asked == CONFIG_AUTO ? ceiling.positions / 2 : ceiling.positions - asked;
+        *prompt = larger(1, smaller(DEFAULT_PROMPT_TOKENS, room));
+    }
+    if (*fresh == CONFIG_AUTO)
+        *fresh = larger(1, smaller(DEFAULT_NEW_TOKENS, ceiling.positions - *prompt));
+    if (*evaluated == CONFIG_AUTO)
+        *evaluated = *fresh;
+    int64_t total = *prompt + larger(*fresh, *evaluated);
+    return total <= ceiling.positions ||
+           exceeds(ceiling, "data.max_prompt_tokens + generation.max_new_tokens", total, error);
+}
+
+bool extent_settle_limits(struct config *config, const struct job *job, const struct cast *cast,
+                          struct error *error) {
+    struct ceiling ceiling = ceiling_of(job, cast, &config->generation);
+    if (job->generator != NONE && !settle_generation(config, ceiling, error))
+        return false;
+    int64_t *row = &config->data.max_tokens;
+    if (*row == CONFIG_AUTO)
+        *row = smaller(DEFAULT_ROW_TOKENS, ceiling.positions);
+    bool whole_rows = job->generator == NONE || config->data.pretrain.count;
+    return !whole_rows || *row <= ceiling.positions ||
+           exceeds(ceiling, "data.max_tokens", *row, error);
+}
+
+static int32_t longest_sample(const struct dataset *dataset) {
+    return dataset ? dataset_counts(dataset)->longest_sample : 0;
+}
+
+// The most that a reward model is given. Another tokenizer may need more tokens for the same text.
+static int64_t judged_tokens(const struct config *config, const struct job *job,
+                             const struct cast *cast, int64_t sample_tokens) {
+    int64_t most = 0;
+    for (int i = 0; i < cast->judge_count; i++) {
+        const struct judge *judge = &cast->judges[i];
+        int64_t tokens = judge->same_tokens ? sample_tokens + 1 : 2 * sample_tokens + 256;
+        if (cast->subject == NONE)
+            tokens = config->data.max_tokens;
+        most = larger(most, smaller(tokens, positions_of(job, judge->model)));
+    }
+    return most;
+}
+
+struct demand extent_demand(const struct config *config, const struct job *job,
+                            const struct cast *cast, const struct datasets *data) {
+    if (!data->train)
+        return (struct demand){.max_positions = 1, .unit_tokens = 1};
+    bool trains = task_trains(config->task);
+    int64_t rows = dataset_counts(data->train)->kept;
+    int64_t longest = larger(longest_sample(data->train), longest_sample(data->eval));
+    int64_t together = config->task == TASK_REWARD || config->task == TASK_DPO ? 2 : 1;
+    int64_t sequences = together * (trains ? smaller(rows, config->training.batch_size) : rows);
+
+    struct demand demand = {.passes = config->task != TASK_GENERATE || cast->judge_count};
+    if (job->generator != NONE) {
+        demand.group = (int32_t)config->generation.samples_per_prompt;
+        demand.sequences = divide_up(sequences, job->ranks) * demand.group;
+        demand.prompt_tokens = (int32_t)longest;
+        demand.new_tokens = (int32_t)larger(config->generation.max_new_tokens,
+                                            config->eval.generation.max_new_tokens);
+        longest += demand.new_tokens;
+        sequences = divide_up(sequences, trains ? config->training.minibatches : 1) * demand.group;
+    }
+    int64_t judged = judged_tokens(config, job, cast, longest);
+    demand.max_positions = (int32_t)larger(larger(longest, judged), longest_sample(data->pretrain));
+    demand.unit_tokens = demand.passes ? larger(together * longest, demand.max_positions) : 1;
+    demand.update_tokens = divide_up(sequences, job->ranks * together) * together * (longest + 1);
+    return demand;
+}

@@ -1,0 +1,13 @@
+// How long sequences may be, and from that and the data, the worst case that the plan must meet.
+#pragma once
+
+#include "coordinator/data/dataset.h"
+#include "coordinator/plan/planner.h"
+#include "coordinator/setup/cast.h"
+
+// Fits the token limits that are auto to the models' positions, and refuses any that exceed them.
+bool extent_settle_limits(struct config *config, const struct job *job, const struct cast *cast,
+                          struct error *error);
+
+struct demand extent_demand(const struct config *config, const struct job *job,
+                            const struct cast *cast, const struct datasets *data);

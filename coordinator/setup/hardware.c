@@ -1,0 +1,73 @@
+// Looks at the host's devices.
+#include "coordinator/setup/hardware.h"
+
+#include <sched.h>
+
+#include "common/base/number.h"
+
+// What the driver keeps for itself, and what the host keeps for everything else.
+static const double GPU_SHARE = 0.98, HOST_SHARE = 0.9;
+
+bool hardware_is_described(const struct config *config) {
+    return config->device != CONFIG_DEVICE_AUTO && config->ranks_per_node != CONFIG_AUTO &&
+           config->memory_gb != CONFIG_AUTO;
+}
+
+static int32_t usable_cores(void) {
+    cpu_set_t cores;
+    return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+static bool find_gpus(const struct config *config, bool imagined, struct device_info *gpus,
+                      struct error *error) {
+    *gpus = (struct device_info){0};
+    if (config->device == CONFIG_DEVICE_CPU)
+        return true;
+    if (imagined) {
+        gpus->count = (int)config->ranks_per_node;
+        return true;
+    }
+    if (!backend_probe(DEVICE_CUDA, gpus, error))
+        return false;
+    if (gpus->count || config->device == CONFIG_DEVICE_AUTO)
+        return true;
+    error_set(error, "device is \"cuda\", and this host has no GPU");
+    return error_hint(error,
+                      "set device to \"cpu\"; or, for --plan, set ranks_per_node and memory_gb");
+}
+
+bool hardware_choose(struct config *config, bool imagined, struct job *job,
+                     struct plan_request *request, struct error *error) {
+    struct device_info gpus, host;
+    if (!find_gpus(config, imagined, &gpus, error) || !backend_probe(DEVICE_CPU, &host, error))
+        return false;
+    config->device = gpus.count ? CONFIG_DEVICE_CUDA : CONFIG_DEVICE_CPU;
+    if (config->ranks_per_node == CONFIG_AUTO)
+        config->ranks_per_node = larger(gpus.count, 1);
+    if (config->dtype == DTYPE_AUTO)
+        config->dtype = gpus.count ? DTYPE_BF16 : DTYPE_FP32;
+    if (gpus.count && config->dtype == DTYPE_FP32) {
+        error_set(error, "dtype is \"fp32\", which only the CPU computes in");
+        return error_hint(error, "use \"bf16\" or \"fp16\", or set device to \"cpu\"");
+    }
+    if (config->ranks_per_node > MAX_RANKS)
+        return error_set(error, "ranks_per_node can be %d at most", MAX_RANKS);
+
+    job->device = gpus.count ? DEVICE_CUDA : DEVICE_CPU;
+    job->dtype = config->dtype;
+    job->ranks = (int32_t)config->ranks_per_node;
+    job->devices = (int32_t)larger(gpus.count, 1);
+    // A rank's three processes take turns, so each can have all of the rank's cores.
+    job->threads = (int32_t)larger(usable_cores() / job->ranks, 1);
+
+    request->host_bytes = (int64_t)(HOST_SHARE * (double)host.bytes) / job->ranks;
+    int64_t there = request->host_bytes;
+    if (gpus.count)
+        there = (int64_t)(GPU_SHARE * (double)gpus.bytes) / divide_up(job->ranks, gpus.count);
+    if (config->memory_gb == CONFIG_AUTO)
+        config->memory_gb = (double)(there >> 20) / 1024;
+    request->device_bytes = (int64_t)(config->memory_gb * (double)GIB);
+    if (!imagined)
+        request->device_bytes = smaller(request->device_bytes, there);
+    return config_set_ranks(config, job->ranks, error);
+}

@@ -1,0 +1,13 @@
+// Settles the device, the ranks, the dtype and the memory of a job.
+#pragma once
+
+#include "coordinator/config/config.h"
+#include "coordinator/plan/planner.h"
+
+// Whether the configuration describes its hardware fully, so that a plan needs none to be there.
+bool hardware_is_described(const struct config *config);
+
+// Fills in those keys of `config` that are auto, the same fields of `job`, and the sizes of
+// `request`. With `imagined`, it looks for no GPU.
+bool hardware_choose(struct config *config, bool imagined, struct job *job,
+                     struct plan_request *request, struct error *error);

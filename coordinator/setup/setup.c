@@ -1,0 +1,140 @@
+// The order of preparation: hardware, models, limits, data, plan, rewards.
+#include "coordinator/setup/setup.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "common/base/number.h"
+#include "coordinator/engine/signals.h"
+#include "coordinator/setup/extent.h"
+#include "coordinator/setup/hardware.h"
+
+static bool report(void *context, const char *what, int64_t done, int64_t total) {
+    (void)context, (void)what, (void)done, (void)total;
+    return !signals_stop();
+}
+
+static const struct hub_progress hub_progress = {report, NULL};
+
+static void *keep(struct setup *setup, void *block) {
+    ARRAY_PUSH(&setup->blocks, block);
+    return block;
+}
+
+static bool fetch_files(struct setup *setup, struct config_texts *files, struct error *error) {
+    const char **paths = keep(setup, NEW(const char *, files->count + 1));
+    for (size_t i = 0; i < files->count; i++) {
+        char *fetched = NULL;
+        if (strncmp(files->items[i], HUB_DATA_PREFIX, strlen(HUB_DATA_PREFIX)) == 0 &&
+            !hub_data(files->items[i], &fetched, &hub_progress, error))
+            return false;
+        paths[i] = fetched ? keep(setup, fetched) : files->items[i];
+    }
+    files->items = paths;
+    return true;
+}
+
+static bool open_data(struct setup *setup, struct error *error) {
+    const struct job *job = &setup->job;
+    if (setup->config.task == TASK_EXPORT)
+        return true;
+    struct config *local = keep(setup, memory_copy(&setup->config, sizeof setup->config));
+    struct dataset_request request = {
+        .config = local,
+        .tokenizer = setup->cast.tokenizer,
+        .vocabulary = setup->cast.subject == NONE ? 0 : job->stores[0].shape.vocabulary,
+        .max_prompt_tokens = (int32_t)local->data.max_prompt_tokens,
+        .max_tokens = (int32_t)local->data.max_tokens,
+        .progress = report};
+    return fetch_files(setup, &local->data.train, error) &&
+           fetch_files(setup, &local->data.eval, error) &&
+           fetch_files(setup, &local->data.pretrain, error) &&
+           datasets_open(&request, &setup->data, error);
+}
+
+int64_t setup_steps_in_epoch(const struct setup *setup) {
+    return divide_up(dataset_counts(setup->data.train)->kept, setup->config.training.batch_size);
+}
+
+static int32_t choice_of(enum config_switch value) {
+    return value == SWITCH_AUTO ? PLAN_FREE : value == SWITCH_ON;
+}
+
+static bool make_plan(struct setup *setup, struct error *error) {
+    _Static_assert(CONFIG_AUTO == PLAN_FREE, "numbers pass from one to the other as they are");
+    struct config *config = &setup->config;
+    struct plan_request *request = &setup->request;
+    request->demand = extent_demand(config, &setup->job, &setup->cast, &setup->data);
+    request->stage = (int32_t)config->sharding.stage;
+    request->offload_optimizer = choice_of(config->sharding.offload_optimizer);
+    request->offload_parameters = choice_of(config->sharding.offload_parameters);
+    request->recompute = choice_of(config->training.recompute);
+    request->micro_batch_tokens = config->training.micro_batch_tokens;
+    if (!plan_job(&setup->job, request, error))
+        return false;
+
+    const struct plan *plan = &setup->job.plan;
+    config->sharding.stage = plan->stage;
+    config->sharding.offload_optimizer = plan->offload_optimizer ? SWITCH_ON : SWITCH_OFF;
+    config->sharding.offload_parameters = plan->offload_parameters ? SWITCH_ON : SWITCH_OFF;
+    config->training.recompute = plan->recompute ? SWITCH_ON : SWITCH_OFF;
+    config->training.micro_batch_tokens = plan->micro_batch_tokens;
+    if (task_trains(config->task) && config->training.steps == CONFIG_AUTO)
+        config->training.steps =
+            (int64_t)ceil(config->training.epochs * (double)setup_steps_in_epoch(setup));
+    return true;
+}
+
+static bool check_first_row(const struct setup *setup, const struct dataset *dataset,
+                            struct error *error) {
+    struct example_text text;
+    if (!dataset)
+        return true;
+    if (!dataset_text(dataset, 0, &text, error))
+        return false;
+    bool ok = rewards_check_row(setup->rewards, text.columns, error);
+    example_text_free(&text);
+    return ok;
+}
+
+static bool open_rewards(struct setup *setup, struct error *error) {
+    enum task task = setup->config.task;
+    if (!setup->config.rewards.count ||
+        !(task_is_rl(task) || task == TASK_GENERATE || task == TASK_SCORE))
+        return true;
+    setup->rewards = rewards_open(&setup->config, error);
+    return setup->rewards && check_first_row(setup, setup->data.train, error) &&
+           check_first_row(setup, setup->data.eval, error);
+}
+
+struct setup *setup_open(const struct config_jobs *jobs, size_t index, bool only_plan,
+                         struct error *error) {
+    struct setup *setup = NEW(struct setup, 1);
+    struct config *config = &setup->config;
+    *config = jobs->items[index];
+    setup->job.seed = (uint64_t)config->seed;
+    bool imagined = only_plan && hardware_is_described(config);
+    struct casting casting = {config, jobs->items, index, imagined, &hub_progress};
+
+    if (hardware_choose(config, imagined, &setup->job, &setup->request, error) &&
+        cast_open(&setup->cast, &casting, &setup->job, error) &&
+        extent_settle_limits(config, &setup->job, &setup->cast, error) && open_data(setup, error) &&
+        make_plan(setup, error) && open_rewards(setup, error))
+        return setup;
+    if (config->name)
+        error_context(error, "job \"%s\"", config->name);
+    setup_close(setup);
+    return NULL;
+}
+
+void setup_close(struct setup *setup) {
+    if (!setup)
+        return;
+    rewards_close(setup->rewards);
+    datasets_close(&setup->data);
+    cast_close(&setup->cast);
+    for (size_t i = 0; i < setup->blocks.count; i++)
+        free(setup->blocks.items[i]);
+    ARRAY_FREE(&setup->blocks);
+    free(setup);
+}

@@ -1,0 +1,108 @@
+// gend: turns prefixes of tokens into samples, for as long as it holds a lease.
+#include "gend/runner.h"
+
+struct gend {
+    struct worker *worker;
+    struct runner runner;
+    struct scheduler scheduler; // lasts for one lease, as the cache does
+    struct sampling sampling;
+};
+
+static void stop(void *state) {
+    struct gend *gend = state;
+    scheduler_free(&gend->scheduler);
+    runner_close(&gend->runner);
+    free(gend);
+}
+
+static void *start(struct worker *worker, struct error *error) {
+    struct gend *gend = NEW(struct gend, 1);
+    gend->worker = worker;
+    if (runner_open(&gend->runner, worker, error))
+        return gend;
+    stop(gend);
+    return NULL;
+}
+
+static bool requests_are_sound(const struct gend *gend, const struct message *message) {
+    const struct sampling *sampling = message->parts[0].items;
+    const struct sequence_request *requests = message->parts[1].items;
+    const int32_t *tokens = message->parts[2].items;
+    int64_t token_count = 0;
+    for (int64_t i = 0; i < message->parts[1].count; i++) {
+        if (requests[i].token_count < 1 || requests[i].token_count >= requests[i].limit ||
+            requests[i].limit > gend->worker->job.plan.max_positions)
+            return false;
+        token_count += requests[i].token_count;
+    }
+    for (int64_t i = 0; i < message->parts[2].count; i++)
+        if (tokens[i] < 0 || tokens[i] >= gend->runner.model.shape.vocabulary)
+            return false;
+    return token_count == message->parts[2].count && sampling->stop_tokens.count <= MAX_STOP_TOKENS;
+}
+
+static bool handle(void *state, const struct message *message, struct error *error) {
+    struct gend *gend = state;
+    const struct plan *plan = &gend->worker->job.plan;
+    switch (message->type) {
+    case MESSAGE_GRANT:
+        runner_begin_turn(&gend->runner);
+        scheduler_init(&gend->scheduler, plan->decode_rows, plan->cache_pages);
+        return true;
+    case MESSAGE_GENERATE:
+        if (!requests_are_sound(gend, message))
+            return worker_refuse(message, "its sequences do not fit the plan", error);
+        gend->sampling = *(const struct sampling *)message->parts[0].items;
+        scheduler_add(&gend->scheduler, message->parts[1].items, message->parts[1].count,
+                      message->parts[2].items);
+        return true;
+    case MESSAGE_CANCEL:
+        for (int64_t i = 0; i < message->parts[0].count; i++)
+            scheduler_cancel(&gend->scheduler, ((const int64_t *)message->parts[0].items)[i]);
+        return true;
+    case MESSAGE_RECALL:
+        scheduler_free(&gend->scheduler);
+        return true;
+    default:
+        return worker_refuse(message, "it is not for a gend", error);
+    }
+}
+
+static bool has_work(const void *state) {
+    const struct gend *gend = state;
+    return gend->scheduler.running.count || gend->scheduler.waiting.count;
+}
+
+// One burst. Everything drawn is reported at once, so nothing is lost with this process.
+static bool work(void *state, struct error *error) {
+    struct gend *gend = state;
+    struct worker *worker = gend->worker;
+    struct scheduler *scheduler = &gend->scheduler;
+    scheduler_admit(scheduler);
+    runner_prefill(&gend->runner, scheduler);
+    int32_t steps = scheduler_reserve(scheduler, runner_burst_steps(&gend->runner));
+    if (!runner_decode(&gend->runner, scheduler, &gend->sampling, steps, error))
+        return false;
+
+    struct progress_report report = {0};
+    scheduler_advance(scheduler, gend->runner.draws, steps, &gend->sampling.stop_tokens, &report);
+    worker_send(worker,
+                (struct message){.type = MESSAGE_PROGRESS,
+                                 .request = worker->ticket,
+                                 .parts = {ONE(&worker->turn.versions[worker->job.generator]),
+                                           ALL_OF(report.sequences), ALL_OF(report.draws)}});
+    ARRAY_FREE(&report.sequences);
+    ARRAY_FREE(&report.draws);
+    return true;
+}
+
+int main(int argc, char **argv) {
+    static const struct daemon gend = {.role = ROLE_GEND,
+                                       .summary = "Generates samples for a Baton job.",
+                                       .start = start,
+                                       .handle = handle,
+                                       .has_work = has_work,
+                                       .work = work,
+                                       .stop = stop};
+    return worker_main(&gend, argc, argv);
+}

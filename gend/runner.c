@@ -1,0 +1,228 @@
+// The device's side of generation.
+#include "gend/runner.h"
+
+#include <string.h>
+
+#include "common/job/partition.h"
+#include "common/model/pass.h"
+
+bool runner_open(struct runner *runner, struct worker *worker, struct error *error) {
+    const struct job *job = &worker->job;
+    const struct plan *plan = &job->plan;
+    int64_t sequences = plan->decode_rows, rows = larger(plan->prefill_rows, sequences);
+    struct model model = job_model(job, job->generator);
+    *runner = (struct runner){
+        .worker = worker,
+        .model = model,
+        .units = NEW(struct unit_view, model.base.units),
+        .tokens = NEW(int32_t, rows),
+        .positions = NEW(int32_t, rows),
+        .page_table = NEW(int32_t, sequences * divide_up(plan->max_positions, PAGE_TOKENS)),
+        .segments = NEW(struct segment, sequences),
+        .keys = NEW(uint64_t, sequences),
+        .draws = NEW(struct draw, sequences * DRAW_RING)};
+    return model_attach(&runner->model, worker->backend, plan->max_positions, error);
+}
+
+void runner_close(struct runner *runner) {
+    struct backend *backend = runner->worker->backend;
+    for (size_t i = 0; i < runner->recordings.count; i++)
+        backend->graph_free(backend, runner->recordings.items[i].graph);
+    ARRAY_FREE(&runner->recordings);
+    model_detach(&runner->model);
+    free(runner->units);
+    free(runner->tokens);
+    free(runner->positions);
+    free(runner->page_table);
+    free(runner->segments);
+    free(runner->keys);
+    free(runner->draws);
+}
+
+// A unit of the whole copy that a generation lease guarantees.
+static const void *whole_unit(const struct worker *worker, int32_t index, int32_t unit) {
+    if (index == NONE)
+        return NULL;
+    const struct job *job = &worker->job;
+    const struct store *store = &job->stores[index];
+    struct placement gathered = {.region = REGION_GATHER, .offset = job_gather_offset(job, index)};
+    struct partition partition = partition_of(store, job->ranks, worker->id.rank);
+    return regions_at(&worker->regions, store_is_resident(store) ? store->weights : gathered) +
+           partition_unit_at(&partition, false, unit) * dtype_bytes(job->dtype);
+}
+
+void runner_begin_turn(struct runner *runner) {
+    const struct worker *worker = runner->worker;
+    const struct job_model *generator = &worker->job.models[worker->job.generator];
+    for (int32_t unit = 0; unit < runner->model.base.units; unit++)
+        runner->units[unit] =
+            (struct unit_view){.weights = whole_unit(worker, generator->base, unit),
+                               .adapters = whole_unit(worker, generator->adapters, unit)};
+    struct arena arena = {.start = (uintptr_t)worker->regions.mapped[REGION_SCRATCH]};
+    runner->device = generation_workspace(&arena, &worker->job);
+}
+
+static void upload(const struct runner *runner, void *to, const void *from, int64_t bytes) {
+    runner->model.backend->copy(runner->model.backend, LANE_COMPUTE, to, from, bytes);
+}
+
+static void upload_rows(const struct runner *runner, int64_t rows) {
+    upload(runner, runner->device.tokens, runner->tokens, rows * (int64_t)sizeof(int32_t));
+    upload(runner, runner->device.positions, runner->positions, rows * (int64_t)sizeof(int32_t));
+}
+
+static void upload_page_table(const struct runner *runner, const struct scheduler *scheduler) {
+    int64_t stride = runner->device.table_stride;
+    for (size_t row = 0; row < scheduler->running.count; row++) {
+        const struct sequence *sequence = &scheduler->running.items[row];
+        memcpy(runner->page_table + row * stride, sequence->pages.items,
+               sequence->pages.count * sizeof(int32_t));
+    }
+    upload(runner, runner->device.page_table, runner->page_table,
+           (int64_t)(scheduler->running.count * stride * sizeof(int32_t)));
+}
+
+// Runs the uploaded rows through the embeddings and the layers. No segments means decoding.
+static struct pass run_body(const struct runner *runner, int64_t rows, int32_t segment_count) {
+    const struct generation_workspace *device = &runner->device;
+    struct pass pass = {
+        .model = &runner->model,
+        .activations = device->activations,
+        .rows = rows,
+        .tokens.index = device->tokens,
+        .positions.index = device->positions,
+        .segments = segment_count ? device->segments : NULL,
+        .host_segments = segment_count ? runner->segments : NULL,
+        .segment_count = segment_count,
+        .cache = {.data = device->pages,
+                  .page_stride = device->page_bytes / dtype_bytes(runner->model.dtype),
+                  .page_count = runner->worker->job.plan.cache_pages,
+                  .table = device->page_table,
+                  .table_stride = device->table_stride},
+        .output_count = rows};
+    pass_embed(&pass, &runner->units[0]);
+    for (int32_t layer = 0; layer < runner->model.shape.layers; layer++) {
+        pass_layer(&pass, layer, &runner->units[1 + layer]);
+        worker_progress(runner->worker);
+    }
+    return pass;
+}
+
+void runner_prefill(struct runner *runner, struct scheduler *scheduler) {
+    const struct generation_workspace *device = &runner->device;
+    int32_t max_rows = runner->worker->job.plan.prefill_rows, count;
+    while ((count = scheduler_prefill(scheduler, max_rows, runner->segments)) > 0) {
+        int64_t rows = 0;
+        for (int32_t i = 0; i < count; i++) {
+            const struct segment *segment = &runner->segments[i];
+            const int32_t *tokens = scheduler->running.items[segment->source].tokens.items;
+            for (int32_t at = segment->past; at < segment->past + segment->length; at++, rows++) {
+                runner->tokens[rows] = tokens[at];
+                runner->positions[rows] = at;
+            }
+        }
+        upload_rows(runner, rows);
+        upload_page_table(runner, scheduler);
+        upload(runner, device->segments, runner->segments, count * (int64_t)sizeof(struct segment));
+        run_body(runner, rows, count);
+    }
+    for (size_t i = 0; i < scheduler->copies.count; i++) {
+        struct page_copy copy = scheduler->copies.items[i];
+        upload(runner, device->pages + copy.to * device->page_bytes,
+               device->pages + copy.from * device->page_bytes, device->page_bytes);
+    }
+    scheduler->copies.count = 0;
+}
+
+static void run_step(const struct runner *runner, int32_t rows, const struct sampling *sampling) {
+    const struct generation_workspace *device = &runner->device;
+    const struct model *model = &runner->model;
+    struct head_view view = {runner->units[model->base.units - 1], runner->units[0]};
+    struct pass pass = run_body(runner, rows, 0);
+    pass_features(&pass, &view);
+    pass_logits(&pass, &view, (struct chunk){0, rows});
+    struct sample_tokens call = {
+        .distribution = {rows, model->shape.vocabulary, activations_output_width(model),
+                         device->activations.logits, sampling->inverse_temperature},
+        .greedy = sampling->greedy,
+        .top_k = sampling->top_k,
+        .top_p = sampling->top_p,
+        .keys = device->keys,
+        .positions = device->positions,
+        .tokens = device->tokens,
+        .draws = device->draws};
+    model->backend->sample_tokens(model->backend, &call);
+}
+
+static bool uses_graphs(const struct runner *runner) {
+    return runner->model.backend->graph_begin != NULL;
+}
+
+int32_t runner_burst_steps(const struct runner *runner) {
+    return uses_graphs(runner) ? DRAW_RING : 1;
+}
+
+// Rounds the rows up to one of a few sizes, so that a shrinking batch needs few recordings.
+static int32_t padded_rows(const struct runner *runner, int32_t sequences) {
+    if (!uses_graphs(runner))
+        return sequences;
+    int32_t step = sequences <= 32 ? 8 : sequences <= 128 ? 16 : 32;
+    return (int32_t)smaller(round_up(sequences, step), runner->worker->job.plan.decode_rows);
+}
+
+static struct graph *find_recording(const struct runner *runner, int32_t rows,
+                                    const struct sampling *sampling) {
+    for (size_t i = 0; i < runner->recordings.count; i++) {
+        const struct recording *recording = &runner->recordings.items[i];
+        const struct sampling *other = &recording->sampling;
+        if (recording->rows == rows && other->greedy == sampling->greedy &&
+            other->inverse_temperature == sampling->inverse_temperature &&
+            other->top_k == sampling->top_k && other->top_p == sampling->top_p)
+            return recording->graph;
+    }
+    return NULL;
+}
+
+// The first step of its size runs directly, and is then recorded for all that follow.
+static bool step(struct runner *runner, int32_t rows, const struct sampling *sampling,
+                 struct error *error) {
+    struct backend *backend = runner->model.backend;
+    struct graph *graph = find_recording(runner, rows, sampling);
+    if (graph) {
+        backend->graph_replay(backend, graph);
+        return true;
+    }
+    run_step(runner, rows, sampling);
+    if (!uses_graphs(runner))
+        return true;
+    backend->graph_begin(backend);
+    run_step(runner, rows, sampling);
+    graph = backend->graph_end(backend, error);
+    if (graph)
+        ARRAY_PUSH(&runner->recordings, (struct recording){rows, *sampling, graph});
+    return graph != NULL;
+}
+
+bool runner_decode(struct runner *runner, const struct scheduler *scheduler,
+                   const struct sampling *sampling, int32_t steps, struct error *error) {
+    struct backend *backend = runner->model.backend;
+    int32_t sequences = (int32_t)scheduler->running.count, rows = padded_rows(runner, sequences);
+    for (int32_t row = 0; row < sequences; row++) {
+        const struct sequence *sequence = &scheduler->running.items[row];
+        runner->tokens[row] = sequence->tokens.items[sequence->cached];
+        runner->positions[row] = sequence->cached;
+        runner->keys[row] = sequence->key;
+    }
+    for (int32_t row = sequences; row < rows; row++)
+        runner->tokens[row] = runner->positions[row] = -1;
+    upload_rows(runner, rows);
+    upload_page_table(runner, scheduler);
+    upload(runner, runner->device.keys, runner->keys, rows * (int64_t)sizeof(uint64_t));
+
+    for (int32_t i = 0; i < steps; i++)
+        if (!step(runner, rows, sampling, error))
+            return false;
+    backend->copy(backend, LANE_COMPUTE, runner->draws, runner->device.draws,
+                  (int64_t)sizeof(struct draw) * sequences * DRAW_RING);
+    return backend->finish(backend, error);
+}

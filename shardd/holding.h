@@ -1,0 +1,45 @@
+// What this rank holds of one store, and where.
+#pragma once
+
+#include "common/control/worker.h"
+#include "common/job/partition.h"
+
+struct holding {
+    struct worker *worker;
+    const struct store *store;
+    struct partition partition;
+    char *weights;
+    float *gradients, *optimizer; // NULL if the store is frozen
+};
+
+// All of a rank's memory: the lent regions, which its worker has, and the optimizer's.
+struct holdings {
+    struct worker *worker;
+    char *private_regions[REGION_COUNT];
+    struct holding stores[MAX_STORES];
+};
+
+bool holdings_open(struct holdings *holdings, struct worker *worker, struct error *error);
+void holdings_close(struct holdings *holdings);
+
+// Elements [first, first + count) of a unit.
+struct extent {
+    int64_t first, count;
+};
+
+// What an array with this placement has of a unit: the rank's share, or all of it.
+struct extent holding_extent(const struct holding *holding, struct placement placement,
+                             int32_t unit);
+
+// The addresses of one element of a unit, which must be within the array's extent.
+char *holding_weights(const struct holding *holding, int32_t unit, int64_t element);
+float *holding_gradients(const struct holding *holding, int32_t unit, int64_t element);
+float *holding_state(const struct holding *holding, enum optimizer_array array, int32_t unit,
+                     int64_t element);
+
+// Queues the putting together of a whole unit of the weights, or of their average, at `whole`.
+// Every rank must do the same. Later work on the compute lane sees the result.
+void holding_gather(const struct holding *holding, int32_t unit, bool average, char *whole);
+
+// Completes a whole unit in which each rank has only its own share up to date.
+void holding_exchange(const struct holding *holding, int32_t unit, char *whole);

@@ -1,0 +1,117 @@
+// shardd: owns one rank's memory, and is the only writer of its weights. It keeps its own account
+// of the turns and versions, and refuses any command that does not follow from it.
+#include <string.h>
+
+#include "shardd/export.h"
+#include "shardd/load.h"
+#include "shardd/update.h"
+
+struct shardd {
+    struct worker *worker;
+    struct holdings holdings;
+    int64_t versions[MAX_MODELS];
+    bool open; // a turn is, and the memory may be lent
+    uint64_t ticket;
+    struct turn turn;
+};
+
+static void stop(void *state) {
+    struct shardd *shardd = state;
+    holdings_close(&shardd->holdings);
+    free(shardd);
+}
+
+static void *start(struct worker *worker, struct error *error) {
+    struct shardd *shardd = NEW(struct shardd, 1);
+    shardd->worker = worker;
+    if (holdings_open(&shardd->holdings, worker, error) && load_stores(&shardd->holdings, error))
+        return shardd;
+    stop(shardd);
+    return NULL;
+}
+
+static void gather_store(struct shardd *shardd, int32_t store) {
+    const struct worker *worker = shardd->worker;
+    if (store == NONE || store_is_resident(&worker->job.stores[store]))
+        return;
+    const struct holding *holding = &shardd->holdings.stores[store];
+    char *copy = worker->regions.mapped[REGION_GATHER] + job_gather_offset(&worker->job, store);
+    for (int32_t unit = 0; unit < holding->partition.layout.units; unit++)
+        holding_gather(holding, unit, false,
+                       copy + partition_unit_at(&holding->partition, false, unit) *
+                                  dtype_bytes(worker->job.dtype));
+}
+
+// Replies only once the device has done all that was queued.
+static bool reply(struct shardd *shardd, enum message_type type, const struct message *request,
+                  struct error *error) {
+    struct backend *backend = shardd->worker->backend;
+    if (!backend->finish(backend, error))
+        return false;
+    worker_send(shardd->worker, (struct message){.type = type, .request = request->request});
+    return true;
+}
+
+static bool open_turn(struct shardd *shardd, const struct message *message, struct error *error) {
+    const struct job *job = &shardd->worker->job;
+    const struct turn *turn = message->parts[0].items;
+    if (shardd->open)
+        return worker_refuse(message, "a turn is open already", error);
+    if (memcmp(turn->versions, shardd->versions, sizeof shardd->versions) != 0)
+        return worker_refuse(message, "this rank holds another version", error);
+    shardd->open = true;
+    shardd->ticket = message->request;
+    shardd->turn = *turn;
+    if (turn->purpose == PURPOSE_GENERATE) {
+        gather_store(shardd, job->models[job->generator].base);
+        gather_store(shardd, job->models[job->generator].adapters);
+    }
+    return reply(shardd, MESSAGE_OPENED, message, error);
+}
+
+static bool close_turn(struct shardd *shardd, const struct message *message, struct error *error) {
+    const struct job *job = &shardd->worker->job;
+    const struct closing *closing = message->parts[0].items;
+    if (!shardd->open || message->request != shardd->ticket)
+        return worker_refuse(message, "that turn is not open", error);
+    if (closing->commit & ~(shardd->turn.purpose == PURPOSE_TRAIN ? shardd->turn.models : 0))
+        return worker_refuse(message, "it updates a model that was not trained", error);
+    for (int32_t model = 0; model < job->model_count; model++) {
+        if (!(closing->commit & model_bit(model)))
+            continue;
+        const struct store *store = job_trained_store(job, model);
+        if (!store)
+            return worker_refuse(message, "it updates a frozen model", error);
+        update_store(&shardd->holdings.stores[store - job->stores], &closing->updates[model]);
+        shardd->versions[model]++;
+    }
+    shardd->open = false;
+    return reply(shardd, MESSAGE_CLOSED, message, error);
+}
+
+static bool handle(void *state, const struct message *message, struct error *error) {
+    struct shardd *shardd = state;
+    switch (message->type) {
+    case MESSAGE_OPEN:
+        return open_turn(shardd, message, error);
+    case MESSAGE_CLOSE:
+        return close_turn(shardd, message, error);
+    case MESSAGE_EXPORT:
+        if (shardd->open)
+            return worker_refuse(message, "the memory is lent", error);
+        return export_model(&shardd->holdings, message->parts[0].items, error) &&
+               reply(shardd, MESSAGE_EXPORTED, message, error);
+    default:
+        return worker_refuse(message, "it is not for a shardd", error);
+    }
+}
+
+int main(int argc, char **argv) {
+    static const struct daemon shardd = {.role = ROLE_SHARDD,
+                                         .summary = "Holds one rank's weights for a Baton job.",
+                                         .collective = true,
+                                         .start = start,
+                                         .handle = handle,
+                                         .stop = stop};
+    return worker_main(&shardd, argc, argv);
+}

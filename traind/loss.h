@@ -1,0 +1,22 @@
+// The losses, as pure functions from a pass's outputs to the derivatives by those outputs. They run
+// on the host, in double precision, the same for every back end; docs/algorithms.md has the
+// formulas.
+#pragma once
+
+#include "common/job/requests.h"
+
+// Consecutive outputs. A scalar head's value stands in `logprob`.
+struct loss_batch {
+    const struct token_score *scores;
+    const struct term *terms;
+    struct token_slope *slopes; // filled in, times the loss scale
+    int64_t outputs;
+    const int32_t *sequence_outputs; // how they divide into sequences, unless the loss is by token
+    int64_t sequences;
+};
+
+// Whether each output's slope depends on that output alone, so that any run of them is a batch.
+bool loss_is_by_token(const struct loss *loss);
+
+// Adds to `totals`.
+void loss_evaluate(const struct loss *loss, struct loss_batch batch, struct loss_totals *totals);
