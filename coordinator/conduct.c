@@ -9,6 +9,7 @@
 #include "common/base/file.h"
 #include "common/control/status.h"
 #include "coordinator/loop/steps.h"
+#include "coordinator/output/briefing.h"
 #include "coordinator/plan/describe.h"
 
 static bool is_finished(const struct config *config) {
@@ -46,6 +47,9 @@ static bool run_job(const struct setup *setup, struct journal *journal, struct e
                                      .journal = journal,
                                      .timeout_seconds = config->cluster.timeout_seconds,
                                      .restarts = 3};
+    char *plan = plan_summary(&setup->job);
+    journal_begin(journal, briefing_new(config, &setup->job, &setup->data, plan));
+    free(plan);
     bool ok = engine_create(engine, &options, error);
     if (ok) {
         struct board_overview *overview = &engine->board->overview;
@@ -58,6 +62,7 @@ static bool run_job(const struct setup *setup, struct journal *journal, struct e
             status_write(config->output_dir, engine->board, NULL, ok ? error : &(struct error){0});
     }
     engine_stop(engine, ok);
+    journal_end(journal, ok ? NULL : error);
     return ok;
 }
 

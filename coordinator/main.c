@@ -4,6 +4,7 @@
 
 #include "coordinator/conduct.h"
 #include "coordinator/engine/signals.h"
+#include "coordinator/output/terminal.h"
 #include "coordinator/plan/describe.h"
 
 static const char usage[] =
@@ -103,12 +104,12 @@ int main(int argc, char **argv) {
         status = EXIT_BAD_INPUT;
         if (config_load(arguments.path, arguments.settings.items, arguments.settings.count, &jobs,
                         &error)) {
-            fputs(jobs.notices.data ? jobs.notices.data : "", stderr);
+            terminal_text(jobs.notices.data ? jobs.notices.data : "");
             status = run_jobs(&jobs, arguments.only_plan, &error);
             config_jobs_free(&jobs);
         }
         if (status != EXIT_SUCCESS)
-            error_print(&error);
+            terminal_error(&error);
         if (status != EXIT_SUCCESS && signals_stop())
             status = 128 + signals_stop();
     }

@@ -28,6 +28,7 @@ static json_t *metrics_line(const struct run *run, const struct tally *tally,
     set_number(line, "loss", tally->loss / updates);
     set_number(line, "grad_norm", tally->grad_norm / updates);
     set_number(line, "learning_rate", trains ? run_learning_rate(run, run->cast->subject) : 0);
+    set_count(line, "samples", tally->samples);
     set_count(line, "tokens", tally->tokens);
     set_number(line, "samples_per_second", (double)tally->samples / total_seconds);
     for (enum phase phase = 0; phase < STEP_PHASES; phase++)
@@ -66,6 +67,7 @@ static bool evaluate_if_due(struct run *run, struct error *error) {
     if (!due || !parts->evaluate || !run->setup->data.eval)
         return true;
     json_t *line = json_pack("{sI}", "step", (json_int_t)step);
+    set_count(line, "rows", dataset_counts(run->setup->data.eval)->kept);
     if (!parts->evaluate(run, line, error)) {
         json_decref(line);
         return false;

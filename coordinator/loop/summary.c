@@ -12,7 +12,7 @@ static int reward_count(const struct summary *summary) {
 struct summary summary_new(const struct setup *setup) {
     struct summary summary = {.setup = setup,
                               .passes = NEW(struct mean, setup->config.eval.pass_at.count)};
-    summary.rewards = NEW(struct mean, reward_count(&summary));
+    summary.rewards = NEW(struct spread, reward_count(&summary));
     return summary;
 }
 
@@ -24,6 +24,29 @@ void summary_free(struct summary *summary) {
 static void add(struct mean *mean, double value) {
     if (!isnan(value))
         *mean = (struct mean){mean->sum + value, mean->count + 1};
+}
+
+static void spread_add(struct spread *spread, double value) {
+    if (isnan(value))
+        return;
+    double distance = value - spread->mean;
+    spread->mean += distance / ++spread->count;
+    spread->squares += distance * (value - spread->mean);
+}
+
+static void spread_report(struct spread spread, json_t *means, const char *mean_key, json_t *stds,
+                          const char *std_key) {
+    set_number(means, mean_key, spread.count ? spread.mean : NAN);
+    set_number(stds, std_key, sqrt(spread.squares / spread.count));
+}
+
+// At least eight tokens, of which three quarters are the same as the one before.
+static bool repeats_one_token(const struct episode *episode) {
+    const int32_t *tokens = episode_completion(episode);
+    int32_t length = episode_length(episode), repeats = 0;
+    for (int32_t t = 1; t < length; t++)
+        repeats += tokens[t] == tokens[t - 1];
+    return length >= 8 && 4 * repeats >= 3 * length;
 }
 
 // The chance that k of the n samples, drawn without replacement, include one of the right ones.
@@ -52,11 +75,12 @@ void summary_add(struct summary *summary, const struct episodes *episodes) {
         summary->episodes++;
         summary->tokens += (int64_t)episode->sample.tokens.count;
         summary->unrewarded += isnan(episode->reward);
-        add(&summary->reward, episode->reward);
+        spread_add(&summary->reward, episode->reward);
         add(&summary->completion_tokens, episode_length(episode));
         add(&summary->truncated, episode->finished && !episode->stopped);
+        add(&summary->repeated, repeats_one_token(episode));
         for (int reward = 0; reward < reward_count(summary); reward++)
-            add(&summary->rewards[reward], episode->rewards[reward]);
+            spread_add(&summary->rewards[reward], episode->rewards[reward]);
         if (i % episodes->group == 0)
             add_group(summary, episodes, i);
     }
@@ -64,18 +88,21 @@ void summary_add(struct summary *summary, const struct episodes *episodes) {
 
 void summary_report(const struct summary *summary, json_t *line) {
     if (reward_count(summary)) {
-        json_t *rewards = json_object();
-        for (int i = 0; i < reward_count(summary); i++)
-            set_number(rewards, rewards_name(summary->setup->rewards, i),
-                       summary->rewards[i].sum / summary->rewards[i].count);
-        set_number(line, "reward", summary->reward.sum / summary->reward.count);
+        json_t *rewards = json_object(), *stds = json_object();
+        for (int i = 0; i < reward_count(summary); i++) {
+            const char *name = rewards_name(summary->setup->rewards, i);
+            spread_report(summary->rewards[i], rewards, name, stds, name);
+        }
+        spread_report(summary->reward, line, "reward", line, "reward_std");
         json_object_set_new(line, "rewards", rewards);
+        json_object_set_new(line, "reward_stds", stds);
         set_count(line, "unrewarded", summary->unrewarded);
         if (summary->flat.count)
             set_number(line, "flat_fraction", mean_of(summary->flat));
     }
     set_number(line, "completion_tokens", mean_of(summary->completion_tokens));
     set_number(line, "truncated_fraction", mean_of(summary->truncated));
+    set_number(line, "repeated_fraction", mean_of(summary->repeated));
 }
 
 void summary_report_passes(const struct summary *summary, json_t *line) {

@@ -8,12 +8,18 @@ struct mean {
     double sum, count;
 };
 
+// Welford's running mean, and sum of squared distances from it.
+struct spread {
+    double count, mean, squares;
+};
+
 struct summary {
     const struct setup *setup;
     int64_t episodes, tokens, unrewarded;
-    struct mean reward, completion_tokens, truncated, flat;
-    struct mean *rewards; // for each reward
-    struct mean *passes;  // for each of eval.pass_at
+    struct mean completion_tokens, truncated, repeated, flat;
+    struct spread reward;
+    struct spread *rewards; // for each reward
+    struct mean *passes;    // for each of eval.pass_at
 };
 
 struct summary summary_new(const struct setup *setup);

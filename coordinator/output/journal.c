@@ -1,74 +1,42 @@
-// Writes the .jsonl files and the progress lines.
+// Writes the .jsonl files, and passes each line on to the terminal, the warnings, TensorBoard and
+// the report.
 #include "coordinator/output/journal.h"
 
-#include <math.h>
 #include <stdarg.h>
-#include <stdio.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "common/base/clock.h"
 #include "common/base/file.h"
+#include "coordinator/output/briefing.h"
+#include "coordinator/output/line.h"
+#include "coordinator/output/progress.h"
+#include "coordinator/output/report.h"
+#include "coordinator/output/tensorboard.h"
+#include "coordinator/output/terminal.h"
+#include "coordinator/output/warnings.h"
 
 enum book { BOOK_METRICS, BOOK_EVAL, BOOK_SAMPLES, BOOK_EVENTS, BOOK_COUNT };
 
 static const char *const file_names[BOOK_COUNT] = {"metrics.jsonl", "eval.jsonl", "samples.jsonl",
                                                    "events.jsonl"};
+static const char *const prefixes[] = {[BOOK_METRICS] = "", [BOOK_EVAL] = "eval/"};
 
 struct journal {
     const struct config *config;
+    int64_t first_step, step; // those done when it was opened, and by now
+    double opened;
     FILE *files[BOOK_COUNT];
     bool failed;
     struct error failure;
+
+    struct progress progress;
+    struct watch watch;
+    FILE *tensorboard;     // NULL when it is off
+    struct report *report; // likewise
 };
 
-// Cuts the file after its last whole line of a step up to `last_step`.
-static bool keep_steps(FILE *file, int64_t last_step) {
-    char *line = NULL;
-    size_t capacity = 0;
-    off_t kept = 0;
-    for (ssize_t bytes; (bytes = getline(&line, &capacity, file)) > 0; kept += bytes) {
-        json_t *value = line[bytes - 1] == '\n' ? json_loads(line, JSON_ALLOW_NUL, NULL) : NULL;
-        bool keep = value && json_integer_value(json_object_get(value, "step")) <= last_step;
-        json_decref(value);
-        if (!keep)
-            break;
-    }
-    free(line);
-    return ftruncate(fileno(file), kept) == 0 && fseeko(file, 0, SEEK_END) == 0;
-}
-
-struct journal *journal_open(const struct config *config, int64_t steps_done, struct error *error) {
-    struct journal *journal = NEW(struct journal, 1);
-    journal->config = config;
-    bool ok = true;
-    for (enum book book = 0; ok && book < BOOK_COUNT; book++) {
-        char *path = path_join(config->output_dir, file_names[book]);
-        int64_t last_step = book == BOOK_EVENTS ? INT64_MAX : steps_done ? steps_done : -1;
-        journal->files[book] = fopen(path, "a+e");
-        ok = (journal->files[book] && keep_steps(journal->files[book], last_step)) ||
-             error_system(error, "cannot write %s", path);
-        free(path);
-    }
-    if (ok)
-        return journal;
-    journal_close(journal);
-    return NULL;
-}
-
-void journal_close(struct journal *journal) {
-    for (enum book book = 0; journal && book < BOOK_COUNT; book++)
-        if (journal->files[book])
-            fclose(journal->files[book]);
-    free(journal);
-}
-
-bool journal_flush(struct journal *journal, struct error *error) {
-    if (journal->failed)
-        *error = journal->failure;
-    return !journal->failed;
-}
-
-static void write_line(struct journal *journal, enum book book, json_t *line) {
+static void write_line(struct journal *journal, enum book book, const json_t *line) {
     // Nine digits give back every fp32 value exactly; a time of day needs more.
     char *text = json_dumps(line, JSON_REAL_PRECISION(book == BOOK_EVENTS ? 16 : 9));
     FILE *file = journal->files[book];
@@ -78,37 +46,189 @@ static void write_line(struct journal *journal, enum book book, json_t *line) {
                      file_names[book]);
     }
     free(text);
+}
+
+// Takes the array. Warnings that an earlier start has said only return to the report.
+static void give_warnings(struct journal *journal, json_t *warnings, bool said) {
+    for (size_t i = 0; i < json_array_size(warnings); i++) {
+        json_t *warning = json_array_get(warnings, i);
+        const char *hint = json_string_value(json_object_get(warning, "hint"));
+        if (journal->report)
+            report_warning(journal->report, warning);
+        if (said)
+            continue;
+        terminal_line("warning: %s", json_string_value(json_object_get(warning, "message")));
+        if (hint)
+            terminal_line("hint: %s", hint);
+        progress_redraw(&journal->progress);
+        journal_event(journal, "warning", json_incref(warning));
+    }
+    json_decref(warnings);
+}
+
+// A warning with a kind follows from the metrics, so it is worked out again instead of being read.
+static bool is_incident(const json_t *event) {
+    const char *name = json_string_value(json_object_get(event, "event"));
+    return name && strcmp(name, "warning") == 0 && !json_object_get(event, "kind");
+}
+
+// What is remembered of a line, be it new or from an earlier start.
+static void digest(struct journal *journal, enum book book, json_t *line, bool old) {
+    struct report *report = journal->report;
+    if (report && (book == BOOK_METRICS || book == BOOK_EVAL))
+        report_figures(report, prefixes[book], line);
+    if (report && book == BOOK_SAMPLES)
+        report_sample(report, line);
+    if (report && book == BOOK_EVENTS && journal->first_step && is_incident(line))
+        report_warning(report, line);
+    if (book == BOOK_METRICS)
+        give_warnings(journal, warnings_after_step(&journal->watch, line), old);
+    if (book == BOOK_EVAL)
+        give_warnings(journal, warnings_after_evaluation(journal->config, line), old);
+}
+
+// Reads the whole lines of the steps that are done, and cuts the file after them. Events all stay.
+static bool reread(struct journal *journal, enum book book) {
+    FILE *file = journal->files[book];
+    char *text = NULL;
+    size_t capacity = 0;
+    off_t kept = 0;
+    for (ssize_t bytes; (bytes = getline(&text, &capacity, file)) > 0; kept += bytes) {
+        json_t *line = text[bytes - 1] == '\n' ? json_loads(text, JSON_ALLOW_NUL, NULL) : NULL;
+        bool done = journal->first_step && line_step(line) <= journal->first_step;
+        bool keep = line && (done || book == BOOK_EVENTS);
+        if (keep)
+            digest(journal, book, line, true);
+        json_decref(line);
+        if (!keep)
+            break;
+    }
+    free(text);
+    return ftruncate(fileno(file), kept) == 0 && fseeko(file, 0, SEEK_END) == 0;
+}
+
+struct journal *journal_open(const struct config *config, int64_t steps_done, struct error *error) {
+    struct journal *journal = NEW(struct journal, 1);
+    *journal = (struct journal){.config = config,
+                                .first_step = steps_done,
+                                .step = steps_done,
+                                .opened = clock_now(),
+                                .progress = {config},
+                                .watch = {config},
+                                .report = config->log.report ? report_new(config) : NULL};
+    bool ok = true;
+    for (enum book book = 0; ok && book < BOOK_COUNT; book++) {
+        char *path = path_join(config->output_dir, file_names[book]);
+        journal->files[book] = fopen(path, "a+e");
+        ok = (journal->files[book] && reread(journal, book)) ||
+             error_system(error, "cannot write %s", path);
+        free(path);
+    }
+    if (ok && config->log.tensorboard) {
+        journal->tensorboard =
+            tensorboard_open(config->output_dir, steps_done ? steps_done + 1 : 0, error);
+        ok = journal->tensorboard != NULL;
+    }
+    if (ok)
+        return journal;
+    journal_close(journal);
+    return NULL;
+}
+
+void journal_close(struct journal *journal) {
+    if (!journal)
+        return;
+    for (enum book book = 0; book < BOOK_COUNT; book++)
+        if (journal->files[book])
+            fclose(journal->files[book]);
+    if (journal->tensorboard)
+        fclose(journal->tensorboard);
+    report_free(journal->report);
+    watch_free(&journal->watch);
+    progress_end(&journal->progress);
+    free(journal);
+}
+
+bool journal_flush(struct journal *journal, struct error *error) {
+    if (journal->failed)
+        *error = journal->failure;
+    return !journal->failed;
+}
+
+// The report and TensorBoard only show what the .jsonl files hold, so neither may end a job.
+static void lose_report(struct journal *journal, const struct error *error) {
+    report_free(journal->report);
+    journal->report = NULL;
+    journal_warning(journal, "%s; going on without the report", error->message);
+}
+
+static void lose_tensorboard(struct journal *journal) {
+    struct error error;
+    error_system(&error, "cannot write in %s/tensorboard", journal->config->output_dir);
+    fclose(journal->tensorboard);
+    journal->tensorboard = NULL;
+    journal_warning(journal, "%s; going on without TensorBoard", error.message);
+}
+
+static void refresh_report(struct journal *journal) {
+    struct error error;
+    if (journal->report && !report_refresh(journal->report, &error))
+        lose_report(journal, &error);
+}
+
+void journal_begin(struct journal *journal, json_t *briefing) {
+    briefing_print(briefing);
+    if (journal->report)
+        report_briefing(journal->report, briefing);
+    json_decref(briefing);
+    give_warnings(journal, warnings_at_start(journal->config), journal->first_step > 0);
+    refresh_report(journal);
+}
+
+void journal_end(struct journal *journal, const struct error *failure) {
+    struct buffer cause = {0};
+    struct error error;
+    progress_end(&journal->progress);
+    if (failure)
+        terminal_escape(&cause, failure->message, false);
+    if (journal->report && !report_finish(journal->report, cause.data, &error))
+        lose_report(journal, &error);
+    if (!failure)
+        briefing_print_results(journal->config, clock_now() - journal->opened);
+    buffer_free(&cause);
+}
+
+static void record_figures(struct journal *journal, enum book book, json_t *line) {
+    write_line(journal, book, line);
+    if (journal->tensorboard && !tensorboard_write(journal->tensorboard, prefixes[book], line))
+        lose_tensorboard(journal);
+    digest(journal, book, line, false);
+    refresh_report(journal);
     json_decref(line);
 }
 
-static void print_line(const char *title, const json_t *line) {
-    static const char *const shown[] = {"loss", "perplexity", "accuracy", "reward", "kl"};
-    fprintf(stderr, "%s %lld", title, json_integer_value(json_object_get(line, "step")));
-    for (size_t i = 0; i < COUNT_OF(shown); i++)
-        if (json_is_number(json_object_get(line, shown[i])))
-            fprintf(stderr, "  %s %.4g", shown[i],
-                    json_number_value(json_object_get(line, shown[i])));
-    fputc('\n', stderr);
-}
-
 void journal_metrics(struct journal *journal, json_t *line) {
-    print_line("step", line);
-    write_line(journal, BOOK_METRICS, line);
+    journal->step = line_step(line);
+    progress_step(&journal->progress, line);
+    record_figures(journal, BOOK_METRICS, line);
 }
 
 void journal_eval(struct journal *journal, json_t *line) {
-    print_line("evaluation at step", line);
-    write_line(journal, BOOK_EVAL, line);
+    progress_evaluation(&journal->progress, line);
+    record_figures(journal, BOOK_EVAL, line);
 }
 
 void journal_sample(struct journal *journal, json_t *line) {
     write_line(journal, BOOK_SAMPLES, line);
+    digest(journal, BOOK_SAMPLES, line, false);
+    json_decref(line);
 }
 
 void journal_event(struct journal *journal, const char *event, json_t *details) {
     json_t *line = json_pack("{sf ss}", "time", clock_wall(), "event", event);
     json_object_update_new(line, details);
     write_line(journal, BOOK_EVENTS, line);
+    json_decref(line);
 }
 
 void journal_warning(struct journal *journal, const char *format, ...) {
@@ -117,8 +237,12 @@ void journal_warning(struct journal *journal, const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    fprintf(stderr, "warning: %s\n", text);
-    journal_event(journal, "warning", json_pack("{ss}", "message", text));
+    struct buffer safe = {0};
+    terminal_escape(&safe, text, true);
+    give_warnings(journal,
+                  json_pack("[{sI ss}]", "step", (json_int_t)journal->step, "message", safe.data),
+                  false);
+    buffer_free(&safe);
 }
 
 json_t *journal_number(double value) {

@@ -1,4 +1,5 @@
-// All that a job tells its user while it runs: the .jsonl files of `output_dir`, and the terminal.
+// All that a job tells its user while it runs: the terminal, and the .jsonl files, TensorBoard
+// files and report of `output_dir`.
 //
 // Each call takes over the reference to its JSON. A write that fails is remembered, and
 // journal_flush reports it.
@@ -14,6 +15,10 @@ struct journal;
 struct journal *journal_open(const struct config *config, int64_t steps_done, struct error *error);
 void journal_close(struct journal *journal); // takes NULL
 bool journal_flush(struct journal *journal, struct error *error);
+
+// These two enclose the job's work. `briefing` is from briefing_new; `failure` is NULL on success.
+void journal_begin(struct journal *journal, json_t *briefing);
+void journal_end(struct journal *journal, const struct error *failure);
 
 void journal_metrics(struct journal *journal, json_t *line);
 void journal_eval(struct journal *journal, json_t *line);

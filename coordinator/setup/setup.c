@@ -9,12 +9,15 @@
 #include "coordinator/setup/extent.h"
 #include "coordinator/setup/hardware.h"
 
-static bool report(void *context, const char *what, int64_t done, int64_t total) {
-    (void)context, (void)what, (void)done, (void)total;
+static bool report_download(void *meter, const char *file, int64_t done, int64_t total) {
+    meter_download(meter, file, done, total);
     return !signals_stop();
 }
 
-static const struct hub_progress hub_progress = {report, NULL};
+static bool report_rows(void *meter, const char *key, int64_t done, int64_t total) {
+    meter_rows(meter, key, done, total);
+    return !signals_stop();
+}
 
 static void *keep(struct setup *setup, void *block) {
     ARRAY_PUSH(&setup->blocks, block);
@@ -22,6 +25,7 @@ static void *keep(struct setup *setup, void *block) {
 }
 
 static bool fetch_files(struct setup *setup, struct config_texts *files, struct error *error) {
+    struct hub_progress hub_progress = {report_download, &setup->meter};
     const char **paths = keep(setup, NEW(const char *, files->count + 1));
     for (size_t i = 0; i < files->count; i++) {
         char *fetched = NULL;
@@ -45,7 +49,8 @@ static bool open_data(struct setup *setup, struct error *error) {
         .vocabulary = setup->cast.subject == NONE ? 0 : job->stores[0].shape.vocabulary,
         .max_prompt_tokens = (int32_t)local->data.max_prompt_tokens,
         .max_tokens = (int32_t)local->data.max_tokens,
-        .progress = report};
+        .progress = report_rows,
+        .context = &setup->meter};
     return fetch_files(setup, &local->data.train, error) &&
            fetch_files(setup, &local->data.eval, error) &&
            fetch_files(setup, &local->data.pretrain, error) &&
@@ -114,6 +119,7 @@ struct setup *setup_open(const struct config_jobs *jobs, size_t index, bool only
     *config = jobs->items[index];
     setup->job.seed = (uint64_t)config->seed;
     bool imagined = only_plan && hardware_is_described(config);
+    struct hub_progress hub_progress = {report_download, &setup->meter};
     struct casting casting = {config, jobs->items, index, imagined, &hub_progress};
 
     if (hardware_choose(config, imagined, &setup->job, &setup->request, error) &&

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "coordinator/data/dataset.h"
+#include "coordinator/output/progress.h"
 #include "coordinator/plan/planner.h"
 #include "coordinator/rewards/rewards.h"
 #include "coordinator/setup/cast.h"
@@ -14,6 +15,7 @@ struct setup {
     struct datasets data;
     struct rewards *rewards; // NULL if the task has none
     struct plan_request request;
+    struct meter meter;
     ARRAY(void *) blocks; // what `config` points to, beyond the loaded file
 };
 

@@ -1,0 +1,25 @@
+// Flattens a line into named numbers.
+#include "coordinator/output/line.h"
+
+#include <string.h>
+
+#include "common/base/memory.h"
+
+void line_visit(json_t *line, const char *prefix,
+                void (*visit)(void *context, const char *name, double value), void *context) {
+    struct buffer name = {0};
+    const char *key;
+    json_t *value;
+    json_object_foreach(line, key, value) {
+        name.bytes = 0;
+        buffer_append(&name, prefix, strlen(prefix));
+        buffer_append(&name, key, strlen(key));
+        if (json_is_object(value)) {
+            buffer_append(&name, "/", 1);
+            line_visit(value, name.data, visit, context);
+        } else if (json_is_number(value) && value != json_object_get(line, "step")) {
+            visit(context, name.data, json_number_value(value));
+        }
+    }
+    buffer_free(&name);
+}

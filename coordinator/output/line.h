@@ -1,0 +1,20 @@
+// Reads the figures in a line of metrics.jsonl or eval.jsonl.
+#pragma once
+
+#include <jansson.h>
+#include <math.h>
+#include <stdint.h>
+
+// NaN where the line has no such number, so that every comparison with it is false.
+static inline double line_number(const json_t *line, const char *key) {
+    const json_t *value = json_object_get(line, key);
+    return json_is_number(value) ? json_number_value(value) : NAN;
+}
+
+static inline int64_t line_step(const json_t *line) {
+    return json_integer_value(json_object_get(line, "step"));
+}
+
+// Visits every number but the step. One within an object is named "OBJECT/KEY", after `prefix`.
+void line_visit(json_t *line, const char *prefix,
+                void (*visit)(void *context, const char *name, double value), void *context);

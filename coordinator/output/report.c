@@ -1,0 +1,209 @@
+// Keeps thinned curves, a few samples and the warnings, and writes them into the page as JSON.
+#include "coordinator/output/report.h"
+
+#include <string.h>
+
+#include "common/base/clock.h"
+#include "common/base/file.h"
+#include "coordinator/output/line.h"
+
+enum { MAX_POINTS = 400, MAX_SAMPLES = 4, MAX_TEXT_BYTES = 4000, MAX_WARNINGS = 50 };
+static const double REFRESH_SECONDS = 5, REFRESH_SHARE = 0.01;
+
+static const char page[] = {
+#include "page.inc"
+    0};
+static const char data_marker[] = "@DATA@";
+
+// The sums of up to `stride` values in a row, and of their steps.
+struct point {
+    double steps, values, count;
+};
+
+struct curve {
+    char *name;
+    double stride, latest;
+    size_t count;
+    struct point points[MAX_POINTS];
+};
+
+struct report {
+    const struct config *config;
+    int64_t step;
+    ARRAY(struct curve) curves;
+    json_t *briefing, *warnings;
+    json_t *early, *late; // samples of the first step that had any, and of the latest after it
+    double next_refresh;
+};
+
+struct report *report_new(const struct config *config) {
+    struct report *report = NEW(struct report, 1);
+    *report = (struct report){
+        .config = config, .warnings = json_array(), .early = json_array(), .late = json_array()};
+    return report;
+}
+
+void report_free(struct report *report) {
+    if (!report)
+        return;
+    for (size_t i = 0; i < report->curves.count; i++)
+        free(report->curves.items[i].name);
+    ARRAY_FREE(&report->curves);
+    json_decref(report->briefing);
+    json_decref(report->warnings);
+    json_decref(report->early);
+    json_decref(report->late);
+    free(report);
+}
+
+void report_briefing(struct report *report, json_t *briefing) {
+    report->briefing = json_incref(briefing);
+}
+
+static struct curve *find_curve(struct report *report, const char *name) {
+    for (size_t i = 0; i < report->curves.count; i++)
+        if (strcmp(report->curves.items[i].name, name) == 0)
+            return &report->curves.items[i];
+    ARRAY_PUSH(&report->curves, (struct curve){.name = text_copy(name), .stride = 1});
+    return &report->curves.items[report->curves.count - 1];
+}
+
+static struct point joined(struct point a, struct point b) {
+    return (struct point){a.steps + b.steps, a.values + b.values, a.count + b.count};
+}
+
+// A full curve joins its points in pairs.
+static void curve_add(struct curve *curve, int64_t step, double value) {
+    if (!curve->count || curve->points[curve->count - 1].count == curve->stride) {
+        if (curve->count == MAX_POINTS) {
+            curve->count /= 2;
+            curve->stride *= 2;
+            for (size_t i = 0; i < curve->count; i++)
+                curve->points[i] = joined(curve->points[2 * i], curve->points[2 * i + 1]);
+        }
+        curve->points[curve->count++] = (struct point){0};
+    }
+    struct point *last = &curve->points[curve->count - 1];
+    *last = joined(*last, (struct point){(double)step, value, 1});
+    curve->latest = value;
+}
+
+struct visit {
+    struct report *report;
+    int64_t step;
+};
+
+static void add_figure(void *context, const char *name, double value) {
+    const struct visit *visit = context;
+    curve_add(find_curve(visit->report, name), visit->step, value);
+}
+
+void report_figures(struct report *report, const char *prefix, json_t *line) {
+    if (line_step(line) > report->step)
+        report->step = line_step(line);
+    line_visit(line, prefix, add_figure, &(struct visit){report, line_step(line)});
+}
+
+// A long text keeps its two ends, cut between characters.
+static json_t *shortened(json_t *value) {
+    const char *text = json_string_value(value);
+    size_t bytes = json_string_length(value);
+    if (bytes <= MAX_TEXT_BYTES)
+        return text ? json_incref(value) : json_string("");
+    size_t head = MAX_TEXT_BYTES / 2, tail = bytes - MAX_TEXT_BYTES / 2;
+    while ((text[head] & 0xc0) == 0x80)
+        head--;
+    while ((text[tail] & 0xc0) == 0x80)
+        tail++;
+    struct buffer ends = {0};
+    buffer_append(&ends, text, head);
+    buffer_printf(&ends, " […] ");
+    buffer_append(&ends, text + tail, bytes - tail);
+    json_t *result = json_stringn(ends.data, ends.bytes);
+    buffer_free(&ends);
+    return result;
+}
+
+static bool is_of_another_step(const json_t *samples, const json_t *line) {
+    return json_array_size(samples) && line_step(json_array_get(samples, 0)) != line_step(line);
+}
+
+void report_sample(struct report *report, json_t *line) {
+    json_t *samples = is_of_another_step(report->early, line) ? report->late : report->early;
+    if (is_of_another_step(samples, line))
+        json_array_clear(samples);
+    if (json_array_size(samples) < MAX_SAMPLES)
+        json_array_append_new(samples,
+                              json_pack("{sI sO? sO? so so}", "step", (json_int_t)line_step(line),
+                                        "reward", json_object_get(line, "reward"), "finish",
+                                        json_object_get(line, "finish"), "prompt",
+                                        shortened(json_object_get(line, "prompt")), "completion",
+                                        shortened(json_object_get(line, "completion"))));
+}
+
+void report_warning(struct report *report, json_t *warning) {
+    // Those with a kind come once each, so only restarts of a process can be too many.
+    if (json_object_get(warning, "kind") || json_array_size(report->warnings) < MAX_WARNINGS)
+        json_array_append(report->warnings, warning);
+    report->next_refresh = 0;
+}
+
+static json_t *curve_to_json(const struct curve *curve) {
+    json_t *steps = json_array(), *values = json_array();
+    for (const struct point *point = curve->points; point < curve->points + curve->count; point++) {
+        json_array_append_new(steps, json_integer(llround(point->steps / point->count)));
+        json_array_append_new(values, json_real(point->values / point->count));
+    }
+    return json_pack("{so so sf}", "steps", steps, "values", values, "latest", curve->latest);
+}
+
+static json_t *history_to_json(const struct report *report, const char *state,
+                               const char *failure) {
+    const struct config *config = report->config;
+    json_t *curves = json_object();
+    for (size_t i = 0; i < report->curves.count; i++)
+        json_object_set_new(curves, report->curves.items[i].name,
+                            curve_to_json(&report->curves.items[i]));
+    json_int_t steps = task_trains(config->task) ? config->training.steps : report->step;
+    return json_pack("{ss ss ss? sI sI sI sO? sO so sO sO}", "task", task_name(config->task),
+                     "state", state, "failure", failure, "written", (json_int_t)clock_wall(),
+                     "step", (json_int_t)report->step, "steps", steps, "briefing", report->briefing,
+                     "warnings", report->warnings, "curves", curves, "early", report->early, "late",
+                     report->late);
+}
+
+static bool write_page(const struct report *report, const char *state, const char *failure,
+                       struct error *error) {
+    json_t *history = history_to_json(report, state, failure);
+    char *data = json_dumps(history, JSON_COMPACT | JSON_REAL_PRECISION(6));
+    const char *marker = strstr(page, data_marker);
+    INVARIANT(data && marker);
+
+    // With no "<" in it, nothing in the data can end the element that holds it.
+    struct buffer html = {0};
+    buffer_append(&html, page, marker - page);
+    for (char *rest = data; rest;) {
+        const char *piece = strsep(&rest, "<");
+        buffer_printf(&html, "%s%s", piece, rest ? "\\u003c" : marker + strlen(data_marker));
+    }
+    char *path = path_join(report->config->output_dir, "report.html");
+    bool ok = file_write(path, html.data, html.bytes, error);
+    free(path);
+    buffer_free(&html);
+    free(data);
+    json_decref(history);
+    return ok;
+}
+
+bool report_refresh(struct report *report, struct error *error) {
+    double started = clock_now();
+    if (started < report->next_refresh)
+        return true;
+    bool ok = write_page(report, "running", NULL, error);
+    report->next_refresh = started + fmax(REFRESH_SECONDS, (clock_now() - started) / REFRESH_SHARE);
+    return ok;
+}
+
+bool report_finish(struct report *report, const char *failure, struct error *error) {
+    return write_page(report, failure ? "stopped" : "finished", failure, error);
+}
