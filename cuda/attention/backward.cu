@@ -10,7 +10,7 @@
 
 namespace {
 
-constexpr int QUERY_GROUPS = 1;
+// Blocks on a multiprocessor.
 template <int D> constexpr int QUERY_RESIDENT = D == 64 ? 4 : 2;
 template <int D> constexpr int KEY_RESIDENT = D == 64 ? 3 : 2;
 
@@ -41,24 +41,27 @@ template <typename Visit> DEVICE void each_sum(Visit visit) {
 
 // Leaves the deltas at the start of `scratch`.
 template <typename T, int D, bool HOPPER>
-__global__ __launch_bounds__(QUERY_GROUPS *WARPGROUP, QUERY_RESIDENT<D>) void query_kernel(
+__global__ __launch_bounds__(WARPGROUP, QUERY_RESIDENT<D>) void query_kernel(
     const __grid_constant__ attention_backward back) {
     using product = products<T, D, HOPPER>;
     const attention &op = back.forward;
-    query_block<T, D, HOPPER, QUERY_GROUPS> block(op);
+    query_block<T, D, HOPPER, 1> block(op);
     if (block.at.empty())
         return;
     char *queries = block.load(0, op.qkv, op.heads + 2 * op.kv_heads);
     char *dy = block.load(1, back.dy, op.heads);
     block.start_keys();
 
+    // dP - delta cancels most in rows with few keys, where the rounding of Y would show. Those that
+    // see just one tile have all of P dP at hand, whose sum is the same delta without it.
+    bool one_tile = block.at.own.past + block.at.first == 0;
     float log_sums[2], deltas[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         bool present = sums_row(2 * half) < block.rows();
         int64_t row = block.row() + sums_row(2 * half);
         log_sums[half] = present ? op.log_sums[by_head(op, block.head, row)] : 0;
-        deltas[half] = row_delta<T, D>(back, row, block.head, present);
+        deltas[half] = row_delta<T, D>(back, row, block.head, present && !one_tile);
     }
 
     tile_sums dq[D / TILE] = {};
@@ -70,6 +73,11 @@ __global__ __launch_bounds__(QUERY_GROUPS *WARPGROUP, QUERY_RESIDENT<D>) void qu
         block.rules.adjust(p, block.head, distance);
         each_sum([&](int n, int i) { p[n][i] = block.rules.weight(p[n][i], log_sums[i / 2]); });
         product::finish(dp);
+        if (one_tile) {
+            each_sum([&](int n, int i) { deltas[i / 2] = fmaf(p[n][i], dp[n][i], deltas[i / 2]); });
+            for (float &delta : deltas)
+                delta = warp_sum<4>(delta);
+        }
         each_sum([&](int n, int i) { p[n][i] *= dp[n][i] - deltas[i / 2]; });
         tile_operand ds;
         tile_round<T>(ds, p);
@@ -280,8 +288,8 @@ key_terms plan_terms(const cuda_context *context, const attention_backward &back
 template <typename T, int D, bool HOPPER>
 void launch(cuda_context *context, const attention_backward &back) {
     const attention &op = back.forward;
-    cuda_launch(context, query_kernel<T, D, HOPPER>,
-                query_block<T, D, HOPPER, QUERY_GROUPS>::shape(op, 2), back);
+    cuda_launch(context, query_kernel<T, D, HOPPER>, query_block<T, D, HOPPER, 1>::shape(op, 2),
+                back);
     bool prefixes = shares_prefixes(op);
     key_terms terms = plan_terms(context, back, prefixes);
     dim3 grid(slot<TILE>::count(op) * op.kv_heads * terms.count, prefixes ? 2 : 1);

@@ -263,10 +263,10 @@ template <typename T, int D, int WARPS>
 __global__ __launch_bounds__(WARPS *WARP,
                              16 / WARPS) void decode_kernel(const __grid_constant__ attention op,
                                                             int prefetch_tiles) {
-    dependency_trigger();
     decoder<T, D, WARPS> block(op);
     block.prefetch(prefetch_tiles);
     dependency_wait();
+    dependency_trigger(); // not sooner, or later layers' prefetches would evict this one's
     block.locate();
     if (block.position >= 0)
         block.attend();

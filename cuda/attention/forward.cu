@@ -5,8 +5,10 @@
 
 namespace {
 
-constexpr int GROUPS = 2;
-template <int D, bool HOPPER> constexpr int RESIDENT = HOPPER || D == 64 ? 2 : 1;
+// Two warpgroups share their keys where the products would otherwise outrun the L2 cache.
+template <int D, bool HOPPER> constexpr int GROUPS = HOPPER &&D == 128 ? 2 : 1;
+// Blocks on a multiprocessor, which hide each other's softmax.
+template <int D, bool HOPPER> constexpr int RESIDENT = D == 128 ? 2 : 4 + HOPPER;
 
 // Turns one of the thread's two rows of scores into weights, and rescales what it has summed.
 template <int PANELS>
@@ -36,10 +38,10 @@ DEVICE void weigh_row(const scoring &rules, int half, tile_sums &scores, float &
 
 template <typename T, int D, bool HOPPER>
 __global__
-__launch_bounds__(GROUPS *WARPGROUP,
+__launch_bounds__(GROUPS<D, HOPPER> *WARPGROUP,
                   RESIDENT<D, HOPPER>) void forward_kernel(const __grid_constant__ attention op) {
     using product = products<T, D, HOPPER>;
-    query_block<T, D, HOPPER, GROUPS> block(op);
+    query_block<T, D, HOPPER, GROUPS<D, HOPPER>> block(op);
     if (block.at.empty())
         return;
     char *queries = block.load(0, op.qkv, op.heads + 2 * op.kv_heads);
@@ -73,7 +75,7 @@ __launch_bounds__(GROUPS *WARPGROUP,
 
 template <typename T, int D, bool HOPPER> void launch(cuda_context *context, const attention &op) {
     cuda_launch(context, forward_kernel<T, D, HOPPER>,
-                query_block<T, D, HOPPER, GROUPS>::shape(op, 1), op);
+                query_block<T, D, HOPPER, GROUPS<D, HOPPER>>::shape(op, 1), op);
 }
 
 } // namespace
