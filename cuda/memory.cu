@@ -1,6 +1,8 @@
 // Memory: this process's own, copies, and regions that other processes can map.
 #include <fcntl.h>
 
+#include <future>
+
 #include "cuda/table.cuh"
 
 struct region {
@@ -54,13 +56,25 @@ CUdeviceptr device_address(void *address) {
     return reinterpret_cast<CUdeviceptr>(address);
 }
 
+// Pinning takes half a second a GiB, all of which the caller's thread must spend answering.
+cudaError_t pin(const cuda_context *context, void **memory, size_t size) {
+    auto pinning = std::async(std::launch::async, [=] {
+        cudaError_t status = cudaSetDevice(context->options.device);
+        return status == cudaSuccess ? cudaMallocHost(memory, size) : status;
+    });
+    for (poller wait(context);
+         pinning.wait_for(std::chrono::seconds(0)) != std::future_status::ready;)
+        wait.pause();
+    return pinning.get();
+}
+
 } // namespace
 
 void *cuda_allocate(backend *base, int64_t bytes, place where, error *error) {
     void *memory = nullptr;
     size_t size = larger(bytes, 1);
     cudaError_t status =
-        where == PLACE_HOST ? cudaMallocHost(&memory, size) : cudaMalloc(&memory, size);
+        where == PLACE_HOST ? pin(cuda_of(base), &memory, size) : cudaMalloc(&memory, size);
     if (status == cudaSuccess)
         return memory;
     refuse(cuda_of(base), allocating(where), bytes, cudaGetErrorString(status), error);

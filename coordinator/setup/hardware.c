@@ -67,7 +67,9 @@ bool hardware_choose(struct config *config, bool imagined, struct job *job,
     if (config->memory_gb == CONFIG_AUTO)
         config->memory_gb = (double)(there >> 20) / 1024;
     request->device_bytes = (int64_t)(config->memory_gb * (double)GIB);
-    if (!imagined)
+    if (imagined)
+        request->host_bytes = INT64_MAX; // the plan then says how much the host will need
+    else
         request->device_bytes = smaller(request->device_bytes, there);
     return config_set_ranks(config, job->ranks, error);
 }

@@ -8,16 +8,16 @@ import json
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 from baton import read_lines, run
+from gpu import needs_gpu
 from models import ARCHITECTURES, END_ID, make_tokenizer, write_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-pytestmark = pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="there is no GPU")
+pytestmark = needs_gpu
 
 DEVICE = "cuda"
 JOBS_AT_ONCE = 10  # of 4 GiB and three contexts each

@@ -1,0 +1,1 @@
+"""Baton's benchmark: its workloads, and Baton and its peers running them."""
