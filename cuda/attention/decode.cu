@@ -11,7 +11,6 @@ namespace {
 
 constexpr int BLOCK_HEADS = 8;
 constexpr int FEW_WARPS = 4, MANY_WARPS = 8; // many when a block has a multiprocessor to itself
-constexpr int64_t PREFETCH_BYTES = 16 * MIB; // of the whole grid, well within the L2 cache
 
 // A lane's part of 16 weights of one head.
 struct alignas(16) step_weights {
@@ -52,27 +51,6 @@ template <typename T, int D, int WARPS> struct decoder {
         int group = op.heads / op.kv_heads, before = blockIdx.z * BLOCK_HEADS;
         first_head = kv_head * group + before;
         heads = min(group - before, BLOCK_HEADS);
-    }
-
-    // Runs before the dependency wait, so what it reads may be stale. It only warms the L2 cache,
-    // which stays coherent, and it leaves nothing in the L1 cache, which does not.
-    DEVICE void prefetch([[maybe_unused]] int tiles) const {
-#if __CUDA_ARCH__ >= 900
-        if (threadIdx.x >= tiles)
-            return;
-        int guess = __ldcv(op.positions + row);
-        int tile = rules.first_tile(max(guess, 0)) + threadIdx.x;
-        if (tile >= op.cache.table_stride || tile * TILE > guess)
-            return;
-        int page = __ldcv(pages_of(op, row) + tile);
-        if (page < 0 || page >= op.cache.page_count)
-            return;
-        int bytes = min(guess + 1 - tile * TILE, TILE) * op.head_size * sizeof(T);
-        for (int half : {CACHED_KEYS, CACHED_VALUES})
-            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
-                             cache_at<T>(op, page, kv_head, half)),
-                         "r"(bytes));
-#endif
     }
 
     // The first pages are asked for together with the position, which saves a trip to memory.
@@ -261,12 +239,10 @@ template <typename T, int D, int WARPS> struct decoder {
 
 template <typename T, int D, int WARPS>
 __global__ __launch_bounds__(WARPS *WARP,
-                             16 / WARPS) void decode_kernel(const __grid_constant__ attention op,
-                                                            int prefetch_tiles) {
+                             16 / WARPS) void decode_kernel(const __grid_constant__ attention op) {
     decoder<T, D, WARPS> block(op);
-    block.prefetch(prefetch_tiles);
     dependency_wait();
-    dependency_trigger(); // not sooner, or later layers' prefetches would evict this one's
+    dependency_trigger();
     block.locate();
     if (block.position >= 0)
         block.attend();
@@ -274,10 +250,9 @@ __global__ __launch_bounds__(WARPS *WARP,
 }
 
 template <typename T, int D, int WARPS>
-void launch(cuda_context *context, const attention &op, dim3 grid, int prefetch_tiles) {
+void launch(cuda_context *context, const attention &op, dim3 grid) {
     cuda_launch(context, decode_kernel<T, D, WARPS>,
-                {grid, WARPS * WARP, sizeof(typename decoder<T, D, WARPS>::memory), true}, op,
-                prefetch_tiles);
+                {grid, WARPS * WARP, sizeof(typename decoder<T, D, WARPS>::memory), true}, op);
 }
 
 } // namespace
@@ -289,12 +264,7 @@ void cuda_attention_decode(backend *base, const attention *op) {
     dim3 grid(blocks_for(op->rows, 1), op->kv_heads,
               blocks_for(op->heads / op->kv_heads, BLOCK_HEADS));
     int64_t blocks = op->rows * grid.y * grid.z;
-    int64_t tile_bytes = 2 * TILE * op->head_size * dtype_bytes(context->dtype);
     bool few_blocks = blocks <= 2 * context->processors;
-    int prefetch_tiles = context->hopper && few_blocks
-                             ? static_cast<int>(PREFETCH_BYTES / (blocks * tile_bytes))
-                             : 0;
     (few_blocks ? FOR_HEAD_SIZE(context, op->head_size, launch, MANY_WARPS)
-                : FOR_HEAD_SIZE(context, op->head_size, launch, FEW_WARPS))(context, *op, grid,
-                                                                            prefetch_tiles);
+                : FOR_HEAD_SIZE(context, op->head_size, launch, FEW_WARPS))(context, *op, grid);
 }
