@@ -294,12 +294,18 @@ static void backward_block(const struct attention_backward *op, enum dtype dtype
     for (int i = 0; i < rows; i++) {
         finish_scores(f, queries[i], block, space->p[i]);
         float log_sum = f->log_sums[y_number(f, queries[i])];
-        float dy_y = query_scratch(op, queries[i])[size];
+        floats p_dp = {0};
         for (int k = 0; k < keys; k += LANES) {
             floats p = exponential(load_floats(space->p[i] + k) - log_sum);
             store_floats(space->p[i] + k, p);
-            store_floats(space->ds[i] + k, p * (load_floats(space->ds[i] + k) - dy_y) * scale);
+            p_dp += p * load_floats(space->ds[i] + k);
         }
+        // With few keys the rounding of y would show in dp - dy . y, and p . dp equals dy . y.
+        float dy_y = f->positions[queries[i].row] < KEYS ? sum_of_lanes(p_dp)
+                                                         : query_scratch(op, queries[i])[size];
+        for (int k = 0; k < keys; k += LANES)
+            store_floats(space->ds[i] + k, load_floats(space->p[i] + k) *
+                                               (load_floats(space->ds[i] + k) - dy_y) * scale);
     }
     tiles_multiply(&(struct tiles){keys, size, rows, space->p[0], 1, KEYS, space->dy[0], wide,
                                    space->dv[0], wide, .resume = true});
