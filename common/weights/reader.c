@@ -2,6 +2,7 @@
 #include "common/weights/reader.h"
 
 #include <inttypes.h>
+#include <pthread.h>
 #include <string.h>
 
 #include "common/base/number.h"
@@ -139,6 +140,7 @@ static bool match_unit(struct matching *matching, int32_t unit,
             continue;
         if (!tensor) {
             error_set(error, "the weights lack %s", slice->name);
+            error_hint(error, "config.json and the weights must come from the same model");
             if (slice->tensor == TENSOR_OUTPUT && scalar_head)
                 error_hint(error, "this is a reward model, which cannot generate text");
             return false;
@@ -231,51 +233,92 @@ bool weights_have_scalar_head(const struct weights_reader *reader) {
     return reader->has_scalar_head;
 }
 
+// One thread's part in reading a unit: every `threads`-th block of each slice, from block `number`.
+struct reading {
+    const struct unit_source *source;
+    enum dtype dtype;
+    char *unit;
+    int number, threads;
+    bool ok;
+    struct error error;
+};
+
 // Values go from the file through `stored` if they need converting, and through `arranged` if they
 // need moving.
-static bool read_slice(const struct stored_tensor *tensor, const struct slice *slice,
-                       enum dtype dtype, char *unit, struct error *error) {
+static bool read_slice(struct reading *reading, const struct stored_tensor *tensor,
+                       const struct slice *slice) {
+    enum dtype dtype = reading->dtype;
     struct slice_form form = slice_form(slice);
     int64_t block = form.block_lines * form.length, stored_bytes = dtype_bytes(tensor->dtype);
     void *stored = tensor->dtype == dtype ? NULL : memory_new(block, stored_bytes);
     void *arranged = form.verbatim ? NULL : memory_new(block, dtype_bytes(dtype));
     bool ok = true;
-    for (int64_t first = 0; ok && first < form.lines; first += form.block_lines) {
+    for (int64_t first = reading->number * form.block_lines; ok && first < form.lines;
+         first += reading->threads * form.block_lines) {
         int64_t lines = smaller(form.block_lines, form.lines - first);
         int64_t start = first * form.length, count = lines * form.length;
-        void *to = arranged ? arranged : unit + (slice->offset + start) * dtype_bytes(dtype);
+        void *to =
+            arranged ? arranged : reading->unit + (slice->offset + start) * dtype_bytes(dtype);
         ok = stored_read(tensor->file, tensor->offset + start * stored_bytes, count * stored_bytes,
-                         stored ? stored : to, error);
+                         stored ? stored : to, &reading->error);
         if (stored)
             dtype_convert(to, dtype, stored, tensor->dtype, count);
         if (arranged)
-            slice_place(slice, first, lines, dtype, unit, arranged);
+            slice_place(slice, first, lines, dtype, reading->unit, arranged);
     }
     free(stored);
     free(arranged);
-    return ok || error_context(error, "%s", tensor->file->path);
+    return ok || error_context(&reading->error, "%s", tensor->file->path);
 }
 
-bool weights_read_unit(const struct weights_reader *reader, int32_t unit, enum dtype dtype,
-                       void *to, struct error *error) {
-    INVARIANT(unit >= 0 && unit < reader->layout.units);
-    const struct unit_source *source = &reader->units[unit];
-    int64_t bytes = dtype_bytes(dtype), filled = 0;
+static void *read_slices(void *argument) {
+    struct reading *reading = argument;
+    const struct unit_source *source = reading->source;
+    for (int32_t i = 0; reading->ok && i < source->slices.count; i++)
+        reading->ok = !source->tensors[i] ||
+                      read_slice(reading, source->tensors[i], &source->slices.items[i]);
+    return NULL;
+}
+
+// Zeroes all that no slice is going to fill.
+static void clear_padding(const struct unit_source *source, int64_t elements, int64_t bytes,
+                          char *unit) {
+    int64_t filled = 0;
     for (int32_t i = 0; i < source->slices.count; i++) {
         const struct slice *slice = &source->slices.items[i];
         if (!source->tensors[i])
             continue;
         int64_t end = slice->offset + (int64_t)slice->rows * slice->stride;
         int64_t padded = slice->stride == slice->columns ? slice->offset : end;
-        memset((char *)to + filled * bytes, 0, (padded - filled) * bytes);
-        if (!read_slice(source->tensors[i], slice, dtype, to, error))
-            return false;
+        memset(unit + filled * bytes, 0, (padded - filled) * bytes);
         filled = end;
     }
-    int64_t left = layout_unit_elements(&reader->layout, unit) - filled;
-    if (left > 0)
-        memset((char *)to + filled * bytes, 0, left * bytes);
-    return true;
+    if (filled < elements)
+        memset(unit + filled * bytes, 0, (elements - filled) * bytes);
+}
+
+bool weights_read_unit(const struct weights_reader *reader, int32_t unit, enum dtype dtype,
+                       void *to, struct error *error) {
+    enum { MAX_THREADS = 8, ELEMENTS_FOR_A_THREAD = 1 << 21 };
+    INVARIANT(unit >= 0 && unit < reader->layout.units);
+    int64_t elements = layout_unit_elements(&reader->layout, unit);
+    clear_padding(&reader->units[unit], elements, dtype_bytes(dtype), to);
+
+    int count = (int)smaller(MAX_THREADS, divide_up(elements, ELEMENTS_FOR_A_THREAD));
+    struct reading readings[MAX_THREADS];
+    pthread_t threads[MAX_THREADS];
+    for (int i = 0; i < count; i++) {
+        readings[i] = (struct reading){&reader->units[unit], dtype, to, i, count, .ok = true};
+        INVARIANT(pthread_create(&threads[i], NULL, read_slices, &readings[i]) == 0);
+    }
+    bool ok = true;
+    for (int i = 0; i < count; i++) {
+        pthread_join(threads[i], NULL);
+        if (ok && !readings[i].ok)
+            *error = readings[i].error;
+        ok &= readings[i].ok;
+    }
+    return ok;
 }
 
 void weights_close(struct weights_reader *reader) {
