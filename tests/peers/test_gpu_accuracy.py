@@ -78,6 +78,7 @@ def start_jobs(pool, folder, architecture):
             model=dict(path=model, lora=dict(rank=rank)),
             data=dict(train=rows, columns=dict(prompt="text"), max_prompt_tokens=640),
             rewards=[dict(builtin="regex", pattern="[a-z]")],
+            algorithm=dict(entropy_coef=0.01),  # a gradient, even if the rewards are all equal
             generation=dict(max_new_tokens=40, samples_per_prompt=3),
             training=dict(scale, steps=2, batch_size=5, learning_rate=1e-4),
             checkpoint=dict(every=0),
@@ -142,5 +143,6 @@ def test_sampler_and_trainer_agree_exactly(jobs, architecture, dtype, rank):
     metrics = read_lines(jobs[architecture][dtype, rank].result() / "metrics.jsonl")
     gaps = [line["logprob_gap"] for line in metrics]
     print(f"\n{architecture:9} {dtype} LoRA rank {rank:2} logprob_gap {gaps}", end="")
+    print(" reward", [round(line["reward"], 2) for line in metrics], end="")
     assert gaps == [0, 0]
     assert all(line["grad_norm"] > 0 for line in metrics)

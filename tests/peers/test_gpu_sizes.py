@@ -56,7 +56,7 @@ def test_opt_6_7b_generates_at_stage_3_what_it_does_at_stage_0(tmp_path):
         data=dict(train=tmp_path / "rows.jsonl"),
         generation=dict(max_new_tokens=500, ignore_eos=True),
     )
-    (deepspeed,) = (SOURCE / "examples").glob("*stage*3*/ds_config.json")
+    deepspeed = SOURCE / "examples/deepspeed-generate/ds_config.json"
     variants = [
         dict(dtype="fp16", sharding=dict(stage=0)),
         dict(deepspeed=deepspeed),

@@ -52,8 +52,8 @@ class GraphedDecoder:
         if not self.is_opt:
             qk = qkv[:, : heads + kv_heads]
             torch.addcmul(qk * self.cos, qk.roll(qk.shape[-1] // 2, -1), self.sin, out=qk)
-        cache[:, :, :, -1] = qkv[:, heads:].unflatten(1, (2, kv_heads)).transpose(0, 1)
-        queries = qkv[:, :heads].unflatten(1, (kv_heads, -1))  # a group's heads read the keys once
+        cache[:, :, :, -1] = torch.unflatten(qkv[:, heads:], 1, (2, kv_heads)).transpose(0, 1)
+        queries = torch.unflatten(qkv[:, :heads], 1, (kv_heads, -1))  # a group reads its keys once
         return functional.scaled_dot_product_attention(queries, cache[0], cache[1]).flatten(1)
 
     def opt_features(self, x: Tensor) -> Tensor:
