@@ -32,3 +32,7 @@ subdir('gend')
 subdir('traind')
 subdir('tools')
 subdir('tests')
+
+documents = get_option('datadir') / 'doc' / 'baton'
+install_data('LICENSE', install_dir: documents)
+install_subdir('docs', install_dir: documents, strip_directory: true)

@@ -73,7 +73,7 @@ install_missing() {
     heading "Installing with ${as_root[*]/%/ }apt-get: ${missing[*]}"
     "${as_root[@]}" apt-get update -qq
     "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
-        apt-get install -qq --no-install-recommends "${missing[@]}"
+        apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
 # configure FOLDER [-DOPTION=VALUE]...: a folder that is already set up keeps its other options.
