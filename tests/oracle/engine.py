@@ -14,7 +14,7 @@ import torch
 from peft import PeftModel, get_peft_model_state_dict
 from tokenizers import Tokenizer
 from torch.nn.functional import softplus
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, get_scheduler
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 RANDOM_SAMPLING = 3
@@ -35,11 +35,7 @@ GROUP_BASELINES = {
     "group_mean": lambda r: r - r.mean(),
     "leave_one_out": lambda r: r - (r.sum() - r) / (len(r) - 1),
 }
-SCHEDULES = {
-    "constant": lambda x: 1,
-    "linear": lambda x: 1 - x,
-    "cosine": lambda x: (1 + math.cos(math.pi * x)) / 2,
-}
+SCHEDULES = dict(constant="constant_with_warmup", linear="linear", cosine="cosine")
 
 
 class CloseCall(Exception):
@@ -120,30 +116,25 @@ class Model:
 
 class Optimizer:
     def __init__(self, model, training, learning_rate):
-        self.training, self.peak = training, learning_rate
+        self.training = training
         self.parameters = [p for p in model.net.parameters() if p.requires_grad]
         decay = training.get("weight_decay", 0)
         self.adamw = torch.optim.AdamW(
             [dict(params=[p], weight_decay=decay * (p.dim() > 1)) for p in self.parameters],
+            lr=learning_rate,
             betas=training.get("betas", (0.9, 0.95)),
             eps=training.get("eps", 1e-8),
         )
+        name = SCHEDULES[training.get("schedule", "constant")]
+        warmup = training.get("warmup_steps", 0)
+        self.schedule = get_scheduler(name, self.adamw, warmup, training["steps"])
 
-    def rate(self, step):
-        warmup, steps = self.training.get("warmup_steps", 0), self.training["steps"]
-        if step <= warmup:
-            return self.peak * step / warmup
-        schedule = SCHEDULES[self.training.get("schedule", "constant")]
-        return self.peak * schedule((step - 1 - warmup) / (steps - warmup))
-
-    def update(self, loss, step):
+    def update(self, loss):
         """Returns the gradient's norm before clipping."""
         self.adamw.zero_grad()
         loss.backward()
         limit = self.training.get("max_grad_norm", 1) or math.inf
         norm = torch.nn.utils.clip_grad_norm_(self.parameters, limit)
-        for group in self.adamw.param_groups:
-            group["lr"] = self.rate(step)
         self.adamw.step()
         return norm.item()
 
@@ -255,7 +246,11 @@ class Job:
             rows = range((step - 1) * size, step * size)
             take_step = self.reinforce if self.task in PRESETS else self.supervise
             metrics = take_step(step, rows)
-            self.metrics.append(dict(step=step, learning_rate=self.optimizer.rate(step)) | metrics)
+            rate = self.optimizer.schedule.get_last_lr()[0]
+            self.metrics.append(dict(step=step, learning_rate=rate) | metrics)
+            self.optimizer.schedule.step()
+            if self.critic:
+                self.critic_optimizer.schedule.step()
             if decay:
                 average = {n: w.lerp(average[n], decay) for n, w in self.policy.weights().items()}
         folder = "final-adapter" if isinstance(self.policy.net, PeftModel) else "final"
@@ -275,7 +270,7 @@ class Job:
             loss = ((1 - smoothing) * softplus(-z) + smoothing * softplus(z)).mean()
             if z.abs().min() > 1e-3:
                 metrics["accuracy"] = (z > 0).double().mean().item()
-        return metrics | dict(loss=loss.item(), grad_norm=self.optimizer.update(loss, step))
+        return metrics | dict(loss=loss.item(), grad_norm=self.optimizer.update(loss))
 
     def merit(self, row, column):
         ids, start = self.policy.encode(row, column)
@@ -296,11 +291,13 @@ class Job:
                 kept = [sample for sample in samples if sample.record["finish"] == "stop"]
                 self.limits["mask_truncated"] += 0 < len(kept) < len(samples)
                 samples = kept
-            loss = self.policy_loss(samples)
-            updates.append(dict(loss=loss.item(), grad_norm=self.optimizer.update(loss, step)))
+            updates.append({})
+            if step > self.config.get("critic", {}).get("warmup_steps", 0):
+                loss = self.policy_loss(samples)
+                updates[-1] = dict(loss=loss.item(), grad_norm=self.optimizer.update(loss))
             if self.critic:
                 loss = torch.cat([self.value_losses(sample) for sample in samples]).mean()
-                self.critic_optimizer.update(loss, step)
+                self.critic_optimizer.update(loss)
                 updates[-1]["value_loss"] = loss.item()
         return {key: fmean(update[key] for update in updates) for key in updates[0]}
 

@@ -102,9 +102,8 @@ def job(task, architecture, *overrides, lora=False):
         config["log"] = dict(samples="all")
     config = merged(config, *overrides)
     if task == "ppo":
-        config["critic"] = dict(
-            path=reward_model, learning_rate=config["training"]["learning_rate"]
-        )
+        rate = config["training"]["learning_rate"]
+        config["critic"] = dict(path=reward_model, learning_rate=rate) | config.get("critic", {})
     return config
 
 
@@ -166,6 +165,8 @@ def cases():
     yield "reward-weights", job("dr_grpo", "gpt2", dict(rewards=judges))
     mix = dict(data=dict(pretrain="data/pretrain.jsonl")) | algorithm(pretrain_coef=0.7)
     yield "pretrain", job("ppo", "opt", mix)
+    warmup = dict(critic=dict(warmup_steps=2))
+    yield "critic-warmup", job("ppo", "llama", descent(0.05, steps=3), warmup)
 
     # An eps near the gradients' size tests both terms of the divisor, and magnifies no noise.
     adamw = dict(steps=6, batch_size=2, learning_rate=0.01, eps=1e-3, max_grad_norm=1)
@@ -176,7 +177,7 @@ def cases():
     yield "adamw-cosine", job("sft", "qwen2", dict(training=cosine))
     yield "adamw-ppo", job("ppo", "bloom", dict(training=adamw | dict(steps=3, schedule="linear")))
 
-    # What tests/jobs/placement.c spreads over ranks.
+    # What tests/jobs/placement_test.c spreads over ranks.
     steps = descent(0.05, steps=3)
     yield "steps-sft", job("sft", "opt-350m", steps)
     yield "steps-reward", job("reward", "bloom", steps)
