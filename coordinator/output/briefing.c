@@ -164,4 +164,6 @@ void briefing_print_results(const struct config *config, double seconds) {
             print_loading(path);
         free(path);
     }
+    if (config->name)
+        terminal_text("\n"); // before the pipeline's next job
 }

@@ -102,12 +102,16 @@ static void append_split(struct buffer *text, json_t *seconds) {
     }
 }
 
-// The first step warms up, so it sets the pace only while it is alone. The clock counts
-// evaluations and checkpoints too.
-static double seconds_for_each_step(const struct progress *progress, const json_t *line) {
-    if (progress->steps_seen == 1)
-        return line_number(json_object_get(line, "seconds"), "total");
-    return (clock_now() - progress->first_seen) / (double)(progress->steps_seen - 1);
+// The first step warms up, so it sets the pace only while it is alone. After that the pace is the
+// mean of the last hundred steps or so, by the clock, which counts evaluations and checkpoints too.
+static void keep_pace(struct progress *progress, const json_t *line, double now) {
+    if (progress->steps_seen == 0)
+        progress->pace = line_number(json_object_get(line, "seconds"), "total");
+    else
+        progress->pace +=
+            (now - progress->last_seen - progress->pace) / fmin((double)progress->steps_seen, 100);
+    progress->steps_seen++;
+    progress->last_seen = now;
 }
 
 void progress_step(struct progress *progress, json_t *line) {
@@ -115,8 +119,7 @@ void progress_step(struct progress *progress, json_t *line) {
     int64_t step = line_step(line), steps = task_trains(config->task) ? config->training.steps : 1;
     bool live = terminal_is_live(stderr);
     double now = clock_now();
-    if (progress->steps_seen++ == 0)
-        progress->first_seen = now;
+    keep_pace(progress, line, now);
     bool due = live ? now - progress->shown >= REDRAW_SECONDS : step % config->log.every == 0;
     if (!due && step < steps)
         return;
@@ -128,7 +131,7 @@ void progress_step(struct progress *progress, json_t *line) {
         buffer_printf(text, "%s ", phrase_bar((double)step / (double)steps).text);
     buffer_printf(text, "step %lld/%lld", (long long)step, (long long)steps);
     append_figures(text, config, line);
-    double left = seconds_for_each_step(progress, line) * (double)(steps - step);
+    double left = progress->pace * (double)(steps - step);
     if (step < steps)
         buffer_printf(text, "  %s left", phrase_duration(left).text);
     if (config->log.timing) {

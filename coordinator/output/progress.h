@@ -17,8 +17,9 @@ void meter_rows(struct meter *meter, const char *key, int64_t done, int64_t tota
 // Of a job's steps. It starts zeroed, but for `config`.
 struct progress {
     const struct config *config;
-    int64_t steps_seen;       // by this process
-    double first_seen, shown; // when the first of them ended; when the bar was last drawn
+    int64_t steps_seen;      // by this process
+    double pace;             // seconds for each
+    double last_seen, shown; // when the last of them ended; when the bar was last drawn
     struct buffer bar;
 };
 

@@ -67,7 +67,7 @@ static json_t *groups_are_flat(const struct watch *watch) {
     double gain = mean(watch->recent, "reward") - mean(watch->first, "reward");
     if (!task_is_rl(watch->config->task) || advantage == ADVANTAGE_GAE ||
         advantage == ADVANTAGE_RETURN || !(share > 0.8) ||
-        gain > mean(watch->first, "reward_std") / 2)
+        !(gain <= mean(watch->first, "reward_std") / 2))
         return NULL;
     return json_sprintf("%.0f%% of groups are flat: their samples all get the same reward, and "
                         "teach nothing",

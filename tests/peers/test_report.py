@@ -1,0 +1,103 @@
+"""report.html, as a real browser builds it."""
+
+import json
+import shutil
+import subprocess
+from html.parser import HTMLParser
+
+import baton
+import pytest
+
+BROWSER = next(filter(None, map(shutil.which, ["chromium", "google-chrome"])), None)
+pytestmark = pytest.mark.skipif(not BROWSER, reason="needs Chromium")
+
+FIXTURES = baton.SOURCE / "tests" / "fixtures"
+MARKUP = "</script><!--<b id=x>&lt; @DATA@"
+
+
+class Page(HTMLParser):
+    """The elements that the browser ends up with, each with its own text."""
+
+    def __init__(self, output_dir):
+        super().__init__()
+        self.elements, self.open = [], None
+        command = [BROWSER, "--headless", "--no-sandbox", "--disable-background-networking"]
+        command += [f"--user-data-dir={output_dir / 'browser'}", "--dump-dom"]
+        command += [(output_dir / "report.html").as_uri()]
+        self.feed(subprocess.run(command, capture_output=True, timeout=120).stdout.decode())
+
+    def handle_starttag(self, tag, attributes):
+        self.open = dict(attributes) | {"tag": tag, "text": ""}
+        self.elements.append(self.open)
+
+    def handle_endtag(self, tag):
+        self.open = None
+
+    def handle_data(self, data):
+        if self.open:
+            self.open["text"] += data
+
+    def values(self, key, **wanted):
+        return [e[key] for e in self.elements if key in e and wanted.items() <= e.items()]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    (folder / "prompts.jsonl").write_text(json.dumps({"prompt": MARKUP}) + "\n")
+    output_dir = baton.run(
+        folder / "run",
+        task="grpo",
+        model=FIXTURES / "models" / "llama",
+        data={"train": "prompts.jsonl", "eval": "prompts.jsonl", "chat": False},
+        rewards=[
+            {"builtin": "regex", "pattern": "^never$", "name": MARKUP},
+            {"builtin": "regex", "pattern": "a"},
+        ],
+        generation={"max_new_tokens": 8},
+        training={"steps": 12, "batch_size": 1},
+    )
+    return output_dir, Page(output_dir)
+
+
+def test_every_section_is_drawn(run):
+    _, page = run
+    sections = page.values("id", tag="section")
+    assert sections == ["warnings", "curves", "time", "evaluation", "samples", "job"]
+    assert {"reward", f"rewards/{MARKUP}", "kl", "entropy", "loss"} <= set(
+        page.values("data-curve")
+    )
+    lines = page.values("points")
+    assert len(lines[0].split()) == 12 and not any("NaN" in line for line in lines)
+
+
+def test_early_and_late_samples_are_side_by_side(run):
+    output_dir, page = run
+    samples = baton.read_lines(output_dir / "samples.jsonl")
+    pairs = zip(samples[:4], samples[-4:], strict=True)
+    expected = [sample["completion"] for pair in pairs for sample in pair]
+    assert page.values("text", **{"class": "completion"}) == expected
+
+
+def test_the_jobs_text_stays_text(run):
+    _, page = run
+    assert page.values("text", **{"class": "prompt"}) == [MARKUP] * 8
+    assert any(f'"{MARKUP}" never varies' in text for text in page.values("text", tag="h3"))
+    assert not page.values("tag", tag="b")
+
+
+def test_the_page_refers_to_nothing_else(run):
+    _, page = run
+    assert not page.values("src") and not page.values("href")
+    assert any("default-src 'none'" in policy for policy in page.values("content", tag="meta"))
+
+
+def test_a_job_of_one_step_has_samples_and_no_curves(tmp_path):
+    output_dir = baton.run(
+        tmp_path / "run",
+        task="generate",
+        model=FIXTURES / "models" / "llama",
+        data={"train": FIXTURES / "jobs" / "prompts.jsonl", "chat": False},
+        generation={"max_new_tokens": 4, "ignore_eos": True},
+    )
+    assert Page(output_dir).values("id", tag="section") == ["time", "samples", "job"]
