@@ -80,7 +80,9 @@ static bool check_job(const struct config_jobs *jobs, size_t index, bool only_pl
     return setup != NULL;
 }
 
-static int run_jobs(const struct config_jobs *jobs, bool only_plan, struct error *error) {
+static int run_jobs(const struct config_jobs *jobs, const struct arguments *arguments,
+                    struct error *error) {
+    bool only_plan = arguments->only_plan;
     // A mistake in a pipeline's last job is found before its first has run.
     for (size_t i = only_plan ? 0 : 1; i < jobs->count; i++)
         if (!check_job(jobs, i, only_plan, error))
@@ -88,7 +90,7 @@ static int run_jobs(const struct config_jobs *jobs, bool only_plan, struct error
     int status = EXIT_SUCCESS;
     for (size_t i = 0; !only_plan && status == EXIT_SUCCESS && i < jobs->count; i++) {
         struct setup *setup = setup_open(jobs, i, false, error);
-        status = setup ? conduct_job(setup, error) : EXIT_BAD_INPUT;
+        status = setup ? conduct_job(setup, jobs, arguments->path, error) : EXIT_BAD_INPUT;
         setup_close(setup);
     }
     return status;
@@ -105,12 +107,12 @@ int main(int argc, char **argv) {
         if (config_load(arguments.path, arguments.settings.items, arguments.settings.count, &jobs,
                         &error)) {
             terminal_text(jobs.notices.data ? jobs.notices.data : "");
-            status = run_jobs(&jobs, arguments.only_plan, &error);
+            status = run_jobs(&jobs, &arguments, &error);
             config_jobs_free(&jobs);
         }
         if (status != EXIT_SUCCESS)
             terminal_error(&error);
-        if (status != EXIT_SUCCESS && signals_stop())
+        if (status == EXIT_BAD_INPUT && signals_stop()) // the preparation was cut short
             status = 128 + signals_stop();
     }
     ARRAY_FREE(&arguments.settings);

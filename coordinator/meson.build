@@ -14,7 +14,7 @@ subdir('plan')
 subdir('setup')
 subdir('loop')
 
-coordinator = executable('coordinator', 'conduct.c', 'main.c',
+coordinator = executable('coordinator', 'conduct.c', 'inputs.c', 'main.c', 'resume.c',
   dependencies: loop,
   build_rpath: program_build_rpath, install_rpath: program_install_rpath, install: true,
 )

@@ -2,34 +2,31 @@
 // keeps its part. So a model starts the same under every placement and number of ranks.
 #include "shardd/load.h"
 
+#include "common/checkpoint/source.h"
 #include "common/job/workspace.h"
 #include "common/weights/initial.h"
-#include "common/weights/reader.h"
+#include "shardd/checkpoint.h"
 
 struct loader {
     const struct holding *holding;
     struct backend *backend;
     struct initial_weights initial; // its dtype is the staged unit's
     char *staged, *host;
-    struct weights_reader *model, *adapter; // NULL where there are no such files
+    struct source *model, *adapter; // NULL where there are no such files
 };
 
 static bool open_files(struct loader *loader, struct error *error) {
     const struct store *store = loader->holding->store;
     bool needs_model = !store->lora.rank || store->shape.head == HEAD_SCALAR;
     if (needs_model && !store->random) {
-        loader->model = weights_open(store->folder, &store->shape, error);
+        loader->model = source_open(store->folder, &store->shape, error);
         if (!loader->model)
             return false;
     }
     struct lora lora;
     if (store->adapter_folder[0])
-        loader->adapter = weights_open_adapter(store->adapter_folder, &store->shape, &lora, error);
+        loader->adapter = source_open_adapter(store->adapter_folder, &store->shape, &lora, error);
     return !store->adapter_folder[0] || loader->adapter;
-}
-
-static bool has_scalar_head(const struct weights_reader *reader) {
-    return reader && weights_have_scalar_head(reader);
 }
 
 // Adapters that bring no scalar head of their own start from a copy of their model's.
@@ -39,7 +36,7 @@ static bool copy_scalar_head(const struct loader *loader, struct error *error) {
     struct tensor to = loader->holding->partition.layout.tensors[TENSOR_OUTPUT];
     int64_t size = dtype_bytes(loader->initial.dtype);
     char *unit = memory_new(base.elements[UNIT_HEAD], size);
-    bool ok = weights_read_unit(loader->model, base.units - 1, loader->initial.dtype, unit, error);
+    bool ok = source_read_unit(loader->model, base.units - 1, loader->initial.dtype, unit, error);
     loader->backend->copy(loader->backend, LANE_COMPUTE, loader->staged + to.offset * size,
                           unit + from.offset * size, from.columns * size);
     free(unit);
@@ -49,22 +46,22 @@ static bool copy_scalar_head(const struct loader *loader, struct error *error) {
 static bool stage_unit(const struct loader *loader, int32_t unit, struct error *error) {
     struct backend *backend = loader->backend;
     const struct partition *partition = &loader->holding->partition;
-    const struct weights_reader *reader = loader->initial.lora ? loader->adapter : loader->model;
+    const struct source *reader = loader->initial.lora ? loader->adapter : loader->model;
     int64_t size = dtype_bytes(loader->initial.dtype);
     int64_t bytes = layout_unit_elements(&partition->layout, unit) * size;
 
     backend->zero(backend, loader->staged + bytes, partition_whole(partition, unit) * size - bytes);
     if (!reader)
         initial_unit(backend, &loader->initial, unit, loader->staged);
-    else if (weights_read_unit(reader, unit, loader->initial.dtype, loader->host, error))
+    else if (source_read_unit(reader, unit, loader->initial.dtype, loader->host, error))
         backend->copy(backend, LANE_COMPUTE, loader->staged, loader->host, bytes);
     else
         return false;
 
     if (layout_unit_kind(&partition->layout, unit) != UNIT_HEAD ||
-        loader->initial.shape->head != HEAD_SCALAR || has_scalar_head(reader))
+        loader->initial.shape->head != HEAD_SCALAR || source_has_scalar_head(reader))
         return true;
-    if (has_scalar_head(loader->model))
+    if (source_has_scalar_head(loader->model))
         return copy_scalar_head(loader, error);
     initial_scalar_head(backend, &loader->initial, loader->staged);
     return true;
@@ -116,8 +113,8 @@ static bool load_store(const struct holding *holding, void *staged, struct error
             keep_unit(&loader, unit);
         worker_progress(worker);
     }
-    weights_close(loader.model);
-    weights_close(loader.adapter);
+    source_close(loader.model);
+    source_close(loader.adapter);
     free(loader.host);
     return ok && worker->backend->finish(worker->backend, error);
 }
@@ -126,8 +123,10 @@ bool load_stores(struct holdings *holdings, struct error *error) {
     const struct worker *worker = holdings->worker;
     struct arena arena = {.start = (uintptr_t)worker->regions.mapped[REGION_GATHER]};
     struct staging_workspace staging = staging_workspace(&arena, &worker->job);
+    bool resuming = worker->job.checkpoint[0];
     for (int32_t i = 0; i < worker->job.store_count; i++)
-        if (!load_store(&holdings->stores[i], staging.unit, error))
+        if (!(resuming && worker->job.stores[i].trainable) &&
+            !load_store(&holdings->stores[i], staging.unit, error))
             return false;
-    return true;
+    return !resuming || restore_stores(holdings, staging.unit, error);
 }

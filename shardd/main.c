@@ -2,6 +2,7 @@
 // of the turns and versions, and refuses any command that does not follow from it.
 #include <string.h>
 
+#include "shardd/checkpoint.h"
 #include "shardd/export.h"
 #include "shardd/load.h"
 #include "shardd/update.h"
@@ -13,10 +14,14 @@ struct shardd {
     bool open; // a turn is, and the memory may be lent
     uint64_t ticket;
     struct turn turn;
+    struct saver *saver; // NULL unless a checkpoint is being written
+    uint64_t save_request;
 };
 
 static void stop(void *state) {
     struct shardd *shardd = state;
+    if (shardd->saver)
+        saver_finish(shardd->saver, &(struct error){0});
     holdings_close(&shardd->holdings);
     free(shardd);
 }
@@ -24,6 +29,7 @@ static void stop(void *state) {
 static void *start(struct worker *worker, struct error *error) {
     struct shardd *shardd = NEW(struct shardd, 1);
     shardd->worker = worker;
+    memcpy(shardd->versions, worker->job.versions, sizeof shardd->versions);
     if (holdings_open(&shardd->holdings, worker, error) && load_stores(&shardd->holdings, error))
         return shardd;
     stop(shardd);
@@ -50,6 +56,28 @@ static bool reply(struct shardd *shardd, enum message_type type, const struct me
         return false;
     worker_send(shardd->worker, (struct message){.type = type, .request = request->request});
     return true;
+}
+
+// A disk that fails is no reason to start this process again, so it reports that and lives on.
+static bool report_files(struct shardd *shardd, uint64_t request, const struct error *failure) {
+    worker_send(shardd->worker, (struct message){.type = MESSAGE_WRITTEN,
+                                                 .request = request,
+                                                 .parts = {{failure, failure != NULL}}});
+    return true;
+}
+
+static bool finish_save(void *state, struct error *error) {
+    struct shardd *shardd = state;
+    if (!shardd->saver)
+        return true;
+    bool saved = saver_finish(shardd->saver, error) || error_hint(error, HINT_CANNOT_SAVE);
+    shardd->saver = NULL;
+    return report_files(shardd, shardd->save_request, saved ? NULL : error);
+}
+
+static bool save_has_ended(const void *state) {
+    const struct shardd *shardd = state;
+    return shardd->saver && saver_is_done(shardd->saver);
 }
 
 static bool open_turn(struct shardd *shardd, const struct message *message, struct error *error) {
@@ -82,6 +110,7 @@ static bool close_turn(struct shardd *shardd, const struct message *message, str
         const struct store *store = job_trained_store(job, model);
         if (!store)
             return worker_refuse(message, "it updates a frozen model", error);
+        finish_save(shardd, error);
         update_store(&shardd->holdings.stores[store - job->stores], &closing->updates[model]);
         shardd->versions[model]++;
     }
@@ -99,8 +128,17 @@ static bool handle(void *state, const struct message *message, struct error *err
     case MESSAGE_EXPORT:
         if (shardd->open)
             return worker_refuse(message, "the memory is lent", error);
-        return export_model(&shardd->holdings, message->parts[0].items, error) &&
-               reply(shardd, MESSAGE_EXPORTED, message, error);
+        return report_files(
+            shardd, message->request,
+            export_model(&shardd->holdings, message->parts[0].items, error) ? NULL : error);
+    case MESSAGE_SAVE:
+        if (shardd->saver)
+            return worker_refuse(message, "a checkpoint is being written already", error);
+        shardd->saver = saver_start(&shardd->holdings, message->parts[0].items);
+        shardd->save_request = message->request;
+        return true;
+    case MESSAGE_FLUSH:
+        return finish_save(shardd, error);
     default:
         return worker_refuse(message, "it is not for a shardd", error);
     }
@@ -112,6 +150,8 @@ int main(int argc, char **argv) {
                                          .collective = true,
                                          .start = start,
                                          .handle = handle,
+                                         .has_work = save_has_ended,
+                                         .work = finish_save,
                                          .stop = stop};
     return worker_main(&shardd, argc, argv);
 }

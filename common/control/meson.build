@@ -1,6 +1,6 @@
 control_needs = [job, zmq]
 control = declare_dependency(
-  link_with: static_library('control', 'board.c', 'channel.c', 'message.c', 'process.c',
+  link_with: static_library('control', 'board.c', 'channel.c', 'fault.c', 'message.c', 'process.c',
     'regions.c', 'rendezvous.c', 'status.c', 'worker.c',
     dependencies: control_needs),
   dependencies: control_needs,

@@ -46,7 +46,9 @@ static const struct {
                                     MANY(int32_t), MANY(int32_t), MANY(int32_t), MANY(struct term)}},
     [MESSAGE_PASSED]    = {"passed", {A(struct pass_result), MANY(float)}},
     [MESSAGE_EXPORT]    = {"export", {A(struct export_request)}},
-    [MESSAGE_EXPORTED]  = {.name = "exported"},
+    [MESSAGE_SAVE]      = {"save", {A(struct save_request)}},
+    [MESSAGE_FLUSH]     = {.name = "flush"},
+    [MESSAGE_WRITTEN]   = {"written", {MANY(struct error)}},
 };
 // clang-format on
 

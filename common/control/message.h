@@ -27,9 +27,11 @@ enum message_type {
     MESSAGE_PROGRESS, // the version, sequence_progress[], all their draws[]
     MESSAGE_PASS,     // see enum pass_part
     MESSAGE_PASSED,   // pass_result, and under LOSS_NONE the outputs[]
-    // Work between turns.
-    MESSAGE_EXPORT, // export_request
-    MESSAGE_EXPORTED,
+    // Files, which a shardd writes. A save goes on beside the turns, and an export between them.
+    MESSAGE_EXPORT,  // export_request
+    MESSAGE_SAVE,    // save_request
+    MESSAGE_FLUSH,   // do nothing else until the save is written
+    MESSAGE_WRITTEN, // error[]: one if the export or the save has failed
     MESSAGE_TYPES
 };
 

@@ -77,6 +77,9 @@ struct job {
     struct job_model models[MAX_MODELS];
     struct store stores[MAX_STORES];
     struct plan plan;
+
+    char checkpoint[PATH_MAX];    // that the trained stores start from; empty for none
+    int64_t versions[MAX_MODELS]; // at the start
 };
 
 struct layout store_layout(const struct store *store);

@@ -59,6 +59,15 @@ struct export_request {
     struct stop_tokens end_tokens;
 };
 
+struct save_request {
+    int64_t step;
+    char folder[PATH_MAX];
+    uint64_t seal; // of the manifest there
+};
+
+#define HINT_CANNOT_SAVE \
+    "make room on that disk, and run the same command again; earlier checkpoints are unharmed"
+
 // Generation. The sampling is the same for every sequence of a turn.
 struct sampling {
     bool greedy;

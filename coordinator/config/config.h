@@ -217,6 +217,7 @@ struct config_log {
 
 struct config_cluster {
     double timeout_seconds;
+    int64_t restarts;
 };
 
 // DeepSpeed's three batch sizes, 0 where not given, kept until the number of ranks is known.

@@ -350,6 +350,9 @@ static const struct key cluster_keys[] = {
     {KEY(config_cluster, timeout_seconds, REAL, "60",
          "A process silent this long is treated as dead."),
      POSITIVE, .high = 1e6},
+    {KEY(config_cluster, restarts, INTEGER, "3",
+         "Restarts at one place before the job gives up; 0 ends it at the first death."),
+     .aliases = "max_restarts"},
     {0},
 };
 

@@ -1,11 +1,13 @@
 // Turns messages and deaths into events, and the state machine's commands into messages.
 #include "coordinator/engine/engine.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <unistd.h>
 
 #include "common/base/clock.h"
 #include "common/base/file.h"
+#include "common/control/fault.h"
 #include "common/job/partition.h"
 #include "coordinator/engine/signals.h"
 
@@ -26,6 +28,13 @@ static void show_states(struct engine *engine) {
     }
 }
 
+// Each message of a turn is a fault point of the worker that gets or sends it.
+static void pass_point(const struct engine *engine, enum role role, int32_t rank,
+                       const struct message *message) {
+    fault_point(engine->supervisor.children[worker_number(role, rank)].pid, "turn-%llu.%s",
+                (unsigned long long)message->request, message_name(message->type));
+}
+
 static void step_machine(struct engine *engine, struct event event) {
     static const enum message_type types[] = {[COMMAND_OPEN] = MESSAGE_OPEN,
                                               [COMMAND_GRANT] = MESSAGE_GRANT,
@@ -44,6 +53,7 @@ static void step_machine(struct engine *engine, struct event event) {
         else if (command.kind != COMMAND_RECALL)
             message.parts[0] = ONE(&machine->turn);
         crew_send(&engine->crew, command.role, command.rank, &message);
+        pass_point(engine, command.role, command.rank, &message);
     }
 }
 
@@ -76,21 +86,28 @@ static bool route(struct engine *engine, struct process_id sender, const struct 
     default:
         return true;
     }
+    pass_point(engine, sender.role, sender.rank, message);
     step_machine(engine, event);
     return false;
 }
 
-// `cause` becomes the job's error if this death is the end of it.
-static bool mourn(struct engine *engine, struct process_id id, const struct error *cause) {
+// `cause` becomes the job's error if this death is the end of it. A worker that refuses the job at
+// its first start would only refuse it again.
+static bool mourn(struct engine *engine, const struct child *child, const struct error *cause) {
+    struct process_id id = child->id;
+    bool hopeless = child->gave_up && !engine->started && !engine->options.earlier_starts;
     bool expected = engine->crew.standings[worker_number(id.role, id.rank)] == STANDING_ABSENT;
     json_t *details = describe(engine, id);
     json_object_set_new(details, "cause", json_string(cause->message));
     journal_event(engine->options.journal, "death", details);
     crew_lose(&engine->crew, id);
     step_machine(engine, (struct event){.kind = EVENT_REAPED, .role = id.role, .rank = id.rank});
-    if (!expected && (engine->machine.lost || !engine->started ||
-                      ++engine->failures[id.role] > engine->options.restarts))
+    if (!expected && (engine->machine.lost || hopeless ||
+                      ++engine->failures[id.role] > engine->options.restarts)) {
+        engine->broken = true;
+        engine->restartable = engine->machine.lost && !hopeless;
         return false;
+    }
     if (!expected)
         journal_warning(engine->options.journal, "%s; starting it again", cause->message);
     journal_event(engine->options.journal, "restart", describe(engine, id));
@@ -102,28 +119,43 @@ static bool watch_workers(struct engine *engine, struct error *error) {
         return true;
     supervisor_check(&engine->supervisor);
     for (struct child *child; (child = supervisor_reap(&engine->supervisor, error));)
-        if (!mourn(engine, child->id, error))
+        if (!mourn(engine, child, error))
             return false;
     return true;
+}
+
+static bool take_written(struct engine *engine, const struct arrival *arrival,
+                         struct error *error) {
+    const struct message *message = &arrival->message;
+    if (!arrival->came || message->type != MESSAGE_WRITTEN ||
+        message->request != engine->shardd_request)
+        return true;
+    engine->awaited_shardds--;
+    if (message->parts[0].count == 0)
+        return true;
+    *error = *(const struct error *)message->parts[0].items;
+    engine->broken = true;
+    return false;
 }
 
 bool engine_poll(struct engine *engine, int descriptor, struct arrival *arrival,
                  struct error *error) {
     *arrival = (struct arrival){0};
-    if (signals_stop())
+    if (signals_stop() && !engine->steadfast)
         return error_set(error, "stopped by signal %d", signals_stop());
     if (!watch_workers(engine, error) || !crew_advance(&engine->crew, error))
         return false;
     channel_wait(&engine->channel, &descriptor, 1, CHECK_SECONDS);
     enum receipt receipt =
         channel_receive(&engine->channel, &arrival->sender, &arrival->message, error);
-    if (receipt != RECEIVED_MESSAGE)
-        return receipt == RECEIVED_NOTHING;
-    arrival->came = crew_knows(&engine->crew, arrival->sender) &&
+    arrival->came = receipt == RECEIVED_MESSAGE && crew_knows(&engine->crew, arrival->sender) &&
                     route(engine, arrival->sender, &arrival->message);
+    bool ok = receipt != RECEIVED_ERROR && take_written(engine, arrival, error) &&
+              engine->options.attend(engine->options.context, error);
+    arrival->came &= ok;
     if (!arrival->came)
         message_free(&arrival->message);
-    return true;
+    return ok;
 }
 
 // For waits in which any work that comes is left over from before.
@@ -162,24 +194,28 @@ bool engine_close(struct engine *engine, const struct closing *closing, struct e
     if (!engine->machine.spoilt)
         engine->failures[machine_borrower(engine->machine.turn.purpose)] = 0;
     engine->closing = closing ? *closing : (struct closing){0};
+    engine->steadfast |= engine->closing.commit != 0;
     step_machine(engine, (struct event){.kind = EVENT_CLOSE, .models = engine->closing.commit});
-    return wait_for_stage(engine, STAGE_IDLE, error);
+    if (!wait_for_stage(engine, STAGE_IDLE, error))
+        return false;
+    if (closing && closing->commit)
+        fault_point(getpid(), "version-%lld.applied", (long long)engine->machine.turn.versions[0]);
+    return true;
 }
 
-bool engine_ask_shardds(struct engine *engine, struct message request, enum message_type reply,
-                        struct error *error) {
-    int32_t awaited = engine->options.job->ranks;
-    request.request = ++engine->requests;
-    for (int32_t rank = 0; rank < awaited; rank++)
+void engine_ask_shardds(struct engine *engine, struct message request) {
+    INVARIANT(engine->awaited_shardds == 0);
+    engine->awaited_shardds = engine->options.job->ranks;
+    request.request = ++engine->shardd_request;
+    for (int32_t rank = 0; rank < engine->awaited_shardds; rank++)
         crew_send(&engine->crew, ROLE_SHARDD, rank, &request);
-    while (awaited) {
-        struct arrival arrival;
-        if (!engine_poll(engine, -1, &arrival, error))
+}
+
+bool engine_await_shardds(struct engine *engine, struct error *error) {
+    for (uint64_t request = engine->shardd_request;
+         engine->awaited_shardds && engine->shardd_request == request;)
+        if (!poll_idly(engine, error))
             return false;
-        awaited -= arrival.came && arrival.message.type == reply &&
-                   arrival.message.request == request.request;
-        message_free(&arrival.message);
-    }
     return true;
 }
 
@@ -222,11 +258,11 @@ bool engine_create(struct engine *engine, const struct engine_options *options,
     engine->board = board_create(engine->rendezvous.board, job->ranks, error);
     if (!engine->board || !channel_listen(&engine->channel, engine->rendezvous.control, error))
         return false;
-    machine_init(&engine->machine, job->ranks, (const int64_t[MAX_MODELS]){0});
+    machine_init(&engine->machine, job->ranks, job->versions);
     show_job(&engine->board->overview, job);
     show_states(engine);
     supervisor_init(&engine->supervisor, &engine->rendezvous, engine->board, engine->log_folder,
-                    options->timeout_seconds);
+                    options->timeout_seconds, options->earlier_starts);
     crew_init(&engine->crew, job, options->needs_traind, &engine->channel, &engine->supervisor);
     return true;
 }
@@ -247,7 +283,8 @@ void engine_stop(struct engine *engine, bool healthy) {
         else
             supervisor_kill(child, "was still starting when the job ended");
     }
-    supervisor_close(&engine->supervisor, healthy ? GOODBYE_SECONDS : 0);
+    supervisor_close(&engine->supervisor,
+                     healthy ? fmin(GOODBYE_SECONDS, engine->options.timeout_seconds) : 0);
     crew_free(&engine->crew);
     channel_close(&engine->channel);
     board_close(engine->board);

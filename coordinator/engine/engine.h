@@ -15,6 +15,10 @@ struct engine_options {
     struct journal *journal;
     double timeout_seconds;
     int64_t restarts; // in a row, with no turn completed between them, before the job gives up
+    int32_t earlier_starts; // of the whole job, in this process
+    // Called at the end of each engine_poll. It must not wait on the engine itself.
+    bool (*attend)(void *context, struct error *);
+    void *context;
 };
 
 struct engine {
@@ -32,6 +36,12 @@ struct engine {
     uint64_t requests; // numbers the work that is sent
     bool started;      // every worker has been there
     int64_t failures[ROLE_COUNT];
+
+    uint64_t shardd_request;
+    int32_t awaited_shardds;
+    bool steadfast;   // no signal ends a wait. Every update sets it, and the caller clears it
+    bool broken;      // nothing more can be asked of the workers
+    bool restartable; // it broke with the loss of a shardd, and a new engine may do better
 };
 
 // Makes the meeting place and the board. Whatever it returns, call engine_stop.
@@ -60,9 +70,10 @@ struct arrival {
 bool engine_poll(struct engine *engine, int descriptor, struct arrival *arrival,
                  struct error *error);
 
-// Sends one request to every shardd, and waits for each one's reply.
-bool engine_ask_shardds(struct engine *engine, struct message request, enum message_type reply,
-                        struct error *error);
+// Asks every shardd to write files, once the last such request has been answered. A failure comes
+// out of whichever wait meets it.
+void engine_ask_shardds(struct engine *engine, struct message request);
+bool engine_await_shardds(struct engine *engine, struct error *error);
 
 // The incarnation of the borrower that holds this rank's lease, or NONE.
 int32_t engine_holder(const struct engine *engine, int32_t rank);

@@ -6,3 +6,6 @@
 void signals_install(void);
 
 int signals_stop(void); // SIGINT or SIGTERM if one has come, else 0
+
+// Whether SIGUSR1 has come since the last call.
+bool signals_take_request(void);

@@ -15,12 +15,15 @@
 #include "common/base/file.h"
 
 void supervisor_init(struct supervisor *supervisor, const struct rendezvous *rendezvous,
-                     struct board *board, const char *log_folder, double timeout_seconds) {
+                     struct board *board, const char *log_folder, double timeout_seconds,
+                     int32_t first_incarnation) {
     *supervisor = (struct supervisor){
         rendezvous,  board, log_folder, timeout_seconds, NEW(struct child, board->worker_count),
         clock_now(), 0};
-    for (int32_t i = 0; i < board->worker_count; i++)
+    for (int32_t i = 0; i < board->worker_count; i++) {
         supervisor->children[i].id = worker_numbered(i);
+        supervisor->children[i].id.incarnation = first_incarnation;
+    }
 }
 
 // Installed programs lie side by side; in a build tree each has a folder of its own.
@@ -152,6 +155,7 @@ struct child *supervisor_reap(struct supervisor *supervisor, struct error *cause
         if (!child->pid || waitpid(child->pid, &status, WNOHANG) != child->pid)
             continue;
         explain(supervisor, child, status, cause);
+        child->gave_up = WIFEXITED(status);
         supervisor->board->workers[i].process.pid = child->pid = 0;
         child->id.incarnation++;
         return child;

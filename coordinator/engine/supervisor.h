@@ -11,6 +11,7 @@ struct child {
     pid_t pid; // 0 when none is running
     uint64_t beats, progress;
     double silent_seconds;
+    bool gave_up;      // it ended with an error of its own
     char verdict[128]; // why the supervisor killed it, if it did
 };
 
@@ -24,7 +25,8 @@ struct supervisor {
 };
 
 void supervisor_init(struct supervisor *supervisor, const struct rendezvous *rendezvous,
-                     struct board *board, const char *log_folder, double timeout_seconds);
+                     struct board *board, const char *log_folder, double timeout_seconds,
+                     int32_t first_incarnation);
 
 // Each start of a worker is a new incarnation of it.
 bool supervisor_start(struct supervisor *supervisor, struct child *child, struct error *error);

@@ -1,6 +1,7 @@
 loop_needs = [engine, sample, setup]
 loop = declare_dependency(
-  link_with: static_library('loop', 'advantages.c', 'episode.c', 'generation.c', 'inference.c',
+  link_with: static_library('loop', 'advantages.c', 'checkpoints.c',
+    'episode.c', 'generation.c', 'inference.c',
     'optimizer.c', 'packer.c', 'passes.c', 'reinforcement.c', 'results.c', 'rollout.c', 'run.c',
     'steps.c', 'summary.c', 'supervised.c',
     dependencies: loop_needs),

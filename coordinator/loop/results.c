@@ -2,8 +2,18 @@
 #include "coordinator/loop/results.h"
 
 #include <stdio.h>
+#include <string.h>
 
 #include "common/base/file.h"
+
+// As the user named it, unless that was a checkpoint of the adapters.
+static const char *base_model(const struct run *run) {
+    const struct job *job = &run->setup->job;
+    int32_t adapters = job->models[run->cast->subject].adapters;
+    const char *path = run->config->model.path;
+    bool is_adapter = adapters != NONE && strcmp(job->stores[adapters].adapter_folder, path) == 0;
+    return is_adapter ? job->stores[adapters].folder : path;
+}
 
 static bool write_folder(struct run *run, const char *name, int32_t model, enum export_form form,
                          struct error *error) {
@@ -11,12 +21,16 @@ static bool write_folder(struct run *run, const char *name, int32_t model, enum 
         .model = model, .form = form, .end_tokens = run->cast->end_tokens};
     char *folder = path_join(run->config->output_dir, name);
     snprintf(request.folder, sizeof request.folder, "%s.partial", folder);
-    snprintf(request.base_model, sizeof request.base_model, "%s", run->config->model.path);
-    struct message message = {.type = MESSAGE_EXPORT, .parts = {ONE(&request)}};
-    bool ok = folder_remove(request.folder, error) &&
-              engine_ask_shardds(&run->engine, message, MESSAGE_EXPORTED, error) &&
-              tokenizer_save(run->cast->tokenizer, request.folder, error) &&
-              folder_remove(folder, error) && path_commit(request.folder, folder, error);
+    snprintf(request.base_model, sizeof request.base_model, "%s", base_model(run));
+    bool ok = folder_remove(request.folder, error);
+    if (ok)
+        engine_ask_shardds(&run->engine,
+                           (struct message){.type = MESSAGE_EXPORT, .parts = {ONE(&request)}});
+    ok = ok && engine_await_shardds(&run->engine, error) &&
+         tokenizer_save(run->cast->tokenizer, request.folder, error) &&
+         folder_remove(folder, error) && path_commit(request.folder, folder, error);
+    if (!ok)
+        folder_remove(request.folder, &(struct error){0});
     free(folder);
     return ok;
 }

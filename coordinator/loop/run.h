@@ -39,6 +39,8 @@ struct run {
     struct journal *journal;
     struct engine engine;
     struct position at;
+    struct checkpoints *checkpoints;
+    bool stopped; // by a signal, with nothing lost that a checkpoint could keep
 
     enum phase phase;
     double phase_started, seconds[PHASE_COUNT];

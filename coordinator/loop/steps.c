@@ -2,8 +2,12 @@
 #include "coordinator/loop/steps.h"
 
 #include <string.h>
+#include <unistd.h>
 
 #include "common/base/clock.h"
+#include "common/control/fault.h"
+#include "coordinator/engine/signals.h"
+#include "coordinator/loop/checkpoints.h"
 #include "coordinator/loop/inference.h"
 #include "coordinator/loop/reinforcement.h"
 #include "coordinator/loop/results.h"
@@ -17,6 +21,10 @@ static const struct task_parts *parts_of(enum task task) {
 
 int64_t steps_in_all(const struct config *config) {
     return task_trains(config->task) ? config->training.steps : config->task != TASK_EXPORT;
+}
+
+bool steps_end_in_a_model(const struct config *config) {
+    return task_trains(config->task) || config->task == TASK_EXPORT;
 }
 
 static json_t *metrics_line(const struct run *run, const struct tally *tally,
@@ -48,6 +56,7 @@ static bool take_step(struct run *run, struct error *error) {
     run_enter(run, run->setup->job.generator == NONE ? PHASE_SCORE : PHASE_GATHER);
     memset(run->seconds, 0, sizeof run->seconds);
     double started = run->phase_started;
+    fault_point(getpid(), "step-%lld.begin", (long long)run->at.step + 1);
     bool ok = parts_of(run->config->task)->step(run, &tally, own, error);
     if (ok) {
         run_enter(run, run->phase);
@@ -57,14 +66,18 @@ static bool take_step(struct run *run, struct error *error) {
         run->at.step++;
     }
     json_decref(own);
-    return ok && journal_flush(run->journal, error);
+    if (!ok || !journal_flush(run->journal, error))
+        return false;
+    run->engine.steadfast = false;
+    return checkpoints_after_step(run->checkpoints, error);
 }
 
 static bool evaluate_if_due(struct run *run, struct error *error) {
     const struct task_parts *parts = parts_of(run->config->task);
     int64_t step = run->at.step, every = run->config->eval.every;
     bool due = step == 0 || step == steps_in_all(run->config) || (every && step % every == 0);
-    if (!due || !parts->evaluate || !run->setup->data.eval)
+    if (!due || !parts->evaluate || !run->setup->data.eval ||
+        checkpoints_know_evaluation(run->checkpoints, step))
         return true;
     json_t *line = json_pack("{sI}", "step", (json_int_t)step);
     set_count(line, "rows", dataset_counts(run->setup->data.eval)->kept);
@@ -72,19 +85,38 @@ static bool evaluate_if_due(struct run *run, struct error *error) {
         json_decref(line);
         return false;
     }
-    journal_eval(run->journal, line);
-    return journal_flush(run->journal, error);
+    journal_eval(run->journal, json_incref(line));
+    bool ok = journal_flush(run->journal, error) &&
+              checkpoints_after_evaluation(run->checkpoints, line, error);
+    json_decref(line);
+    return ok;
 }
 
-bool steps_run(struct run *run, struct error *error) {
-    enum task task = run->config->task;
-    if (run->at.step == 0 && !evaluate_if_due(run, error))
+static bool run_to_end(struct run *run, struct error *error) {
+    if (!evaluate_if_due(run, error))
         return false;
     while (run->at.step < steps_in_all(run->config))
         if (!take_step(run, error) || !evaluate_if_due(run, error))
             return false;
-    if ((task_trains(task) || task == TASK_EXPORT) && !results_write(run, error))
+    if (!checkpoints_finish(run->checkpoints, error) ||
+        (steps_end_in_a_model(run->config) && !results_write(run, error)))
         return false;
     run_enter(run, PHASE_FINISHED);
     return journal_flush(run->journal, error);
+}
+
+bool steps_run(struct run *run, struct error *error) {
+    struct engine *engine = &run->engine;
+    if (run_to_end(run, error))
+        return true;
+    if (engine->broken)
+        return false;
+    // The stores are those of the last finished step, unless a later update has been applied.
+    bool stopping = signals_stop() && !engine->steadfast;
+    engine->steadfast = true;
+    if (stopping)
+        run->stopped = checkpoints_finish(run->checkpoints, error);
+    else
+        checkpoints_wait(run->checkpoints, &(struct error){0});
+    return false;
 }

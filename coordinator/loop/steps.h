@@ -4,6 +4,8 @@
 #include "coordinator/loop/run.h"
 
 int64_t steps_in_all(const struct config *config);
+bool steps_end_in_a_model(const struct config *config);
 
-// From run->at to the end of the job, on an engine that has started.
+// From run->at to the end of the job, on an engine that has started. SIGINT and SIGTERM end it
+// early, with a checkpoint: a step that has applied an update is finished, and any other abandoned.
 bool steps_run(struct run *run, struct error *error);

@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "common/base/file.h"
+#include "common/checkpoint/source.h"
 #include "common/weights/architecture.h"
-#include "common/weights/reader.h"
 #include "coordinator/text/chat.h"
 
 // A model as the configuration asks for it.
@@ -71,9 +71,9 @@ static struct tokenizer *open_tokenizer(const struct casting *casting, struct co
 
 // Opening a reader checks every tensor. It is closed again at once: the weights are shardd's to
 // read.
-static bool check_files(struct weights_reader *reader, bool *has_head) {
-    *has_head |= reader && weights_have_scalar_head(reader);
-    weights_close(reader);
+static bool check_files(struct source *reader, bool *has_head) {
+    *has_head |= source_has_scalar_head(reader);
+    source_close(reader);
     return reader != NULL;
 }
 
@@ -85,9 +85,8 @@ static bool describe_adapters(const struct casting *casting, const struct config
                lora_resolve(&store->shape, (int32_t)lora->rank, (float)lora->alpha,
                             lora->targets.items, lora->targets.count, &store->lora, error);
     if (!find_folder(casting, model->adapter, true, store->adapter_folder, error) ||
-        !check_files(
-            weights_open_adapter(store->adapter_folder, &store->shape, &store->lora, error),
-            has_head))
+        !check_files(source_open_adapter(store->adapter_folder, &store->shape, &store->lora, error),
+                     has_head))
         return false;
     if (!lora->rank || lora->rank == store->lora.rank)
         return true;
@@ -96,21 +95,63 @@ static bool describe_adapters(const struct casting *casting, const struct config
     return error_hint(error, "leave lora out to go on training the adapter as it is");
 }
 
-static bool describe(const struct casting *casting, struct part_to_play part, struct store *store,
-                     struct error *error) {
+// A checkpoint of a LoRA job stands for its base model, with the checkpoint as the adapter. The
+// texts in `part` then last until `checkpoint` is closed.
+static bool unfold_checkpoint(const struct casting *casting, const struct checkpoint *checkpoint,
+                              struct part_to_play *part, struct error *error) {
+    const struct saved_model *saved = &checkpoint->models[0];
+    if (casting->config->task == TASK_EXPORT)
+        part->head = saved->head;
+    if (!saved->lora)
+        return true;
+    const char *base = json_string_value(json_object_get(saved->lora, "base"));
+    const json_t *seed = json_object_get(saved->lora, "base_seed");
+    if (part->model.adapter) {
+        error_set(error, "%s holds an adapter already", checkpoint->folder);
+        return error_hint(error, "merge that one first, with the task \"export\"");
+    }
+    if (!base || !path_is_folder(base)) {
+        error_set(error, "%s holds adapters for %s, which is not there", checkpoint->folder,
+                  base ? base : "a model");
+        return error_hint(error, "give the base model as path, and the checkpoint as adapter");
+    }
+    if (seed && json_integer_value(seed) != casting->config->seed) {
+        error_set(error, "%s holds adapters for random weights of another seed",
+                  checkpoint->folder);
+        return error_hint(error, "set seed to %lld", json_integer_value(seed));
+    }
+    part->model.adapter = part->model.path;
+    part->model.path = base;
+    part->model.init = seed ? INIT_RANDOM : INIT_PRETRAINED;
+    return true;
+}
+
+static bool describe_folder(const struct casting *casting, struct part_to_play part,
+                            struct store *store, struct error *error) {
     bool pending = stand_in(casting, &part.model), has_head = false;
     store->random = part.model.init == INIT_RANDOM;
     bool with_weights = !store->random && !pending && !casting->without_weights;
     if (!find_folder(casting, part.model.path, with_weights, store->folder, error) ||
         !shape_read(store->folder, part.head, &store->shape, error) ||
         (with_weights &&
-         !check_files(weights_open(store->folder, &store->shape, error), &has_head)) ||
+         !check_files(source_open(store->folder, &store->shape, error), &has_head)) ||
         !describe_adapters(casting, &part.model, store, &has_head, error))
         return false;
     if (part.head == HEAD_LOGITS || part.trained || has_head || !with_weights)
         return true;
     error_set(error, "%s has no score head, so it is not a reward model", store->folder);
     return error_hint(error, "train one first with the task \"reward\"");
+}
+
+static bool describe(const struct casting *casting, struct part_to_play part, struct store *store,
+                     struct error *error) {
+    if (part.model.init == INIT_RANDOM || !checkpoint_is_in(part.model.path))
+        return describe_folder(casting, part, store, error);
+    struct checkpoint *checkpoint = checkpoint_open(part.model.path, error);
+    bool ok = checkpoint && unfold_checkpoint(casting, checkpoint, &part, error) &&
+              describe_folder(casting, part, store, error);
+    checkpoint_close(checkpoint);
+    return ok;
 }
 
 // Adapters bring a scalar head of their own, so a base with any head will do for them.
@@ -181,6 +222,22 @@ static bool cast_subject(struct cast *cast, const struct casting *casting, struc
     return true;
 }
 
+// Whether each id stands for the same text. How text is split into them may differ, as it does when
+// one of the two has an ordinary token for its end token.
+static bool same_vocabulary(const struct tokenizer *one, const struct tokenizer *other) {
+    struct buffer ours = {0}, theirs = {0};
+    bool same = tokenizer_size(one) == tokenizer_size(other);
+    for (int32_t id = 0; same && id < tokenizer_size(one); id++) {
+        ours.bytes = theirs.bytes = 0;
+        tokenizer_decode(one, &id, 1, DECODE_KEEP_SPECIAL, &ours);
+        tokenizer_decode(other, &id, 1, DECODE_KEEP_SPECIAL, &theirs);
+        same = ours.bytes == theirs.bytes && memcmp(ours.data, theirs.data, ours.bytes) == 0;
+    }
+    buffer_free(&ours);
+    buffer_free(&theirs);
+    return same;
+}
+
 // The reference and the critic read the policy's own ids, position for position.
 static bool add_companion(const struct cast *cast, const struct casting *casting,
                           struct part_to_play part, struct job *job, int32_t *index,
@@ -192,7 +249,7 @@ static bool add_companion(const struct cast *cast, const struct casting *casting
     struct tokenizer *tokenizer = open_tokenizer(casting, part.model, error);
     if (!tokenizer)
         return error_context(error, "%s", part.key);
-    bool same = tokenizer_digest(tokenizer) == tokenizer_digest(cast->tokenizer);
+    bool same = same_vocabulary(tokenizer, cast->tokenizer);
     tokenizer_close(tokenizer);
     if (same && (part.head == HEAD_SCALAR ||
                  vocabulary_of(job, *index) >= vocabulary_of(job, cast->subject)))

@@ -1,4 +1,4 @@
-setup_needs = [backend, config, data, engine, hub, plan, rewards, text, weights]
+setup_needs = [backend, checkpoint, config, data, engine, hub, plan, rewards, text, weights]
 setup = declare_dependency(
   link_with: static_library('setup', 'cast.c', 'extent.c', 'hardware.c', 'setup.c',
     dependencies: setup_needs),

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/base/number.h"
+#include "common/checkpoint/checkpoint.h"
 #include "coordinator/engine/signals.h"
 #include "coordinator/setup/extent.h"
 #include "coordinator/setup/hardware.h"
@@ -65,6 +66,40 @@ static int32_t choice_of(enum config_switch value) {
     return value == SWITCH_AUTO ? PLAN_FREE : value == SWITCH_ON;
 }
 
+static bool read_stored_plan(const struct setup *setup, struct plan *plan) {
+    step_list steps = checkpoint_list(setup->config.output_dir, "");
+    struct checkpoint *checkpoint = NULL;
+    for (size_t i = 0; !checkpoint && i < steps.count; i++) {
+        char *folder = checkpoint_path(setup->config.output_dir, steps.items[i], "");
+        checkpoint = checkpoint_open(folder, &(struct error){0});
+        free(folder);
+    }
+    bool found = checkpoint && checkpoint_plan(checkpoint, &setup->job, plan);
+    checkpoint_close(checkpoint);
+    ARRAY_FREE(&steps);
+    return found;
+}
+
+// The plan sets the order of sums. So a resumed job keeps its plan, if that still fits and the user
+// has asked for no other.
+static bool plan_as_before(struct setup *setup) {
+    const struct plan_request *asked = &setup->request;
+    struct plan_request request = *asked;
+    struct plan plan;
+    if (!read_stored_plan(setup, &plan))
+        return false;
+    const int64_t choices[][2] = {
+        {asked->stage, request.stage = plan.stage},
+        {asked->offload_optimizer, request.offload_optimizer = plan.offload_optimizer},
+        {asked->offload_parameters, request.offload_parameters = plan.offload_parameters},
+        {asked->recompute, request.recompute = plan.recompute},
+        {asked->micro_batch_tokens, request.micro_batch_tokens = plan.micro_batch_tokens}};
+    for (size_t i = 0; i < COUNT_OF(choices); i++)
+        if (choices[i][0] != PLAN_FREE && choices[i][0] != choices[i][1])
+            return false;
+    return plan_job(&setup->job, &request, &(struct error){0});
+}
+
 static bool make_plan(struct setup *setup, struct error *error) {
     _Static_assert(CONFIG_AUTO == PLAN_FREE, "numbers pass from one to the other as they are");
     struct config *config = &setup->config;
@@ -75,7 +110,7 @@ static bool make_plan(struct setup *setup, struct error *error) {
     request->offload_parameters = choice_of(config->sharding.offload_parameters);
     request->recompute = choice_of(config->training.recompute);
     request->micro_batch_tokens = config->training.micro_batch_tokens;
-    if (!plan_job(&setup->job, request, error))
+    if (!plan_as_before(setup) && !plan_job(&setup->job, request, error))
         return false;
 
     const struct plan *plan = &setup->job.plan;

@@ -1,4 +1,4 @@
-// A coordinator that is killed outright takes its job with it.
+// A coordinator that is killed outright takes its job with it (vLLM 55510).
 #include <signal.h>
 
 #include "tests/jobs/oracle.h"

@@ -1,0 +1,177 @@
+// Moves weights and optimizer state between a rank's arrays and a checkpoint's shards.
+#include "shardd/checkpoint.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "common/base/number.h"
+#include "common/checkpoint/checkpoint.h"
+#include "common/control/fault.h"
+
+static const enum optimizer_array arrays[] = {[SAVED_WEIGHTS] = ARRAY_MASTER,
+                                              [SAVED_FIRST] = ARRAY_FIRST,
+                                              [SAVED_SECOND] = ARRAY_SECOND,
+                                              [SAVED_AVERAGE] = ARRAY_AVERAGE};
+
+struct saver {
+    const struct holdings *holdings;
+    struct save_request request;
+    pthread_t thread;
+    _Atomic int64_t blocks;
+    _Atomic bool done;
+    bool ok; // this and `error` are the thread's until it is done
+    struct error error;
+};
+
+// The next value of a shard that is being written.
+struct walk {
+    struct saver *saver;
+    const struct holding *holding;
+    struct saved_model model;
+    enum saved_array array;
+    int32_t unit;
+    int64_t element; // within the rank's share
+};
+
+static const struct holding *trained_holding(const struct holdings *holdings, int32_t model) {
+    const struct job *job = &holdings->worker->job;
+    const struct store *store = job_trained_store(job, model);
+    return store ? &holdings->stores[store - job->stores] : NULL;
+}
+
+static bool fill_block(void *context, int64_t count, float *to, struct error *error) {
+    struct walk *walk = context;
+    const struct holding *holding = walk->holding;
+    struct backend *backend = holding->worker->backend;
+    while (count) {
+        int64_t share = saved_model_share(&walk->model, walk->unit);
+        int64_t taken = smaller(count, share - walk->element);
+        const float *from = holding_state(holding, arrays[walk->array], walk->unit,
+                                          holding->partition.rank * share + walk->element);
+        if (!backend->download(backend, to, from, 4 * taken, error))
+            return false;
+        to += taken;
+        count -= taken;
+        walk->element += taken;
+        if (walk->element == share) {
+            walk->element = 0;
+            walk->unit = (walk->unit + 1) % walk->model.units;
+            walk->array += walk->unit == 0;
+        }
+    }
+    walk->saver->blocks++;
+    return true;
+}
+
+static bool pass_point(const struct saver *saver, const char *model, const char *place,
+                       struct error *error) {
+    return fault_point(getpid(), "step-%lld.%s.%s", (long long)saver->request.step, model, place) ||
+           error_system(error, "cannot write in %s", saver->request.folder);
+}
+
+static bool save_model(struct saver *saver, int32_t model, struct error *error) {
+    const struct worker *worker = saver->holdings->worker;
+    struct walk walk = {.saver = saver, .holding = trained_holding(saver->holdings, model)};
+    if (!walk.holding)
+        return true;
+    walk.model = saved_model_of(&worker->job, model);
+    struct shard shard = {saver->request.folder, walk.model.name, worker->id.rank,
+                          saver->request.seal, saved_model_values(&walk.model)};
+    return pass_point(saver, shard.model, "write", error) &&
+           shard_write(&shard, fill_block, &walk, error) &&
+           pass_point(saver, shard.model, "written", error);
+}
+
+static void *save(void *context) {
+    struct saver *saver = context;
+    saver->ok = true;
+    for (int32_t model = 0; saver->ok && model < saver->holdings->worker->job.model_count; model++)
+        saver->ok = save_model(saver, model, &saver->error);
+    saver->done = true;
+    return NULL;
+}
+
+struct saver *saver_start(const struct holdings *holdings, const struct save_request *request) {
+    struct saver *saver = NEW(struct saver, 1);
+    saver->holdings = holdings;
+    saver->request = *request;
+    INVARIANT(pthread_create(&saver->thread, NULL, save, saver) == 0);
+    return saver;
+}
+
+bool saver_is_done(const struct saver *saver) {
+    return saver->done;
+}
+
+bool saver_finish(struct saver *saver, struct error *error) {
+    struct worker *worker = saver->holdings->worker;
+    for (int64_t seen = 0; !saver->done; usleep(1000)) {
+        if (seen != saver->blocks)
+            worker_progress(worker);
+        seen = saver->blocks;
+        worker->slot->beats++;
+        snprintf(worker->slot->waiting_for, sizeof worker->slot->waiting_for, "the disk");
+    }
+    pthread_join(saver->thread, NULL);
+    worker_progress(worker);
+    bool ok = saver->ok;
+    *error = saver->error;
+    free(saver);
+    return ok;
+}
+
+struct restorer {
+    const struct checkpoint *checkpoint;
+    const struct saved_model *model;
+    const struct holding *holding;
+};
+
+static bool upload(const struct restorer *restorer, enum saved_array array, int32_t unit,
+                   struct extent extent, void *to, struct error *error) {
+    struct worker *worker = restorer->holding->worker;
+    float *host = NEW(float, extent.count);
+    bool ok =
+        checkpoint_read(restorer->checkpoint, restorer->model,
+                        (struct saved_range){array, unit, extent.first, extent.count}, host, error);
+    worker->backend->copy(worker->backend, LANE_COMPUTE, to, host, 4 * extent.count);
+    free(host);
+    worker_progress(worker);
+    return ok;
+}
+
+// The weights are the master copy rounded, as every update leaves them.
+static bool restore_unit(const struct restorer *restorer, int32_t unit, void *staged,
+                         struct error *error) {
+    const struct holding *holding = restorer->holding;
+    struct backend *backend = holding->worker->backend;
+    struct extent extent = holding_extent(holding, holding->store->weights, unit);
+    if (extent.count == 0)
+        return true;
+    bool ok = upload(restorer, SAVED_WEIGHTS, unit, extent, staged, error);
+    backend->convert(backend, holding_weights(holding, unit, extent.first), backend->dtype, staged,
+                     DTYPE_FP32, extent.count);
+    extent = holding_extent(holding, holding->store->optimizer, unit);
+    for (enum saved_array array = 0; ok && array < COUNT_OF(arrays); array++)
+        if (optimizer_has(holding->store, backend->dtype, arrays[array]))
+            ok = upload(restorer, array, unit, extent,
+                        holding_state(holding, arrays[array], unit, extent.first), error);
+    return ok;
+}
+
+bool restore_stores(const struct holdings *holdings, void *staged, struct error *error) {
+    const struct worker *worker = holdings->worker;
+    struct checkpoint *checkpoint = checkpoint_open(worker->job.checkpoint, error);
+    bool ok = checkpoint != NULL;
+    for (int32_t model = 0; ok && model < worker->job.model_count; model++) {
+        struct restorer restorer = {checkpoint, NULL, trained_holding(holdings, model)};
+        if (!restorer.holding)
+            continue;
+        restorer.model = checkpoint_match(checkpoint, &worker->job, model, error);
+        ok = restorer.model != NULL;
+        for (int32_t unit = 0; ok && unit < restorer.model->units; unit++)
+            ok = restore_unit(&restorer, unit, staged, error);
+    }
+    checkpoint_close(checkpoint);
+    return ok && worker->backend->finish(worker->backend, error);
+}

@@ -1,0 +1,109 @@
+// Long jobs: under random faults, and watched for growth.
+#include <dirent.h>
+#include <stdio.h>
+
+#include "common/base/random.h"
+#include "tests/recovery/trial.h"
+
+enum { STEPS = 24, MOST_PAUSE_MICROSECONDS = 300000 };
+
+struct chaos {
+    uint64_t draws;
+    int faults;
+};
+
+static int setting(const char *name, int fallback) {
+    const char *text = getenv(name);
+    return text ? atoi(text) : fallback;
+}
+
+static size_t draw(struct chaos *chaos, size_t count) {
+    return random_bits(setting("BATON_CHAOS_SEED", 0), chaos->draws++) % count;
+}
+
+static struct job *chaos_job(const char *name) {
+    return job_set(trial_job(name, STEPS),
+                   "checkpoint.every=3 cluster.timeout_seconds=1 cluster.restarts=1000");
+}
+
+// The coordinator is killed or told to stop, and a worker is killed or frozen. The next fault may
+// come while the job is still recovering from this one.
+static void strike(struct chaos *chaos, struct job *job) {
+    static const char *const names[] = {"coordinator", "shardd.0", "shardd.1", "gend.0",
+                                        "gend.1",      "traind.0", "traind.1"};
+    size_t victim = draw(chaos, COUNT_OF(names));
+    int signal_number = draw(chaos, 3) ? SIGKILL : victim ? SIGSTOP : SIGTERM;
+    pid_t pid = job_process(job, names[victim]);
+    if (!job_process(job, "shardd.1") || pid <= 0 || getpgid(pid) != job->pid ||
+        kill(pid, signal_number) != 0)
+        return;
+    chaos->faults++;
+    await(job_ended(job) || kill(pid, 0) != 0);
+    if (victim == 0 && job_wait(job) == 128 + signal_number)
+        job_start(job);
+}
+
+Test(chaos, every_job_ends_as_the_undisturbed_one) {
+    struct job *calm = job_run(chaos_job("calm"));
+    struct chaos chaos = {0};
+    int wanted = setting("BATON_CHAOS_FAULTS", 8), jobs = 0;
+    while (chaos.faults < wanted) {
+        struct job *job = job_start(chaos_job(formatted("storm%d", jobs++)));
+        await(job_ended(job) || path_exists(job_path(job, "status.json")));
+        for (int last = (int)smaller(wanted, chaos.faults + 20);
+             chaos.faults < last && !job_ended(job);) {
+            usleep(draw(&chaos, MOST_PAUSE_MICROSECONDS));
+            strike(&chaos, job);
+        }
+        cr_assert_eq(job_wait(job), 0, "%s", job_stderr(job));
+        assert_same_result(calm, job);
+    }
+    cr_log_info("%d faults in %d jobs", chaos.faults, jobs);
+}
+
+struct footprint {
+    long resident_pages, mappings, descriptors;
+};
+
+static struct footprint footprint_of(pid_t pid) {
+    struct footprint footprint = {0};
+    footprint.resident_pages =
+        strtol(strchr(file_text(formatted("/proc/%d/statm", pid)), ' '), NULL, 10);
+    for (const char *at = file_text(formatted("/proc/%d/maps", pid)); *at; at++)
+        footprint.mappings += *at == '\n';
+    DIR *folder = opendir(formatted("/proc/%d/fd", pid));
+    cr_assert(folder);
+    while (readdir(folder))
+        footprint.descriptors++;
+    closedir(folder);
+    return footprint;
+}
+
+// vLLM 51258. The steps that are looked at are half-way between two checkpoints.
+Test(chaos, five_hundred_steps_with_checkpoints_level_off) {
+    static const char *const names[] = {"coordinator", "shardd.0", "gend.0", "traind.0"};
+    static const char *const points[] = {"step-105.begin", "step-495.begin"};
+    struct footprint seen[2][COUNT_OF(names)];
+    arm(points[0], SIGSTOP);
+    arm(points[1], SIGSTOP);
+    struct job *job = job_start(
+        job_set(trial_job("job", 500), "ranks_per_node=1 checkpoint.every=10 training.batch_size=1 "
+                                       "training.minibatches=1 generation.max_new_tokens=2 "
+                                       "algorithm.pretrain_coef=0 data.pretrain=null"));
+    for (int look = 0; look < 2; look++) {
+        await(strstr(file_text(formatted("/proc/%d/stat", job->pid)), ") T "));
+        for (size_t i = 0; i < COUNT_OF(names); i++)
+            seen[look][i] = footprint_of(job_process(job, names[i]));
+        cr_assert(!is_armed(points[look]) && kill(job->pid, SIGCONT) == 0);
+    }
+    cr_assert_eq(job_wait(job), 0, "%s", job_stderr(job));
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        struct footprint early = seen[0][i], late = seen[1][i];
+        cr_assert_eq(late.descriptors, early.descriptors, "%s", names[i]);
+#ifndef __SANITIZE_ADDRESS__ // which holds freed memory back
+        cr_assert_leq(late.mappings, early.mappings + 4, "%s", names[i]);
+        cr_assert_leq(late.resident_pages - early.resident_pages, 4 * MIB / getpagesize(), "%s",
+                      names[i]);
+#endif
+    }
+}
