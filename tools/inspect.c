@@ -1,16 +1,149 @@
-// inspect: shows a job's models, leases and processes, whether it is running, stuck or ended.
+// inspect: shows a job, whether it is running, stuck or ended, or checks a checkpoint.
+#include <getopt.h>
+#include <glob.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
+#include "common/base/file.h"
+#include "common/checkpoint/checkpoint.h"
 #include "common/control/status.h"
+#include "coordinator/output/terminal.h"
+#include "tools/inspection/checkpoint_view.h"
+#include "tools/inspection/job_view.h"
+#include "tools/inspection/vitals.h"
+
+static const char usage[] =
+    "usage: inspect OUTPUT_DIR [--json] [--watch]\n"
+    "       inspect OUTPUT_DIR/checkpoints/step-N [--json]\n"
+    "\n"
+    "Shows a Baton job's models, shards, leases, memory and processes, and who is waiting for\n"
+    "whom, without disturbing it. Given a checkpoint, it checks every digest.\n"
+    "\n"
+    "  --json     prints JSON; with --watch, a line for each reading\n"
+    "  --watch    reads again every second, until the job ends\n"
+    "  --version\n";
+
+struct arguments {
+    const char *folder;
+    bool json, watch;
+};
+
+// Returns the exit status if there is nothing more to do, and else NONE.
+static int parse_arguments(int argc, char **argv, struct arguments *arguments) {
+    static const struct option options[] = {{"json", no_argument, NULL, 'j'},
+                                            {"watch", no_argument, NULL, 'w'},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {"version", no_argument, NULL, 'v'},
+                                            {0}};
+    int option;
+    while ((option = getopt_long(argc, argv, "h", options, NULL)) == 'j' || option == 'w')
+        *(option == 'j' ? &arguments->json : &arguments->watch) = true;
+    if (option == 'h' || option == 'v') {
+        fputs(option == 'h' ? usage : "inspect (Baton) " BATON_VERSION "\n", stdout);
+        return EXIT_SUCCESS;
+    }
+    arguments->folder = argv[optind];
+    if (option == -1 && optind + 1 == argc)
+        return NONE;
+    fputs(usage, stderr);
+    return EXIT_BAD_INPUT;
+}
+
+typedef void viewer(struct buffer *page, const char *folder, json_t *facts);
+
+static void print(struct arguments arguments, viewer *view, json_t *facts) {
+    struct buffer page = {0};
+    if (arguments.json) {
+        json_dumpf(facts, stdout, JSON_ENSURE_ASCII | (arguments.watch ? 0 : JSON_INDENT(2)));
+        buffer_printf(&page, "\n");
+    } else {
+        if (arguments.watch)
+            buffer_printf(&page, terminal_is_live(stdout) ? "\033[H\033[J" : "\n");
+        view(&page, arguments.folder, facts);
+    }
+    fputs(page.data, stdout);
+    fflush(stdout);
+    buffer_free(&page);
+}
+
+// A pipeline's folder, or one of many runs, is no job itself but has jobs in it.
+static void hint_at_a_job(const char *folder, struct error *error) {
+    char *pattern = path_join(folder, "*/status.json");
+    glob_t found;
+    if (glob(pattern, 0, NULL, &found) == 0) {
+        *strrchr(found.gl_pathv[0], '/') = '\0';
+        error_hint(error, "give one of the jobs inside it, such as %s", found.gl_pathv[0]);
+    }
+    globfree(&found);
+    free(pattern);
+}
+
+static json_t *read_status(const char *folder, struct error *error) {
+    json_t *status = status_read(folder, error);
+    if (json_is_array(json_object_get(status, "processes")))
+        return status;
+    if (status) {
+        error_set(error, "its status.json is another program's");
+        error_hint(error, "give the output_dir of a job");
+    }
+    json_decref(status);
+    error_context(error, "%s is not the folder of a job", folder);
+    hint_at_a_job(folder, error);
+    return NULL;
+}
+
+// Returns whether every worker has beaten meanwhile. A folder that is gone leaves NULL.
+static bool read_again(const char *folder, json_t **status, double seconds, struct error *error) {
+    usleep((useconds_t)(seconds * 1e6));
+    json_t *earlier = *status;
+    *status = read_status(folder, error);
+    bool all_beat = vitals_add(*status, earlier, seconds);
+    json_decref(earlier);
+    return all_beat;
+}
+
+static bool inspect_job(struct arguments arguments, struct error *error) {
+    enum { GLANCES = 4 }; // people's first view waits until it can tell who is silent
+    json_t *status = read_status(arguments.folder, error);
+    bool settled = vitals_add(status, NULL, 0) || arguments.json;
+    for (int glance = 0; !settled && glance < GLANCES; glance++)
+        settled = read_again(arguments.folder, &status, SILENCE_SECONDS / GLANCES, error);
+    while (status) {
+        print(arguments, job_view, status);
+        if (!arguments.watch || !json_is_true(json_object_get(status, "running"))) {
+            json_decref(status);
+            return true;
+        }
+        read_again(arguments.folder, &status, 1, error);
+    }
+    return false;
+}
+
+static bool inspect_checkpoint(struct arguments arguments, struct error *error) {
+    json_t *survey = checkpoint_survey(arguments.folder, error);
+    if (!survey)
+        return false;
+    print(arguments, checkpoint_view, survey);
+    bool whole = json_is_true(json_object_get(survey, "whole"));
+    json_decref(survey);
+    if (whole)
+        return true;
+    error_set(error, "%s is damaged", arguments.folder);
+    return error_hint(error, "copy it again, or use an earlier checkpoint");
+}
 
 int main(int argc, char **argv) {
+    struct arguments arguments = {0};
     struct error error;
-    json_t *status =
-        argc > 1 ? status_read(argv[strcmp(argv[1], "--json") ? 1 : argc - 1], &error) : NULL;
-    if (!status)
-        return EXIT_BAD_INPUT;
-    json_dumpf(status, stdout, JSON_INDENT(2));
-    json_decref(status);
-    return EXIT_SUCCESS;
+    int status = parse_arguments(argc, argv, &arguments);
+    if (status != NONE)
+        return status;
+    if (checkpoint_is_in(arguments.folder))
+        status = inspect_checkpoint(arguments, &error) ? EXIT_SUCCESS : EXIT_FAILURE;
+    else
+        status = inspect_job(arguments, &error) ? EXIT_SUCCESS : EXIT_BAD_INPUT;
+    if (status != EXIT_SUCCESS)
+        terminal_error(&error);
+    return status;
 }

@@ -182,6 +182,7 @@ void journal_begin(struct journal *journal, json_t *briefing) {
         report_briefing(journal->report, briefing);
     json_decref(briefing);
     give_warnings(journal, warnings_at_start(journal->config), journal->first_step > 0);
+    terminal_status("starting...");
     refresh_report(journal);
 }
 

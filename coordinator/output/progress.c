@@ -28,8 +28,8 @@ static void meter_show(struct meter *meter, struct activity activity, const char
     double seconds = now - meter->started;
     if (total && done == total) {
         if (meter->shown || activity.always_told)
-            terminal_line("%s %s: %s%s in %s", activity.finished, what, activity.amount(total).text,
-                          activity.unit, phrase_duration(seconds).text);
+            terminal_line("%s %s: %s%s", activity.finished, what, activity.amount(total).text,
+                          activity.unit);
         return;
     }
     bool live = terminal_is_live(stderr);
