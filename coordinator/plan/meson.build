@@ -1,4 +1,4 @@
-plan_needs = [job, weights]
+plan_needs = [job, weights, libm]
 plan = declare_dependency(
   link_with: static_library('plan', 'describe.c', 'planner.c', dependencies: plan_needs),
   dependencies: plan_needs,

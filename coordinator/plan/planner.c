@@ -2,6 +2,8 @@
 // micro-batch large enough to keep the device busy.
 #include "coordinator/plan/planner.h"
 
+#include <math.h>
+
 #include "common/base/memory.h"
 #include "common/job/partition.h"
 #include "common/job/workspace.h"
@@ -217,8 +219,18 @@ static bool find_plan(const struct search *search) {
     return false;
 }
 
-static double gib(int64_t bytes) {
-    return (double)bytes / GIB;
+// The figures are rounded so that adding what is missing is enough.
+static void add_shortfall(struct buffer *text, const char *kind, int64_t needed_bytes,
+                          int64_t there_bytes, const char *key) {
+    if (needed_bytes <= there_bytes)
+        return;
+    double needed = ceil(100 * (double)needed_bytes / GIB) / 100;
+    double there = floor(100 * (double)there_bytes / GIB) / 100;
+    buffer_printf(text,
+                  "%s needs at least %.2f GiB of %s memory and has %.2f GiB%s, so %.2f GiB are "
+                  "missing",
+                  text->bytes ? "; it also" : "each rank", needed, kind, there, key,
+                  needed - there);
 }
 
 // Leaves the job with the allowed placement that comes nearest to fitting.
@@ -247,8 +259,10 @@ static void suggest(const struct search *search, struct error *error) {
     struct job *job = memory_copy(search->job, sizeof *job);
     const struct plan *plan = &job->plan;
     const char *others = "training with model.lora, or shorter sequences, needs less";
-    error_hint(error, "no number of ranks would help; %s", others);
-    for (; job->ranks <= MAX_RANKS; job->ranks *= 2) {
+    error_hint(error, "no number of ranks on one such host would help; %s", others);
+    for (; job->ranks <= MAX_RANKS; job->ranks *= 2, freed.host_bytes /= 2) {
+        if (job->device == DEVICE_CPU) // more ranks divide the same host's memory
+            freed.device_bytes = smaller(freed.device_bytes, freed.host_bytes);
         job->plan.overhead_bytes = overhead_bytes(job, &freed.demand);
         if (!find_plan(&(struct search){job, &freed}))
             continue;
@@ -272,14 +286,11 @@ bool plan_job(struct job *job, const struct plan_request *request, struct error 
         return true;
 
     find_nearest(&search);
-    bool on_device = plan_device_bytes(job) > request->device_bytes;
-    int64_t needed = on_device ? plan_device_bytes(job) : plan_host_bytes(job);
-    int64_t there = on_device ? request->device_bytes : request->host_bytes;
-    error_set(error,
-              "the job does not fit: each rank needs at least %.2f GiB of %s memory and has %.2f "
-              "GiB%s, so %.2f GiB are missing",
-              gib(needed), on_device ? "device" : "host", gib(there),
-              on_device ? " (memory_gb)" : "", gib(needed - there));
+    struct buffer text = {0};
+    add_shortfall(&text, "device", plan_device_bytes(job), request->device_bytes, " (memory_gb)");
+    add_shortfall(&text, "host", plan_host_bytes(job), request->host_bytes, "");
+    error_set(error, "the job does not fit: %s", text.data);
+    buffer_free(&text);
     suggest(&search, error);
     return false;
 }
