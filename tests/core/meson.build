@@ -1,0 +1,36 @@
+# Each mutant is the state machine with one rule broken, by this edit of sed's.
+machine_mutations = {
+  'grants_early': 's/STAGE_OPENING && !awaited/STAGE_OPENING/',
+  'grants_at_any_stage': 's/(stage == STAGE_LENT && from_borrower/(from_borrower/',
+  'closes_early': 's/STAGE_RECALLING && !leased/STAGE_RECALLING/',
+  'forgets_a_lease_at_any_death': 's/leased &= !from_borrower/leased = false/',
+  'shows_a_release_early': '/STAGE_RECALLING]/s/STATE_AVAILABLE/STATE_RELEASING/',
+  'commits_a_spoilt_turn': 's/ && !machine->spoilt//',
+  'overlooks_a_death': 's/machine->spoilt |= stage.*;//',
+  'overlooks_an_absence': 's/machine->spoilt |= borrower.*;/;/',
+  'admits_a_late_traind': 's/ && !training//',
+  'commits_any_model': 's/event.models & machine->turn.models/event.models/',
+  'ends_early': '/STAGE_CLOSING/s/!awaited/!machine->ranks[0].awaited/',
+  'counts_only_the_policy': 's/model < MAX_MODELS/model < 1/',
+  'stays_spoilt': 's/machine->spoilt = false;//',
+  'ignores_tickets': 's/event.ticket == machine->ticket/true/',
+  'reuses_tickets': 's/machine->ticket++;//',
+  'waits_for_the_dead': 's/rank->leased &= !from_borrower;//',
+  'outlives_a_shardd': 's/if (machine->lost)/if (false)/',
+}
+sed = find_program('sed')
+machine_mutants = []
+foreach name, edit : machine_mutations
+  mutant = 'mutant_' + name
+  machine_mutants += shared_module(mutant,
+    custom_target(mutant + '.c', input: '../../coordinator/engine/machine.c', output: mutant + '.c',
+      command: [sed, edit, '@INPUT@'], capture: true),
+    name_prefix: '', include_directories: root, c_args: ['-w', '-O0'])
+endforeach
+
+test('core',
+  executable('core_test', 'cast.c', 'test_dtype.c', 'test_loss.c', 'test_machine.c',
+    'test_message.c', 'test_packer.c', 'test_planner.c', 'test_scheduler.c', 'test_shardd.c',
+    'world.c', '../../traind/batch.c', '../../traind/loss.c',
+    dependencies: [support, loop, scheduler, dl, libm, xxhash]),
+  depends: [shardd, machine_mutants], timeout: 300)

@@ -1,0 +1,255 @@
+// Plans keep their budgets and the user's choices, waste nothing, and say truly what would fit.
+#include <math.h>
+#include <stdio.h>
+
+#include "common/base/memory.h"
+#include "common/job/partition.h"
+#include "common/job/workspace.h"
+#include "tests/core/cast.h"
+#include "tests/core/dice.h"
+#include "tests/support/support.h"
+
+static const double QWEN_7B_WEIGHTS = 7615616512; // as its model card counts them
+
+static struct model_shape qwen_7b(void) {
+    scratch_file("qwen/config.json",
+                 "{\"model_type\": \"qwen2\", \"hidden_size\": 3584, \"intermediate_size\": 18944,"
+                 " \"num_hidden_layers\": 28, \"num_attention_heads\": 28, \"vocab_size\": 152064,"
+                 " \"num_key_value_heads\": 4, \"max_position_embeddings\": 32768,"
+                 " \"hidden_act\": \"silu\", \"tie_word_embeddings\": false}");
+    return shape_of(scratch_path("qwen"));
+}
+
+static struct job *gpu_job(struct model_shape shape, int32_t lora_rank, int32_t ranks) {
+    struct job *job = job_of(shape, lora_rank);
+    job->device = DEVICE_CUDA;
+    job->dtype = DTYPE_BF16;
+    job->ranks = ranks;
+    job->generator = 0;
+    return job;
+}
+
+static struct demand rl_demand(int32_t prompts, int32_t group, int32_t prompt, int32_t fresh) {
+    int64_t sequences = (int64_t)prompts * group, tokens = prompt + fresh;
+    return (struct demand){.max_positions = (int32_t)tokens,
+                           .passes = true,
+                           .unit_tokens = tokens,
+                           .update_tokens = sequences * tokens,
+                           .sequences = sequences,
+                           .group = group,
+                           .prompt_tokens = prompt,
+                           .new_tokens = fresh};
+}
+
+static int32_t perhaps(struct dice *dice, int32_t low, int32_t high) {
+    return roll(dice, 0, 2) ? PLAN_FREE : roll(dice, low, high);
+}
+
+static struct job *random_job(struct model_shape shape, uint64_t seed,
+                              struct plan_request *request) {
+    struct dice dice = {.seed = seed};
+    shape.layers = roll(&dice, 1, 28);
+    shape.tied = roll(&dice, 0, 1);
+    struct job *job = gpu_job(shape, seed % 3 ? 0 : 16, roll(&dice, 1, 4));
+    job->device = seed % 5 ? DEVICE_CUDA : DEVICE_CPU;
+    job->generator = seed % 4 ? 0 : NONE;
+    job->stores[job->store_count - 1].averaged = roll(&dice, 0, 1);
+    if (roll(&dice, 0, 1))
+        job_add_reference(job);
+    int32_t prompts = roll(&dice, 1, 32), group = roll(&dice, 1, 8), prompt = roll(&dice, 1, 2000);
+    *request = free_request(rl_demand(prompts, group, prompt, roll(&dice, 1, 2000)), 0, 0);
+    request->device_bytes = roll(&dice, 4, 80) * GIB;
+    request->host_bytes = roll(&dice, 1, 128) * GIB;
+    if (job->device == DEVICE_CPU)
+        request->host_bytes += request->device_bytes;
+    request->stage = perhaps(&dice, 0, 3);
+    request->offload_optimizer = perhaps(&dice, 0, 1);
+    request->offload_parameters = perhaps(&dice, 0, 1);
+    request->recompute = perhaps(&dice, 0, 1);
+    request->micro_batch_tokens = perhaps(&dice, request->demand.max_positions, 8192);
+    return job;
+}
+
+static bool respects(int64_t choice, int64_t value) {
+    return choice == PLAN_FREE || choice == value;
+}
+
+struct extent {
+    enum region_id region;
+    int64_t start, end;
+};
+
+static struct extent extent_of(const struct job *job, const struct store *store,
+                               struct placement placement, int64_t element_bytes) {
+    struct partition partition = partition_of(store, job->ranks, job->ranks - 1);
+    int64_t bytes = partition_held(&partition, placement.sharded) * element_bytes;
+    return (struct extent){placement.region, placement.offset, placement.offset + bytes};
+}
+
+static void assert_stores_lie_apart(const struct job *job) {
+    struct extent extents[3 * MAX_STORES], *end = extents;
+    for (const struct store *each = job->stores; each < job->stores + job->store_count; each++) {
+        *end++ = extent_of(job, each, each->weights, 2);
+        if (!each->trainable)
+            continue;
+        *end++ = extent_of(job, each, each->gradients, 4);
+        *end++ = extent_of(job, each, each->optimizer, each->averaged ? 16 : 12);
+    }
+    for (const struct extent *one = extents; one < end; one++) {
+        cr_assert_leq(one->end, job->plan.region_bytes[one->region]);
+        for (const struct extent *other = extents; other < one; other++)
+            cr_assert(one->region != other->region || one->start >= other->end);
+    }
+}
+
+// Each phase has room in the regions that it is lent, and some phase needs all of the scratch.
+static void assert_scratch_is_sized_to_need(const struct job *job) {
+    const int64_t *bytes = job->plan.region_bytes;
+    struct arena training = {0}, generation = {0}, staging = {0};
+    training_workspace(&training, job, 0, true);
+    staging_workspace(&staging, job);
+    if (job->generator != NONE)
+        generation_workspace(&generation, job);
+    int64_t needed = larger(training.peak_bytes - bytes[REGION_GATHER],
+                            generation.peak_bytes - bytes[REGION_GRADIENTS]);
+    needed = larger(needed, staging.peak_bytes - bytes[REGION_GATHER] - bytes[REGION_GRADIENTS]);
+    cr_assert_geq(bytes[REGION_SCRATCH], needed);
+    cr_assert_leq(bytes[REGION_SCRATCH], larger(needed, 0) + REGION_ALIGNMENT);
+}
+
+static void assert_sound(const struct job *job, const struct plan_request *request) {
+    const struct plan *plan = &job->plan;
+    const struct demand *demand = &request->demand;
+    cr_assert_leq(plan_device_bytes(job), request->device_bytes);
+    cr_assert_leq(plan_host_bytes(job), request->host_bytes);
+    cr_assert(respects(request->stage, plan->stage) &&
+              respects(request->offload_optimizer, plan->offload_optimizer) &&
+              respects(request->offload_parameters, plan->offload_parameters) &&
+              respects(request->recompute, plan->recompute) &&
+              respects(request->micro_batch_tokens, plan->micro_batch_tokens));
+    cr_assert_geq(plan->micro_batch_tokens, demand->unit_tokens);
+    cr_assert_leq(plan->micro_batch_tokens,
+                  larger(demand->update_tokens, request->micro_batch_tokens));
+    assert_stores_lie_apart(job);
+    assert_scratch_is_sized_to_need(job);
+    if (job->generator == NONE)
+        return;
+    int64_t pages = divide_up(demand->max_positions, PAGE_TOKENS);
+    cr_assert(plan->prefill_rows >= 1 && plan->decode_rows >= 1 &&
+              plan->decode_rows <= demand->sequences);
+    cr_assert(plan->cache_pages >= pages && plan->cache_pages <= plan->decode_rows * pages);
+}
+
+static double number_after(const char *text, const char *label) {
+    const char *found = strstr(text, label);
+    cr_assert(found, "\"%s\" lacks \"%s\"", text, label);
+    found += strlen(label);
+    return strncmp(found, "true", 4) == 0 ? 1 : strtod(found, NULL);
+}
+
+// More ranks divide the same host's memory, which on the CPU is the device's too.
+static void assert_suggestion_fits(struct job *job, struct plan_request request, const char *hint) {
+    struct error error;
+    int32_t ranks = (int32_t)number_after(hint, "fit on ");
+    request.host_bytes = request.host_bytes * job->ranks / ranks;
+    if (job->device == DEVICE_CPU)
+        request.device_bytes = smaller(request.device_bytes, request.host_bytes);
+    job->ranks = ranks;
+    request.stage = (int32_t)number_after(hint, "sharding.stage ");
+    request.offload_optimizer = (int32_t)number_after(hint, "offload_optimizer ");
+    request.offload_parameters = (int32_t)number_after(hint, "offload_parameters ");
+    request.recompute = (int32_t)number_after(hint, "recompute ");
+    request.micro_batch_tokens = (int64_t)number_after(hint, "micro_batch_tokens ");
+    cr_assert(plan_job(job, &request, &error), "%s, but %s", hint, error.message);
+}
+
+// Adding what the message says is missing, of each kind of memory that it names, is enough.
+static void assert_shortfall_is_true(struct job *job, struct plan_request request,
+                                     const char *message) {
+    struct error error;
+    static const char *const labels[] = {"of device memory", "of host memory"};
+    int64_t *budgets[] = {&request.device_bytes, &request.host_bytes};
+    for (size_t i = 0; i < COUNT_OF(labels); i++)
+        if (strstr(message, labels[i]))
+            *budgets[i] +=
+                (int64_t)ceil(number_after(strstr(message, labels[i]), "so ") * (double)GIB);
+    cr_assert(plan_job(job, &request, &error), "%s, but then %s", message, error.message);
+}
+
+Test(planner, a_plan_is_sound_and_a_refusal_is_true) {
+    struct model_shape shape = qwen_7b();
+    int planned = 0, suggested = 0;
+    for (uint64_t seed = 0; seed < 400; seed++) {
+        struct error error;
+        struct plan_request request;
+        struct job *job = random_job(shape, seed, &request);
+        if (plan_job(job, &request, &error)) {
+            assert_sound(job, &request);
+            planned++;
+        } else {
+            assert_shortfall_is_true(job, request, error.message);
+            if (strstr(error.hint, "would fit")) {
+                assert_suggestion_fits(job, request, error.hint);
+                suggested++;
+            }
+        }
+        free(job);
+    }
+    cr_assert(planned > 100 && suggested > 50, "%d planned, %d suggested", planned, suggested);
+}
+
+// Of each weight's 2 + 4 + 12 bytes, stage 1 shards the last, stage 2 the last two, stage 3 all.
+Test(planner, model_states_fall_with_ranks_as_zero_predicts) {
+    static const double sharded[] = {0, 12, 16, 18};
+    struct model_shape shape = qwen_7b();
+    struct error error;
+    for (int32_t ranks = 1; ranks <= 64; ranks += 1 + ranks / 2) {
+        for (int32_t stage = 0; stage <= 3; stage++) {
+            struct job *job = gpu_job(shape, 0, ranks);
+            struct plan_request request = free_request(rl_demand(1, 1, 8, 8), 1000 * GIB, 0);
+            request.stage = stage;
+            assert_ok(plan_job(job, &request, &error));
+            const int64_t *bytes = job->plan.region_bytes;
+            int64_t held =
+                bytes[REGION_WEIGHTS] + bytes[REGION_GRADIENTS] + bytes[REGION_OPTIMIZER];
+            double predicted = QWEN_7B_WEIGHTS * (18 - sharded[stage] + sharded[stage] / ranks);
+            cr_assert_float_eq((double)held / predicted, 1, 0.005, "stage %d on %d", stage, ranks);
+            free(job);
+        }
+    }
+}
+
+// With GRPO's default batch and lengths, and the shares of memory that a job may take.
+static struct job *plan_qwen_7b(int32_t lora_rank, bool reference, int64_t device_bytes) {
+    struct error error;
+    struct job *job = gpu_job(qwen_7b(), lora_rank, 1);
+    if (reference)
+        job_add_reference(job);
+    struct plan_request request =
+        free_request(rl_demand(32, 8, 512, 1024), device_bytes, 128 * GIB / 10 * 9);
+    assert_ok(plan_job(job, &request, &error));
+    assert_sound(job, &request);
+    return job;
+}
+
+Test(planner, qwen_7b_trains_all_its_weights_on_one_h100) {
+    for (int reference = 0; reference < 2; reference++) {
+        struct job *job = plan_qwen_7b(0, reference, 78 * GIB);
+        cr_assert(job->plan.offload_optimizer && !job->plan.offload_parameters);
+        free(job);
+    }
+}
+
+Test(planner, qwen_7b_trains_with_lora_in_24_gib) {
+    struct job *job = plan_qwen_7b(16, true, 24 * GIB);
+    cr_assert_eq(plan_host_bytes(job), 0);
+    free(job);
+}
+
+Test(planner, with_room_to_spare_nothing_is_offloaded_or_recomputed) {
+    struct job *job = plan_qwen_7b(0, true, 1000 * GIB);
+    cr_assert(!job->plan.offload_optimizer && !job->plan.offload_parameters &&
+              !job->plan.recompute);
+    cr_assert_eq(job->plan.decode_rows, 32 * 8);
+    free(job);
+}
