@@ -27,13 +27,32 @@ bool error_set(struct error *error, const char *format, ...) {
     return false;
 }
 
+static const char *remedy_for(int code) {
+    switch (code) {
+    case ENOENT:
+        return "check the path, and that the file has been made or downloaded";
+    case ENOTDIR:
+        return "a file stands where a folder should: move it, or choose another path";
+    case EISDIR:
+        return "name a file, not a folder";
+    case EACCES:
+    case EROFS:
+        return "give this user access to it, or choose another path";
+    case ENOSPC:
+    case EDQUOT:
+        return "free some space there, or choose another disk";
+    default:
+        return "";
+    }
+}
+
 bool error_system(struct error *error, const char *format, ...) {
+    int code = errno;
     va_list arguments;
     va_start(arguments, format);
-    compose(error, strerror(errno), format, arguments);
+    compose(error, strerror(code), format, arguments);
     va_end(arguments);
-    error->hint[0] = '\0';
-    return false;
+    return error_hint(error, "%s", remedy_for(code));
 }
 
 bool error_hint(struct error *error, const char *format, ...) {

@@ -15,7 +15,7 @@ struct error {
 
 // All four return false, so that a caller can write `return error_set(...)`.
 bool error_set(struct error *error, const char *format, ...) PRINTF_LIKE(2);
-// As error_set, followed by the text of errno.
+// As error_set, followed by the text of errno, with a hint if that has a usual remedy.
 bool error_system(struct error *error, const char *format, ...) PRINTF_LIKE(2);
 bool error_hint(struct error *error, const char *format, ...) PRINTF_LIKE(2);
 // Puts "context: " before the message.

@@ -68,8 +68,10 @@ json_t *file_read_json(const char *path, size_t limit_bytes, size_t flags, struc
         size_t mark = strncmp(contents.data, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
         json_error_t fault;
         value = json_loadb(contents.data + mark, contents.bytes - mark, flags, &fault);
-        if (!value)
+        if (!value) {
             error_set(error, "%s, line %d: not valid JSON: %s", path, fault.line, fault.text);
+            error_hint(error, "mend that line, or fetch the file again if it was cut off");
+        }
     }
     buffer_free(&contents);
     return value;

@@ -112,8 +112,10 @@ static bool read_files(struct builder *builder, struct error *error) {
         ok = source_read(&source, error);
     }
     json_decref(known);
-    if (ok && builder->rows.count == 0)
-        return error_set(error, "%s: %s has no rows", recipe->key, source.path);
+    if (ok && builder->rows.count == 0) {
+        error_set(error, "%s: %s has no rows", recipe->key, source.path);
+        return error_hint(error, "check that it is the right file, and was written to its end");
+    }
     return ok && spool_flush(&builder->store->spool, error);
 }
 

@@ -133,6 +133,7 @@ json_t *source_parse(const char *json, size_t bytes, struct error *error) {
     } else if (!row) {
         error_set(error, "not valid JSON at character %d of the row: %s", fault.position,
                   fault.text);
+        error_hint(error, "write each row as JSON, with double quotes: in Python, by json.dumps");
     }
     return row;
 }

@@ -60,7 +60,9 @@ def load_function(target: str) -> Callable[..., Any]:
     place, _, name = target.rpartition(":")
     is_file = place.endswith(".py") or "/" in place
     if is_file and not Path(place).is_file():
-        raise RewardError(f"there is no file {place}", "")
+        raise RewardError(
+            f"there is no file {place}", "a relative path starts at run.json's folder"
+        )
     module = load_file(Path(place)) if is_file else importlib.import_module(place)
     try:
         function = reduce(getattr, name.split("."), module)

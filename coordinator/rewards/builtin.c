@@ -192,6 +192,7 @@ static bool builtin_open(struct scorer *scorer, struct error *error) {
                                   &code, &offset, NULL);
     if (!matcher->code) {
         explain(code, "not valid", error);
+        error_hint(error, "the syntax is PCRE2's, and JSON needs each backslash doubled");
         return error_context(error, "pattern, byte %zu", offset);
     }
     matcher->data = pcre2_match_data_create_from_pattern(matcher->code, NULL);
