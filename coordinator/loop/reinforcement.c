@@ -14,13 +14,15 @@
 
 enum { MAX_ROUNDS = 10 }; // of replacing flat groups
 
+// Each round has random numbers of its own, so a row that comes twice in a step is sampled afresh.
 static bool sample_prompts(struct run *run, struct episodes *episodes, int64_t prompts,
-                           unsigned scores, struct error *error) {
+                           int64_t round, unsigned scores, struct error *error) {
+    int64_t key = run->at.step + 1 + ((round - 1) << 32);
     const struct dataset *dataset = run->setup->data.train;
     for (int64_t i = 0; i < prompts; i++)
         if (!episodes_add(episodes, dataset, run_next_example(dataset, &run->at.rows), error))
             return false;
-    return rollout_generate(run, episodes, &run->config->generation, run->at.step + 1, error) &&
+    return rollout_generate(run, episodes, &run->config->generation, key, error) &&
            rollout_score(run, episodes, scores, error);
 }
 
@@ -31,7 +33,7 @@ static bool sample_varied_groups(struct run *run, struct episodes *kept, struct 
     bool ok = true;
     for (int round = 1; ok && kept->count < wanted; round++) {
         struct episodes fresh = {.group = kept->group};
-        ok = sample_prompts(run, &fresh, (int64_t)((wanted - kept->count) / kept->group),
+        ok = sample_prompts(run, &fresh, (int64_t)((wanted - kept->count) / kept->group), round,
                             SCORE_REWARDS, error);
         if (ok)
             summary_add(summary, &fresh);
@@ -53,7 +55,8 @@ static bool sample_batch(struct run *run, struct episodes *episodes, struct summ
                          struct error *error) {
     if (run->config->algorithm.drop_flat_groups)
         return sample_varied_groups(run, episodes, summary, error);
-    if (!sample_prompts(run, episodes, run_batch_rows(run), SCORE_REWARDS | SCORE_BASELINES, error))
+    if (!sample_prompts(run, episodes, run_batch_rows(run), 1, SCORE_REWARDS | SCORE_BASELINES,
+                        error))
         return false;
     summary_add(summary, episodes);
     return true;
