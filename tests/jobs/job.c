@@ -79,11 +79,15 @@ static const char *beside(const struct job *job, const char *suffix) {
     return scratch_path(formatted("%s.%s", job->name, suffix));
 }
 
+void link_fixtures(void) {
+    if (path_exists(scratch_path("models")))
+        return;
+    cr_assert(symlink(source_path("tests/fixtures/models"), scratch_path("models")) == 0);
+    cr_assert(symlink(source_path("tests/fixtures/jobs"), scratch_path("data")) == 0);
+}
+
 struct job *job_from_json(const char *name, json_t *config) {
-    if (!path_exists(scratch_path("models"))) {
-        cr_assert(symlink(source_path("tests/fixtures/models"), scratch_path("models")) == 0);
-        cr_assert(symlink(source_path("tests/fixtures/jobs"), scratch_path("data")) == 0);
-    }
+    link_fixtures();
     struct job *job = kept(NEW(struct job, 1));
     job->name = formatted("%s", name);
     json_t *whole = kept_json(json_pack("{ssss}", "output_dir", name, "device", "cpu"));
@@ -222,6 +226,17 @@ const char *job_stdout(const struct job *job) {
 
 const char *job_stderr(const struct job *job) {
     return file_text(beside(job, "err"));
+}
+
+const char *job_plan(const struct job *job) {
+    struct job planned = *job;
+    return job_stdout(job_run(job_argument(&planned, "--plan")));
+}
+
+double number_after(const char *text, const char *label) {
+    const char *found = strstr(text, label);
+    cr_assert(found, "no \"%s\" in:\n%s", label, text);
+    return strtod(found + strlen(label), NULL);
 }
 
 const char *job_path(const struct job *job, const char *relative) {

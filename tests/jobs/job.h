@@ -45,6 +45,9 @@ struct job {
     char board[256]; // its file in /dev/shm, once that has been seen
 };
 
+// Makes `models` and `data`, unless they are there. Making a job or reading a model does it.
+void link_fixtures(void);
+
 // Writes a run.json, from JSON with ' for each ". `output_dir` and "device": "cpu" are added.
 struct job *job_new(const char *name, const char *format, ...) PRINTF_LIKE(2);
 struct job *job_from_json(const char *name, json_t *config);
@@ -63,6 +66,10 @@ void job_fails(struct job *job, int status, const char *text);
 // Of the latest start.
 const char *job_stdout(const struct job *job);
 const char *job_stderr(const struct job *job);
+
+// What `--plan` prints for a job, which can be run afterwards.
+const char *job_plan(const struct job *job);
+double number_after(const char *text, const char *label); // which must be in it
 
 const char *job_path(const struct job *job, const char *relative); // within `output_dir`
 // An array of the whole lines that `kind`.jsonl has so far: "metrics", "samples", "eval", "events".

@@ -67,6 +67,7 @@ TEST_WITH(matches_pytorch, discounted_returns, "discount")
 TEST_WITH(matches_pytorch, gae_with_clipped_rewards_and_no_whitening, "gae")
 TEST_WITH(matches_pytorch, rewards_are_weighted_and_summed, "reward-weights")
 TEST_WITH(matches_pytorch, pretraining_mix, "pretrain")
+TEST_WITH(matches_pytorch, only_the_critic_trains_during_its_warmup, "critic-warmup")
 
 TEST_WITH(matches_pytorch, adamw_at_a_constant_rate_with_an_average, "adamw-constant")
 TEST_WITH(matches_pytorch, adamw_on_a_linear_schedule, "adamw-linear")

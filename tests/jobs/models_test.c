@@ -129,6 +129,39 @@ Test(models, a_critic_with_another_vocabulary_is_refused) {
     job_fails(job_set(oracle_job("ppo-gpt2", "ppo"), "critic.path=foreign"), 2, "critic");
 }
 
+Test(models, another_end_token_does_not_make_another_vocabulary) {
+    job_run(job_set(oracle_job("sft-gpt2", "sft"), "model.eos_token='.' training.learning_rate=1"));
+    struct job *job = oracle_job("ppo-gpt2", "ppo");
+    assert_on_policy(job_run(job_set(job, "model.path=sft/final reference=models/gpt2")), 1);
+}
+
+// Copies a model, with the files of a folder of tests/fixtures/weights in place of its weights.
+static void copy_with_pickles(const char *from, const char *to, const char *pickles) {
+    model_copy(from, to);
+    cr_assert(unlink(scratch_path(formatted("%s/model.safetensors", to))) == 0);
+    cr_assert(symlink(source_path("tests/fixtures/weights"), scratch_path("weights")) == 0);
+    model_copy(formatted("weights/%s", pickles), to);
+}
+
+static void a_pickled_model_trains_alike(const char *architecture, const char *pickles) {
+    const char *stored = formatted("sft-%s", architecture);
+    copy_with_pickles(formatted("models/%s", architecture), "pickled", pickles);
+    struct job *job = oracle_job(stored, "sft");
+    job_run(job_set(job, "model.path=pickled ranks_per_node=2 sharding.stage=3"));
+    assert_matches_oracle(job, stored);
+}
+TEST_WITH(a_pickled_model_trains_alike, from_an_archive, "opt-350m", "zip")
+TEST_WITH(a_pickled_model_trains_alike, from_the_legacy_format, "gpt2", "legacy")
+TEST_WITH(a_pickled_model_trains_alike, from_shards, "bloom", "zip-shards")
+
+// Such a checkpoint keeps the config.json of the language model that it was made from.
+Test(models, a_deepspeed_chat_checkpoint_serves_as_reward_model_and_critic) {
+    copy_with_pickles("models/opt-350m", "step2", "deepspeed-chat");
+    struct job *job = oracle_job("ppo-opt-350m", "ppo");
+    job_run(job_set(job, "rewards=[{'model':'step2'}] critic.path=step2"));
+    assert_matches_oracle(job, "ppo-opt-350m");
+}
+
 static void copy_scaled(const char *from, const char *to, const char *name, float factor) {
     model_copy(from, to);
     struct tensors tensors = tensors_read(to);

@@ -47,6 +47,35 @@ Test(rows, the_prompt_of_a_pair_appears_once_in_every_shape) {
     }
 }
 
+Test(rows, a_conversation_is_trained_on_its_assistant_turns_alone) {
+    model_copy("models/gpt2", "chatty");
+    scratch_file("chatty/chat_template.jinja",
+                 "{% for turn in messages %}{{ turn.role }}:{{ turn.content }}"
+                 "{% if turn.role == 'assistant' %}{{ eos_token }}{% endif %}{% endfor %}"
+                 "{% if add_generation_prompt %}assistant:{% endif %}");
+    scratch_file("chat.jsonl", "{\"messages\": [" QUESTION ", " YES ", " QUESTION ", " NO "]}\n");
+    struct job *sft = oracle_job("sft-gpt2", "sft");
+    job_run(job_set(sft, "model.path=chatty data.train=chat.jsonl"));
+
+    json_t *special = json_load_file(scratch_path("chatty/tokenizer_config.json"), 0, NULL);
+    const char *ask = "user:Which?assistant:", *end = text_at(kept_json(special), "eos_token");
+    scratch_file("turns.jsonl", formatted("{\"prompt\": \"%s\", \"completion\": \"1%s\"}\n"
+                                          "{\"prompt\": \"%s1%s%s\", \"completion\": \"22%s\"}\n",
+                                          ask, end, ask, end, ask, end));
+    struct job *score =
+        job_run(job_set(oracle_job("score-gpt2", "score"), "data.train=turns.jsonl"));
+    double sum = 0;
+    for (int turn = 0; turn < 2; turn++) {
+        const json_t *logprobs = json_object_get(job_line(score, "samples", turn), "logprobs");
+        cr_assert_eq(json_array_size(logprobs), 2U + turn);
+        for (size_t i = 0; i < json_array_size(logprobs); i++)
+            sum += json_number_value(json_array_get(logprobs, i));
+    }
+    cr_assert_float_eq(number_at(job_line(sft, "metrics", 0), "loss"), -sum / 5, 1e-5);
+    cr_assert_str_eq(file_text(job_path(sft, "final/chat_template.jinja")),
+                     file_text(scratch_path("chatty/chat_template.jinja")));
+}
+
 // Generates a token for each of 1,000 prompts. That on line 900 is too long, and ends in "7".
 static struct job *job_with_a_late_long_prompt(const char *too_long) {
     struct buffer rows = {0};

@@ -52,6 +52,16 @@ Test(sampling, at_any_temperature_kl_is_0_and_the_ratio_1_before_an_update) {
     cr_assert(number_at(job_line(job, "metrics", 0), "clip_fraction") == 0);
 }
 
+static void the_reference_is_the_starting_policy(const char *model) {
+    struct job *job = job_set(oracle_job("ppo-llama", "ppo"), "model=%s", model);
+    assert_on_policy(job_run(job_set(job, "ranks_per_node=2 sharding.stage=3")), 1);
+    cr_assert(number_at(job_line(job, "metrics", 0), "kl") == 0);
+}
+TEST_WITH(the_reference_is_the_starting_policy, with_random_weights,
+          "{'path':'models/llama','init':'random'}")
+TEST_WITH(the_reference_is_the_starting_policy, with_a_trained_adapter,
+          "{'path':'models/llama','adapter':'data/adapters/llama'}")
+
 // Overfits two answers of 2 and 5 tokens, the end token included, into "taught/final". The end
 // token is also the model's pad token, which must not keep it from being trained.
 static void teach_two_answers(void) {
@@ -94,6 +104,50 @@ static void ending_at_once_makes_a_finite_step(int rows, int ranks) {
 TEST_WITH(ending_at_once_makes_a_finite_step, with_one_token_in_all, 1, 1)
 TEST_WITH(ending_at_once_makes_a_finite_step, on_one_rank_of_two, 2, 2)
 TEST_WITH(ending_at_once_makes_a_finite_step, on_every_rank, 1, 2)
+
+// The tokens are " the", and then single bytes.
+Test(sampling, a_sample_ends_at_the_token_that_completes_a_stop_string) {
+    static const char *const cases[][2] = {
+        {"'th'", " the"},
+        {"'e c'", " the c"},
+        {"'é'", " the café"},
+        {"'é → 東'", " the café → 東"},
+        {"'京', '→'", " the café →"},
+        {"'è', 'Q:', ': t', '京!?'", " the café → 東京!"}, // none is within the completion
+    };
+    scratch_file("one.jsonl", "{\"prompt\": \"Q:\", \"completion\": \" the café → 東京!\"}\n");
+    job_run(job_new("taught", "{'task': 'sft', 'model': 'models/gpt2',"
+                              " 'data': {'train': 'one.jsonl'},"
+                              " 'training': {'steps': 80, 'learning_rate': 0.01}}"));
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct job *job = job_run(job_new(formatted("stop%zu", i),
+                                          "{'task': 'generate', 'model': 'taught/final',"
+                                          " 'data': {'train': 'one.jsonl'},"
+                                          " 'generation': {'temperature': 0, 'stop': [%s]}}",
+                                          cases[i][0]));
+        const json_t *sample = job_line(job, "samples", 0);
+        cr_expect_str_eq(text_at(sample, "completion"), cases[i][1]);
+        cr_expect_str_eq(text_at(sample, "finish"), "stop");
+        cr_expect_eq(json_array_size(json_object_get(sample, "logprobs")),
+                     completion_tokens(sample));
+    }
+}
+
+static struct job *long_generation(const char *name) {
+    return job_new(name, "{'task': 'generate', 'model': 'models/gpt2',"
+                         " 'data': {'train': 'data/prompts.jsonl', 'max_prompt_tokens': 96},"
+                         " 'generation': {'max_new_tokens': 140, 'samples_per_prompt': 5,"
+                         "                'ignore_eos': true}}");
+}
+
+Test(sampling, a_cache_too_small_for_the_batch_gives_the_same_samples) {
+    struct job *ample = long_generation("ample"), *small = long_generation("small");
+    job_set(small, "memory_gb=%.9f", (number_after(job_plan(ample), "device total") - 3) / 1024);
+    const char *plan = job_plan(small);
+    cr_assert(strstr(plan, " 60 sequences decoded at once"), "%s", plan);
+    cr_assert_lt(number_after(plan, "in a cache of"), 60 * 140, "%s", plan);
+    assert_same_samples(job_run(ample), job_run(small));
+}
 
 Test(sampling, the_last_position_is_usable_and_one_more_is_refused) {
     scratch_file("long.jsonl", formatted("{\"prompt\": \"%0250d\"}\n", 0));

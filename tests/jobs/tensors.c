@@ -19,6 +19,7 @@ struct weight_file {
 
 static glob_t find(const char *folder, const char *pattern) {
     glob_t found;
+    link_fixtures();
     const char *path = scratch_path(formatted("%s/%s", folder, pattern));
     cr_assert(glob(path, 0, NULL, &found) == 0, "there is no %s/%s", folder, pattern);
     return found;

@@ -1,0 +1,105 @@
+// Users' own rewards, in each form, get the right sample and row from a running job.
+#include <netinet/in.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <sys/socket.h>
+
+#include "tests/jobs/oracle.h"
+
+// Each gives a multiple of the row's answer, and fails on the answer 13.
+static const char judge[] =
+    "import json, sys\n"
+    "def judge(completion, answer):\n"
+    "    assert answer != 13, 'unlucky'\n"
+    "    return answer * len(completion.encode())\n"
+    "def by_group(completions, answer, **rest):\n"
+    "    return [judge(*pair) for pair in zip(completions, answer)]\n"
+    "if __name__ == '__main__':\n"
+    "    for line in sys.stdin.buffer:\n"
+    "        sample = json.loads(line)\n"
+    "        print(-judge(sample['completion'], sample['row']['answer']), flush=True)\n";
+
+static json_t *read_request(int client) {
+    char request[8192] = {0};
+    json_t *body = NULL;
+    for (ssize_t got = 0, bytes = 1; bytes > 0 && !body; got += bytes) {
+        bytes = read(client, request + got, sizeof request - 1 - got);
+        const char *start = strstr(request, "\r\n\r\n");
+        body = start ? json_loads(start, JSON_ALLOW_NUL, NULL) : NULL;
+    }
+    return body;
+}
+
+static void *serve(void *listener) {
+    for (int client; (client = accept4(*(int *)listener, NULL, NULL, SOCK_CLOEXEC)) >= 0;) {
+        json_t *request = read_request(client);
+        double answer = json_number_value(json_array_get(json_object_get(request, "labels"), 0));
+        dprintf(client, "HTTP/1.1 %d X\r\nConnection: close\r\n\r\n", answer == 13 ? 422 : 200);
+        dprintf(client, answer == 13 ? "unlucky %g" : "{\"rewards\": [%g]}", answer / 4);
+        json_decref(request);
+        close(client);
+    }
+    return NULL;
+}
+
+// Starts a server on the loopback interface, which lasts until the test ends.
+static const char *url_reward(void) {
+    static int listener;
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    socklen_t bytes = sizeof address;
+    pthread_t thread;
+    listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    cr_assert(bind(listener, (struct sockaddr *)&address, bytes) == 0 &&
+              listen(listener, 64) == 0 &&
+              getsockname(listener, (struct sockaddr *)&address, &bytes) == 0 &&
+              setenv("no_proxy", "127.0.0.1", 1) == 0 &&
+              pthread_create(&thread, NULL, serve, &listener) == 0 && pthread_detach(thread) == 0);
+    return formatted("{'name': 'server', 'url': 'http://127.0.0.1:%d/', 'weight': 8}",
+                     ntohs(address.sin_port));
+}
+
+#define PYTHON_REWARD "{'name': 'function', 'python': 'judge.py:by_group', 'weight': 3}"
+#define COMMAND_REWARD "{'name': 'program', 'command': ['python3', 'judge.py'], 'concurrency': 2}"
+
+// Row r has the answer `first_answer` + r.
+static struct job *grpo_with(const char *rewards, int first_answer) {
+    struct buffer rows = {0};
+    for (int row = 0; row < 6; row++)
+        buffer_printf(&rows, "{\"prompt\": \"%d:\", \"answer\": %d}\n", row, first_answer + row);
+    scratch_file("rows.jsonl", kept(rows.data));
+    scratch_file("judge.py", judge);
+    return job_new("grpo",
+                   "{'task': 'grpo', 'model': 'models/gpt2', 'rewards': [%s], 'ranks_per_node': 2,"
+                   " 'data': {'train': 'rows.jsonl'}, 'training': {'batch_size': 3},"
+                   " 'generation': {'max_new_tokens': 6, 'samples_per_prompt': 3},"
+                   " 'log': {'samples': 'all'}}",
+                   rewards);
+}
+
+Test(rewards, every_form_is_weighted_and_summed_for_the_right_sample) {
+    struct job *job =
+        job_run(grpo_with(formatted(PYTHON_REWARD ", " COMMAND_REWARD ", %s", url_reward()), 1));
+    assert_on_policy(job, 2);
+    const json_t *samples = job_lines(job, "samples"), *sample;
+    cr_assert_eq(json_array_size(samples), 18);
+    double first_mean = 0;
+    size_t i;
+    json_array_foreach(samples, i, sample) {
+        double answer = 1 + number_at(sample, "row");
+        double judged = answer * (double)json_string_length(json_object_get(sample, "completion"));
+        cr_assert_eq(number_at(sample, "reward"), 3 * judged - judged + 8 * answer / 4);
+        first_mean += i < 9 ? judged / 9 : 0;
+    }
+    const json_t *means = json_object_get(job_line(job, "metrics", 0), "rewards");
+    cr_assert_float_eq(number_at(means, "function"), first_mean, 1e-4);
+    cr_assert_float_eq(number_at(means, "program"), -first_mean, 1e-4);
+}
+
+static void a_failing_reward_names_the_row_and_the_cause(const char *reward) {
+    struct job *job = grpo_with(reward, 9);
+    job_fails(job, 1, "row 4");
+    cr_assert(strstr(job_stderr(job), "unlucky"), "%s", job_stderr(job));
+}
+TEST_WITH(a_failing_reward_names_the_row_and_the_cause, python, PYTHON_REWARD)
+TEST_WITH(a_failing_reward_names_the_row_and_the_cause, command, COMMAND_REWARD)
+TEST_WITH(a_failing_reward_names_the_row_and_the_cause, url, url_reward())
