@@ -81,8 +81,7 @@ static int judge(const struct run *run, struct starts *starts, struct error *err
     }
     if (run->at.step > starts->furthest_step)
         *starts = (struct starts){starts->count, run->at.step, 0};
-    if (!run->engine.restartable || signals_stop() ||
-        ++starts->failures > run->config->cluster.restarts)
+    if (!run->engine.restartable || ++starts->failures > run->config->cluster.restarts)
         return EXIT_FAILURE;
     journal_warning(run->journal, "%s; starting the job again from step %lld", error->message,
                     saved);

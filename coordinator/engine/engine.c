@@ -91,19 +91,20 @@ static bool route(struct engine *engine, struct process_id sender, const struct 
     return false;
 }
 
-// `cause` becomes the job's error if this death is the end of it. A worker that refuses the job at
-// its first start would only refuse it again.
+// `cause` becomes the job's error if this death is the end of it. A shardd that refuses to load at
+// the first start would only refuse again; any other error may just follow from a peer's death.
 static bool mourn(struct engine *engine, const struct child *child, const struct error *cause) {
     struct process_id id = child->id;
-    bool hopeless = child->gave_up && !engine->started && !engine->options.earlier_starts;
-    bool expected = engine->crew.standings[worker_number(id.role, id.rank)] == STANDING_ABSENT;
+    enum standing standing = engine->crew.standings[worker_number(id.role, id.rank)];
+    bool expected = standing == STANDING_ABSENT;
+    bool hopeless = child->gave_up && standing < STANDING_READY && !engine->options.earlier_starts;
     json_t *details = describe(engine, id);
     json_object_set_new(details, "cause", json_string(cause->message));
     journal_event(engine->options.journal, "death", details);
     crew_lose(&engine->crew, id);
     step_machine(engine, (struct event){.kind = EVENT_REAPED, .role = id.role, .rank = id.rank});
-    if (!expected && (engine->machine.lost || hopeless ||
-                      ++engine->failures[id.role] > engine->options.restarts)) {
+    if (!expected &&
+        (engine->machine.lost || ++engine->failures[id.role] > engine->options.restarts)) {
         engine->broken = true;
         engine->restartable = engine->machine.lost && !hopeless;
         return false;
@@ -271,7 +272,6 @@ bool engine_start(struct engine *engine, struct error *error) {
     for (enum role role = ROLE_SHARDD; role < ROLE_COUNT; role++)
         if (!wait_for_role(engine, role, error))
             return false;
-    engine->started = true;
     return true;
 }
 

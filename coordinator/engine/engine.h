@@ -34,7 +34,6 @@ struct engine {
     struct closing closing;
     enum model_state shown[MAX_MODELS];
     uint64_t requests; // numbers the work that is sent
-    bool started;      // every worker has been there
     int64_t failures[ROLE_COUNT];
 
     uint64_t shardd_request;

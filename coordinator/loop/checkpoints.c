@@ -1,6 +1,7 @@
 // The coordinator's part in writing checkpoints.
 #include "coordinator/loop/checkpoints.h"
 
+#include <fcntl.h>
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
@@ -200,10 +201,28 @@ static bool prune(const struct checkpoints *checkpoints, struct error *error) {
     return ok;
 }
 
+// A power cut must not leave a checkpoint that lacks a shard's name, or its steps' lines.
+static bool sync_companions(const char *output_dir, int64_t step, struct error *error) {
+    char *paths[] = {checkpoint_path(output_dir, step, PARTIAL),
+                     path_join(output_dir, "metrics.jsonl"), path_join(output_dir, "eval.jsonl"),
+                     path_join(output_dir, "samples.jsonl")};
+    bool ok = true;
+    for (size_t i = 0; i < COUNT_OF(paths); i++) {
+        int descriptor = open(paths[i], O_RDONLY | O_CLOEXEC);
+        if (descriptor >= 0) {
+            ok = ok && (fsync(descriptor) == 0 || error_system(error, "cannot write %s", paths[i]));
+            close(descriptor);
+        }
+        free(paths[i]);
+    }
+    return ok;
+}
+
 static bool commit(struct checkpoints *checkpoints, struct error *error) {
     int64_t step = checkpoints->writing;
     checkpoints->writing = 0;
     if (!pass_point(checkpoints, step, "commit", error) ||
+        !sync_companions(checkpoints->output_dir, step, error) ||
         !rename_step(checkpoints->output_dir, step, PARTIAL, "", error))
         return error_hint(error, HINT_CANNOT_SAVE);
     checkpoints->newest = step;

@@ -244,6 +244,7 @@ static bool add_companion(const struct cast *cast, const struct casting *casting
                           struct error *error) {
     if (!add_model(casting, part, job, index, error))
         return false;
+    INVARIANT(part.model.path && casting->config->model.path);
     if (strcmp(part.model.path, casting->config->model.path) == 0)
         return true;
     struct tokenizer *tokenizer = open_tokenizer(casting, part.model, error);

@@ -62,6 +62,15 @@ Test(model, a_lora_checkpoint_trains_on_and_follows_a_base_that_has_moved) {
     assert_same_weights("lora/final", "copy/final");
 }
 
+Test(model, a_damaged_checkpoint_is_named_at_once) {
+    job_run(quick_job("job", 1));
+    const char *manifest = "job/checkpoints/step-1/checkpoint.json";
+    scratch_file(manifest, formatted("%s\n", file_text(scratch_path(manifest))));
+    struct job *job = export_job("copy", "'job/checkpoints/step-1'");
+    job_fails(job, 1, "policy.0.shard does not match its digest");
+    cr_assert(!strstr(job_stderr(job), "starting the job again"));
+}
+
 // It is step 1 of the job below, on two ranks. A warm-up gives that step a learning rate of 0, so
 // it has the starting weights, and real moments. Never write it anew.
 Test(model, a_stored_checkpoint_of_format_1_exports_and_resumes) {
