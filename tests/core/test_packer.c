@@ -136,6 +136,16 @@ Test(packer, the_whole_pages_of_a_groups_prompt_are_laid_down_once) {
     sample_free(&sample);
 }
 
+Test(packer, outputs_that_need_no_rows_of_their_own_count_against_the_capacity) {
+    struct sample sample = answer_to(PAGE_TOKENS, 1);
+    const struct sample *group[2 * PAGE_TOKENS];
+    for (size_t i = 0; i < COUNT_OF(group); i++)
+        group[i] = &sample;
+    check_packing(&(struct workload){group, COUNT_OF(group), 1, OUTPUT_BEFORE_TRAINED},
+                  PAGE_TOKENS + 1, 1);
+    sample_free(&sample);
+}
+
 Test(packer, ranks_get_even_shares) {
     struct sample sample = answer_to(3, 8);
     const struct sample *six[] = {&sample, &sample, &sample, &sample, &sample, &sample};

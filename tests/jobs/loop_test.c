@@ -53,7 +53,7 @@ Test(loop, flat_groups_are_replaced_by_the_next_prompts) {
     cr_assert_eq(json_array_size(job_lines(job, "samples")), 2 * COUNT_OF(trained));
     for (int i = 0; i < 2 * (int)COUNT_OF(trained); i++) {
         const json_t *sample = job_line(job, "samples", i);
-        cr_assert_eq(number_at(sample, "row"), trained[i / 2]);
+        cr_assert_eq((int)number_at(sample, "row"), trained[i / 2]);
         cr_assert_float_eq(fabs(number_at(sample, "advantage")), sqrt(0.5), 1e-3);
     }
     cr_assert_eq(number_at(job_line(job, "metrics", 0), "flat_fraction"), 0.5);
