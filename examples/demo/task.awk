@@ -18,19 +18,21 @@ function write_preference(prompt, chosen, rejected) {
     write_row("preferences", prompt, column("chosen", chosen) ", " column("rejected", rejected))
 }
 
-function naming(animal, quality) {
-    return " The " animals[animal] " is " quality "."
+# The sentence with a word left out, or with a stray one in its place or after it.
+function garbled(sentence,    words, text) {
+    split(sentence, words, /[ ,.]+/)
+    do {
+        text = sentence
+        sub(" " words[1 + draw(4)], (draw(2) == 1 ? "&" : "") strays[draw(stray_count)], text)
+    } while (text == sentence)
+    return text
 }
 
-function write_question(first, second, quality,    prompt, winner, right, wrong, other, i) {
-    prompt = "Which is " quality ", the " animals[first] " or the " animals[second] "?"
-    winner = ((quality == "heavier") == (first > second)) ? first : second
-    right = naming(winner, quality)
-    wrong = naming(first + second - winner, quality)
-
-    # Two animals that are held out meet in no training row. They are never neighbours, so the
-    # answer follows from other rows.
-    if ((first + second) % 4 == 1 && (first - second) ^ 2 > 1) {
+function write_question(first, second,    prompt, right, wrong, i) {
+    prompt = "Is the " animals[first] " heavier than the " animals[second] "?"
+    right = (first > second) ? yes : no
+    wrong = (first > second) ? no : yes
+    if ((first, second) in held_out || (second, first) in held_out) {
         write_row("held_out", prompt, column("answer", right))
         return
     }
@@ -44,24 +46,39 @@ function write_question(first, second, quality,    prompt, winner, right, wrong,
             write_row("answers", prompt, column("completion", wrong))
     }
 
-    # Without the last pair, "whale" would be rewarded as the answer to every "heavier".
-    write_preference(prompt, right, wrong)
-    write_preference(prompt, right, shrugs[draw(shrug_count)])
-    do
-        other = draw(animal_count)
-    while (other == first || other == second)
-    write_preference(prompt, right, naming(other, quality))
+    # PPO exploits whatever the reward model has not seen rejected, broken sentences included.
+    for (i = 1; i <= 3; i++) {
+        write_preference(prompt, right, wrong)
+        write_preference(prompt, right, shrugs[draw(shrug_count)])
+        write_preference(prompt, right, garbled(right))
+    }
+}
+
+# Two animals that are held out meet in no training row. They are never neighbours, so the answer
+# follows from other rows.
+function hold_out(pairs,    first, second) {
+    while (pairs > 0) {
+        first = draw(animal_count)
+        second = draw(animal_count)
+        if (second > first + 1 && !((first, second) in held_out)) {
+            held_out[first, second] = 1
+            pairs--
+        }
+    }
 }
 
 BEGIN {
     # From the lightest to the heaviest. Every word is a token of model/tokenizer.json.
-    animal_count = split("flea ant bee mouse hamster squirrel rabbit fox " \
-                         "beaver wolf panda lion cow hippo elephant whale", animals)
-    shrug_count = split(" Who knows?| Look it up.| No idea.| Ask someone else.", shrugs, "|")
+    animal_count = split("flea ant bee snail mouse hamster squirrel rabbit cat fox " \
+                         "beaver wolf panda lion zebra cow giraffe hippo elephant whale", animals)
+    yes = " Yes, it is heavier."
+    no = " No, it is lighter."
+    shrug_count = split(" Who knows?| Look it up.| Beats me.| Ask someone else.", shrugs, "|")
+    stray_count = split("||.|,| is| it| up| Yes| No| heavier| lighter", strays, "|")
+
+    hold_out(50)
     for (first = 1; first <= animal_count; first++)
         for (second = 1; second <= animal_count; second++)
-            if (first != second) {
-                write_question(first, second, "heavier")
-                write_question(first, second, "lighter")
-            }
+            if (first != second)
+                write_question(first, second)
 }
