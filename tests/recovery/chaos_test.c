@@ -91,7 +91,7 @@ Test(chaos, five_hundred_steps_with_checkpoints_level_off) {
                                        "training.minibatches=1 generation.max_new_tokens=2 "
                                        "algorithm.pretrain_coef=0 data.pretrain=null"));
     for (int look = 0; look < 2; look++) {
-        await(strstr(file_text(formatted("/proc/%d/stat", job->pid)), ") T "));
+        await_sigstop(job);
         for (size_t i = 0; i < COUNT_OF(names); i++)
             seen[look][i] = footprint_of(job_process(job, names[i]));
         cr_assert(!is_armed(points[look]) && kill(job->pid, SIGCONT) == 0);

@@ -59,10 +59,10 @@ TEST_WITH(kill_at_each_hand_over, of_training, 7)
 static void a_refused_write_is_a_clear_error(int every, const char *text, const char *left) {
     arm("step-4.begin", SIGSTOP);
     struct job *job = job_start(job_set(quick_job("job", 4), "checkpoint.every=%d", every));
-    await(!is_armed("step-4.begin"));
+    await_sigstop(job);
     struct rlimit limit = {4096, 4096};
     cr_assert(prlimit(job_process(job, "shardd.0"), RLIMIT_FSIZE, &limit, NULL) == 0);
-    await(kill(job->pid, SIGCONT) == 0 && job_ended(job));
+    cr_assert(kill(job->pid, SIGCONT) == 0);
     cr_assert_eq(job_wait(job), 1);
     assert_said(job, text);
     cr_assert_eq(count_events(job, "restart"), 0);

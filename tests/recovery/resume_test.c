@@ -208,10 +208,10 @@ Test(resume, from_its_own_resolved_file_leaves_that_as_it_is) {
 Test(resume, a_busy_folder_is_refused) {
     arm("step-2.begin", SIGSTOP);
     struct job *first = job_start(quick_job("first", 3));
-    await(!is_armed("step-2.begin"));
+    await_sigstop(first);
     job_fails(job_set(quick_job("second", 3), "output_dir=first"), EXIT_BAD_INPUT,
               "another job is running");
-    await(kill(first->pid, SIGCONT) == 0 && job_ended(first));
+    cr_assert(kill(first->pid, SIGCONT) == 0);
     cr_assert_eq(job_wait(first), 0);
     cr_assert_eq(json_array_size(job_lines(first, "metrics")), 3);
 }

@@ -60,6 +60,10 @@ bool is_armed(const char *point) {
     return path_exists(scratch_path(formatted("faults/%s", point)));
 }
 
+void await_sigstop(const struct job *job) {
+    await(strstr(file_text(formatted("/proc/%d/stat", job->pid)), ") T "));
+}
+
 const char *checkpoint_names(const struct job *job) {
     struct dirent **entries = NULL;
     int count = scandir(job_path(job, "checkpoints"), &entries, NULL, versionsort);

@@ -20,6 +20,7 @@ void assert_same_result(const struct job *expected, const struct job *actual);
 // See common/control/fault.h.
 void arm(const char *point, int signal_number);
 bool is_armed(const char *point);
+void await_sigstop(const struct job *job); // of its coordinator
 
 // The names in `output_dir`/checkpoints, in order and between spaces.
 const char *checkpoint_names(const struct job *job);
