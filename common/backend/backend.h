@@ -23,6 +23,7 @@ enum lane { LANE_COMPUTE, LANE_TRANSFER, LANE_COUNT };
 enum {
     REGION_ALIGNMENT = 2 << 20, // of a region's size and address
     BACKEND_EVENTS = 32,
+    MAX_CPU_RANKS = 64,
     GROUP_ID_BYTES = 128
 };
 

@@ -18,6 +18,12 @@ static const enum grant leases[LENT_REGIONS][2] = {
 };
 // clang-format on
 
+// Mapping takes time in proportion to size, and these two are large, never hold weights, and are
+// part of every lease. So only the pointers to them come and go.
+static bool stays_mapped(enum region_id region) {
+    return region == REGION_SCRATCH || region == REGION_GRADIENTS;
+}
+
 static int64_t bytes_before(const struct regions *regions, enum region_id region) {
     int64_t bytes = 0;
     for (enum region_id earlier = 0; earlier < region; earlier++)
@@ -36,19 +42,20 @@ static bool map(struct regions *regions, enum region_id region, enum access acce
                 struct error *error) {
     char *address = regions->range + bytes_before(regions, region);
     struct region *handle = regions->handles[region];
-    if (handle && !regions->backend->region_map(regions->backend, handle, address, access, error))
-        return false;
+    if (handle && !regions->has_mapping[region]) {
+        if (!regions->backend->region_map(regions->backend, handle, address, access, error))
+            return false;
+        regions->has_mapping[region] = true;
+    }
     regions->mapped[region] = address;
     return true;
 }
 
-static void unmap_all(struct regions *regions) {
-    for (enum region_id region = 0; region < LENT_REGIONS; region++) {
-        if (regions->mapped[region] && regions->handles[region])
-            regions->backend->region_unmap(regions->backend, regions->handles[region],
-                                           regions->mapped[region]);
-        regions->mapped[region] = NULL;
-    }
+static void unmap(struct regions *regions, enum region_id region) {
+    if (regions->has_mapping[region])
+        regions->backend->region_unmap(regions->backend, regions->handles[region],
+                                       regions->range + bytes_before(regions, region));
+    regions->has_mapping[region] = false;
 }
 
 bool regions_create(struct regions *regions, struct backend *backend, const struct plan *plan,
@@ -173,17 +180,22 @@ bool regions_take_lease(struct regions *regions, enum purpose purpose, struct er
 bool regions_return_lease(struct regions *regions, struct error *error) {
     if (!regions->backend->finish(regions->backend, error))
         return false;
-    unmap_all(regions);
+    for (enum region_id region = 0; region < LENT_REGIONS; region++) {
+        if (!stays_mapped(region))
+            unmap(regions, region);
+        regions->mapped[region] = NULL;
+    }
     return true;
 }
 
 void regions_close(struct regions *regions) {
     if (!regions->range)
         return;
-    unmap_all(regions);
-    for (enum region_id region = 0; region < LENT_REGIONS; region++)
+    for (enum region_id region = 0; region < LENT_REGIONS; region++) {
+        unmap(regions, region);
         if (regions->handles[region])
             regions->backend->region_close(regions->backend, regions->handles[region]);
+    }
     for (int i = 0; i < regions->descriptor_count; i++)
         close(regions->descriptors[i]);
     regions->backend->unreserve(regions->backend, regions->range,

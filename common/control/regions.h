@@ -1,5 +1,5 @@
 // A rank's lent regions, as one process sees them. `shardd` creates them and sends their
-// descriptors once, over a Unix socket; `gend` and `traind` import them, and map them only while
+// descriptors once, over a Unix socket; `gend` and `traind` import them, and map weights only while
 // they hold a lease. The addresses never change, so recorded graphs stay valid from turn to turn.
 #pragma once
 
@@ -13,7 +13,8 @@ struct regions {
     struct region *handles[LENT_REGIONS];
     int descriptors[LENT_REGIONS]; // the owner's, of the regions that are not empty
     int descriptor_count;
-    // NULL while a region is not mapped: outside a lease there is no pointer to weights.
+    bool has_mapping[LENT_REGIONS];
+    // A borrower's are all NULL outside a lease.
     char *mapped[LENT_REGIONS];
 };
 
@@ -29,7 +30,7 @@ bool regions_import(struct regions *regions, struct backend *backend, const stru
                     struct error *error);
 // Maps what a lease for this purpose covers. Weights are read-only.
 bool regions_take_lease(struct regions *regions, enum purpose purpose, struct error *error);
-// Waits for the device, then unmaps everything.
+// Waits for the device, then unmaps every region that can hold weights.
 bool regions_return_lease(struct regions *regions, struct error *error);
 
 void regions_close(struct regions *regions);

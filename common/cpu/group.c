@@ -17,7 +17,7 @@
 #include "common/cpu/host.h"
 #include "common/cpu/state.h"
 
-enum { MAX_RANKS = 64, SLOT_BYTES = 1 << 20, ON_WAIT_NANOSECONDS = 100000000 };
+enum { SLOT_BYTES = 1 << 20, ON_WAIT_NANOSECONDS = 100000000 };
 
 // The memory has no name that a kill could leave behind: it is opened as the maker's descriptor.
 struct address {
@@ -28,7 +28,7 @@ struct address {
 
 struct meeting {
     _Atomic uint64_t arrivals;                // at all barriers so far
-    sem_t released[MAX_RANKS];                // posted by the last to arrive
+    sem_t released[MAX_CPU_RANKS];            // posted by the last to arrive
     _Alignas(64) char slots[][2][SLOT_BYTES]; // [rank][round % 2], written by that rank
 };
 
@@ -95,7 +95,7 @@ static bool group_make_id(struct backend *backend, struct group_id *id, struct e
     struct meeting *meeting = group->made < 0 ? NULL : map_meeting(group->made, 0, error);
     if (!meeting)
         return false;
-    for (int rank = 0; rank < MAX_RANKS; rank++)
+    for (int rank = 0; rank < MAX_CPU_RANKS; rank++)
         sem_init(&meeting->released[rank], true, 0);
     munmap(meeting, meeting_bytes(0));
 
@@ -127,8 +127,9 @@ static bool group_join(struct backend *backend, const struct group_id *id, int r
                        struct error *error) {
     struct group *group = group_of(backend);
     INVARIANT(!group->meeting && rank >= 0 && rank < ranks);
-    if (ranks > MAX_RANKS)
-        return error_set(error, "a job on the CPU has at most %d ranks, not %d", MAX_RANKS, ranks);
+    if (ranks > MAX_CPU_RANKS)
+        return error_set(error, "a job on the CPU has at most %d ranks, not %d", MAX_CPU_RANKS,
+                         ranks);
     if (ranks == 1)
         return true;
     int descriptor = open_meeting(id, error);

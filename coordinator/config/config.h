@@ -230,10 +230,11 @@ struct config {
     enum task task;
     const char *output_dir;
     int64_t seed;
-    enum config_device device;     // auto
-    int64_t ranks_per_node;        // auto
-    enum dtype dtype;              // auto
-    double memory_gb;              // auto
+    enum config_device device; // auto
+    int64_t ranks_per_node;    // auto
+    enum dtype dtype;          // auto
+    double memory_gb;          // auto
+    bool portable_kernels;
     struct config_model model;     // only `score` may have no path
     struct config_model reference; // no path: the starting policy
     struct config_critic critic;

@@ -189,6 +189,8 @@ bool generation_run(const struct generation *generation, struct error *error) {
         dispatcher.stop_bytes =
             larger((int64_t)dispatcher.stop_bytes, (int64_t)strlen(settings->stop.items[i]));
 
+    deal(&dispatcher);
+    generation->on_started(generation->context);
     bool ok = true;
     while (ok && dispatcher.unfinished) {
         struct arrival arrival;

@@ -15,6 +15,7 @@ struct generation {
     int64_t step; // with the seed, an episode's row and its number, keys its random numbers
     struct episodes *episodes;
 
+    void (*on_started)(void *context); // the devices are busy, and no episode has finished yet
     void (*on_finished)(void *context, size_t episode);
     void *context;
 };

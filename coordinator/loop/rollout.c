@@ -7,54 +7,62 @@
 #include "coordinator/loop/generation.h"
 
 struct submission {
-    const struct setup *setup;
+    const struct run *run;
     const struct episodes *episodes;
 };
 
+static void begin_rewards(void *context) {
+    const struct submission *submission = context;
+    const struct run *run = submission->run;
+    if (run->setup->rewards)
+        rewards_begin(run->setup->rewards, run->at.step, (int64_t)submission->episodes->count,
+                      (int64_t)submission->episodes->group);
+}
+
+static void spell_out(const struct episode *episode, const struct tokenizer *tokenizer,
+                      struct reward_input *input) {
+    episode_text(episode, tokenizer, &input->completion);
+    if (tokenizer) {
+        tokenizer_decode(tokenizer, episode->sample.tokens.items, episode->prompt_tokens,
+                         DECODE_KEEP_SPECIAL, &input->full_prompt);
+        tokenizer_decode(tokenizer, input->completion_ids, input->completion_tokens,
+                         DECODE_KEEP_SPECIAL, &input->full_completion);
+    } else {
+        const char *prompt = json_string_value(input->prompt);
+        buffer_printf(&input->full_prompt, "%s", prompt ? prompt : "");
+        episode_text(episode, NULL, &input->full_completion);
+    }
+}
+
 static void submit(void *context, size_t index) {
     const struct submission *submission = context;
-    const struct tokenizer *tokenizer = submission->setup->cast.tokenizer;
+    const struct setup *setup = submission->run->setup;
     const struct episode *episode = &submission->episodes->items[index];
-    if (!submission->setup->rewards)
+    if (!setup->rewards)
         return;
     struct reward_input input = {.row = episode->row,
                                  .columns = episode->text.columns,
                                  .prompt = episode->text.prompt,
                                  .completion_ids = episode_completion(episode),
                                  .completion_tokens = episode_length(episode)};
-    episode_text(episode, tokenizer, &input.completion);
-    if (tokenizer) {
-        tokenizer_decode(tokenizer, episode->sample.tokens.items, episode->prompt_tokens,
-                         DECODE_KEEP_SPECIAL, &input.full_prompt);
-        tokenizer_decode(tokenizer, input.completion_ids, input.completion_tokens,
-                         DECODE_KEEP_SPECIAL, &input.full_completion);
-    } else {
-        const char *prompt = json_string_value(input.prompt);
-        buffer_printf(&input.full_prompt, "%s", prompt ? prompt : "");
-        episode_text(episode, NULL, &input.full_completion);
-    }
-    rewards_submit(submission->setup->rewards, (int64_t)index, &input);
+    if (rewards_count(setup->rewards) > setup->cast.judge_count) // some reward is not a model
+        spell_out(episode, setup->cast.tokenizer, &input);
+    rewards_submit(setup->rewards, (int64_t)index, &input);
     buffer_free(&input.completion);
     buffer_free(&input.full_prompt);
     buffer_free(&input.full_completion);
 }
 
-static struct submission begin_rewards(const struct run *run, const struct episodes *episodes) {
-    if (run->setup->rewards)
-        rewards_begin(run->setup->rewards, run->at.step, (int64_t)episodes->count,
-                      (int64_t)episodes->group);
-    return (struct submission){run->setup, episodes};
-}
-
 bool rollout_generate(struct run *run, struct episodes *episodes,
                       const struct config_generation *settings, int64_t step, struct error *error) {
-    struct submission submission = begin_rewards(run, episodes);
+    struct submission submission = {run, episodes};
     struct generation generation = {.engine = &run->engine,
                                     .settings = settings,
                                     .tokenizer = run->cast->tokenizer,
                                     .end_tokens = run->cast->end_tokens,
                                     .step = step,
                                     .episodes = episodes,
+                                    .on_started = begin_rewards,
                                     .on_finished = submit,
                                     .context = &submission};
     run_enter(run, PHASE_GATHER);
@@ -68,7 +76,8 @@ bool rollout_generate(struct run *run, struct episodes *episodes,
 }
 
 void rollout_adopt(struct run *run, struct episodes *episodes) {
-    struct submission submission = begin_rewards(run, episodes);
+    struct submission submission = {run, episodes};
+    begin_rewards(&submission);
     for (size_t i = 0; i < episodes->count; i++)
         submit(&submission, i);
 }

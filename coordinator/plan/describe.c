@@ -36,6 +36,23 @@ static void print_row(FILE *stream, const char *name, int64_t bytes, const char 
     fprintf(stream, "  %-16s %10.0f MiB  %s\n", name, mib(bytes), note);
 }
 
+static void print_disk(FILE *stream, const struct job *job) {
+    int64_t checkpoint = 0, results = 0;
+    for (int32_t i = 0; i < job->model_count; i++) {
+        const struct store *store = job_trained_store(job, i);
+        if (!store)
+            continue;
+        struct layout trained = store_layout(store), whole = layout_of_base(&store->shape);
+        checkpoint += layout_elements(&trained) * 4 * (3 + store->averaged);
+        results += layout_elements(&whole) * dtype_bytes(job->dtype) * (1 + store->averaged);
+    }
+    if (!checkpoint)
+        return;
+    fprintf(stream, "\n  disk\n");
+    print_row(stream, "checkpoint", checkpoint, "for each that is kept, and one being written");
+    print_row(stream, "final models", results, "at the end");
+}
+
 void plan_print(FILE *stream, const struct job *job, const struct plan_request *request) {
     static const char *const notes[REGION_COUNT] = {
         [REGION_WEIGHTS] = "of every model",
@@ -66,6 +83,7 @@ void plan_print(FILE *stream, const struct job *job, const struct plan_request *
         print_row(stream, "/dev/shm", shared_bytes, "of that total");
     else
         print_row(stream, "host total", plan_host_bytes(job), "pinned");
+    print_disk(stream, job);
 
     fprintf(stream, "\n  sequences of up to %d tokens\n", plan->max_positions);
     if (request->demand.passes)

@@ -166,7 +166,7 @@ static bool builtin_score(struct scorer *scorer, const json_t *samples, double *
     const json_t *sample = json_array_get(samples, 0);
     struct view said = view_of(json_object_get(sample, "completion"));
     if (reward->builtin == BUILTIN_LENGTH) {
-        int64_t tokens = (int64_t)json_array_size(json_object_get(sample, "completion_ids"));
+        int64_t tokens = json_integer_value(json_object_get(sample, "completion_tokens"));
         *values = (double)(reward->target ? -llabs(tokens - reward->target) : tokens);
         return true;
     }

@@ -281,14 +281,18 @@ static json_t *string_of(struct buffer text) {
 
 static json_t *describe(const struct rewards *rewards, const struct reward_input *input) {
     json_t *ids = json_array();
-    for (size_t i = 0; i < input->completion_tokens; i++)
+    bool wants_ids = false; // they cost more than all the rest, and only Python functions get them
+    for (int i = 0; i < rewards->count; i++)
+        wants_ids |= rewards->config->rewards.items[i].form == FORM_PYTHON;
+    for (size_t i = 0; wants_ids && i < input->completion_tokens; i++)
         json_array_append_new(ids, json_integer(input->completion_ids[i]));
     json_t *sample =
-        json_pack("{sOsosososo sOsO? sIsI}", "prompt", input->prompt, "completion",
+        json_pack("{sOsosososo sI sOsO? sIsI}", "prompt", input->prompt, "completion",
                   string_of(input->completion), "full_prompt", string_of(input->full_prompt),
                   "full_completion", string_of(input->full_completion), "completion_ids", ids,
-                  "row", input->columns, "answer", answer_of(input->columns), "step",
-                  (json_int_t)rewards->step, "steps", (json_int_t)rewards->config->training.steps);
+                  "completion_tokens", (json_int_t)input->completion_tokens, "row", input->columns,
+                  "answer", answer_of(input->columns), "step", (json_int_t)rewards->step, "steps",
+                  (json_int_t)rewards->config->training.steps);
     INVARIANT(sample);
     return sample;
 }

@@ -17,7 +17,8 @@ struct scorer {
 struct scorer_form {
     bool (*open)(struct scorer *scorer, struct error *error);
     // Each of `samples` is an object, only to be read: "prompt", "completion", "full_prompt",
-    // "full_completion", "completion_ids", "row", "answer" (maybe null), "step" and "steps".
+    // "full_completion", "completion_ids" (for Python only), "completion_tokens", "row", "answer"
+    // (maybe null), "step" and "steps".
     bool (*score)(struct scorer *scorer, const json_t *samples, double *values,
                   struct error *error);
     void (*close)(struct scorer *scorer); // called even if `open` failed

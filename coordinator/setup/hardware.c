@@ -50,11 +50,15 @@ bool hardware_choose(struct config *config, bool imagined, struct job *job,
         error_set(error, "dtype is \"fp32\", which only the CPU computes in");
         return error_hint(error, "use \"bf16\" or \"fp16\", or set device to \"cpu\"");
     }
-    if (config->ranks_per_node > MAX_RANKS)
-        return error_set(error, "ranks_per_node can be %d at most", MAX_RANKS);
+    int most = gpus.count ? MAX_RANKS : MAX_CPU_RANKS;
+    if (config->ranks_per_node > most) {
+        error_set(error, "ranks_per_node can be %d at most on this device", most);
+        return error_hint(error, "one rank is enough to use all of a host's cores");
+    }
 
     job->device = gpus.count ? DEVICE_CUDA : DEVICE_CPU;
     job->dtype = config->dtype;
+    job->portable = config->portable_kernels;
     job->ranks = (int32_t)config->ranks_per_node;
     job->devices = (int32_t)larger(gpus.count, 1);
     // A rank's three processes take turns, so each can have all of the rank's cores.

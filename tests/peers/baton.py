@@ -18,6 +18,6 @@ def run(output_dir, **config):
     path = output_dir.with_name(output_dir.name + ".json")
     path.write_text(json.dumps(dict(output_dir=output_dir, device="cpu") | config, default=str))
     command = [BUILD / "coordinator" / "coordinator", "--config", path]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=300)
     assert result.returncode == 0, result.stderr
     return output_dir

@@ -25,16 +25,18 @@ def test_rlhf_on_real_dialogues_raises_the_held_out_reward(tmp_path, ranks):
         tmp_path / "out",
         **ON_GPU | dict(ranks_per_node=ranks, memory_gb=14),
         sharding=dict(stage=3),
-        data=dict(train=rows, eval_fraction=0.04, too_long="drop", max_tokens=256),
+        data=dict(train=rows, eval_fraction=0.08, too_long="drop", max_tokens=256),
         training=dict(batch_size=32),
         pipeline=[
             dict(
                 name="sft",
                 task="sft",
                 model=random_opt(tmp_path, "opt-125m"),
-                training=dict(steps=16, learning_rate=3e-4),
+                training=dict(steps=30, learning_rate=4e-4, warmup_steps=4, batch_size=48),
             ),
-            dict(name="rm", task="reward", model="@sft", training=dict(steps=6)),
+            dict(
+                name="rm", task="reward", model="@sft", training=dict(steps=16, learning_rate=1e-4)
+            ),
             dict(
                 name="ppo",
                 task="ppo",
@@ -42,14 +44,17 @@ def test_rlhf_on_real_dialogues_raises_the_held_out_reward(tmp_path, ranks):
                 rewards=[dict(model="@rm")],
                 data=dict(max_prompt_tokens=128),
                 generation=dict(max_new_tokens=24),
-                training=dict(steps=6, learning_rate=3e-5, batch_size=64),
+                algorithm=dict(kl_coef=0.001),
+                eval=dict(generation=dict(samples_per_prompt=4)),
+                training=dict(steps=6, learning_rate=5e-5, batch_size=128),
             ),
         ],
     )
     sft, rm, ppo = (read_lines(output_dir / job / "eval.jsonl") for job in ("sft", "rm", "ppo"))
     print(sft, rm, ppo, sep="\n")
     assert sft[-1]["loss"] < 0.8 * sft[0]["loss"]
-    assert ppo[-1]["reward"] > ppo[0]["reward"]
+    standard_error = ppo[0]["reward_std"] / ppo[0]["rows"] ** 0.5
+    assert ppo[-1]["reward"] > ppo[0]["reward"] + 3 * standard_error
     assert all(line["logprob_gap"] == 0 for line in read_lines(output_dir / "ppo/metrics.jsonl"))
 
 
@@ -101,11 +106,13 @@ def first_samples(output_dir):
 def test_a_job_repeats_itself_and_a_prompt_does_not_depend_on_its_batch(tmp_path):
     job = tiny_ppo(tmp_path, "qwen3", [4200, *range(1, 255, 2)])
     first, second = run(tmp_path / "first", **job), run(tmp_path / "second", **job)
-    alone = run(tmp_path / "alone", **job | dict(training=dict(batch_size=1, steps=1)))
+    job["training"] |= dict(batch_size=1, steps=1)
+    alone = run(tmp_path / "alone", **job)
+    portable = run(tmp_path / "portable", **job, portable_kernels=True)
     assert [line["logprob_gap"] for line in read_lines(first / "metrics.jsonl")] == [0, 0]
     weights = "final/model.safetensors"
     assert (first / weights).read_bytes() == (second / weights).read_bytes()
-    assert first_samples(alone) == first_samples(first)[:2]
+    assert first_samples(alone) == first_samples(portable) == first_samples(first)[:2]
 
 
 @pytest.mark.parametrize(
