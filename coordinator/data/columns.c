@@ -7,8 +7,8 @@
 #include "common/base/memory.h"
 
 static const char *const usual_names[] = {
-    "messages",    "prompt", "prompt_ids", "completion", "chosen", "rejected",
-    "instruction", "input",  "output",     "text",       "answer",
+    "messages", "prompt", "prompt_ids", "completion", "chosen",        "rejected", "instruction",
+    "input",    "output", "text",       "answer",     "conversations", "tools",
 };
 
 json_t *columns_known(const json_t *renames) {

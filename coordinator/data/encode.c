@@ -47,18 +47,18 @@ static bool encode_strings(const struct tokenizer *tokenizer, const json_t *prom
     return ok;
 }
 
-static bool encode_messages(const struct tokenizer *tokenizer, const json_t *prompt,
+static bool encode_messages(const struct tokenizer *tokenizer, const struct row *row,
                             const json_t *completion, enum row_use use, struct sample *sample,
                             struct error *error) {
-    json_t *messages = json_copy((json_t *)prompt);
+    json_t *messages = json_copy(row->prompt);
     json_array_extend(messages, (json_t *)completion);
     struct chat_encoding encoding = {0};
-    bool ok = chat_encode(tokenizer, messages, completion ? CHAT_COMPLETE : CHAT_PROMPT, &encoding,
-                          error);
+    bool ok = chat_encode(tokenizer, messages, row->variables,
+                          completion ? CHAT_COMPLETE : CHAT_PROMPT, &encoding, error);
     size_t done = 0, end = encoding.ids.count;
     for (size_t i = 0; ok && i < encoding.turns.count; i++) {
         struct chat_turn turn = encoding.turns.items[i];
-        if ((size_t)turn.message < json_array_size(prompt))
+        if ((size_t)turn.message < json_array_size(row->prompt))
             continue;
         append(sample, encoding.ids.items, done, turn.start, false);
         append(sample, encoding.ids.items, turn.start, turn.end, true);
@@ -108,7 +108,7 @@ bool encode_row(const struct tokenizer *tokenizer, const struct row *row, enum r
         struct sample *sample = &example->samples[i];
         const json_t *completion = row->completions[i];
         if (!(raw ? encode_strings(tokenizer, row->prompt, completion, sample, error)
-                  : encode_messages(tokenizer, row->prompt, completion, use, sample, error)))
+                  : encode_messages(tokenizer, row, completion, use, sample, error)))
             return false;
         if (needs_end)
             append_end_token(sample, tokenizer_end_token(tokenizer));

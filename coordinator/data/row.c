@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "coordinator/data/columns.h"
+#include "coordinator/data/messages.h"
 
 // How Anthropic's hh-rlhf, and the data sets modelled on it, mark turns in a string.
 static const char human_mark[] = "\n\nHuman:", assistant_mark[] = "\n\nAssistant:";
@@ -18,6 +19,7 @@ void row_free(struct row *row) {
     json_decref(row->prompt);
     json_decref(row->completions[0]);
     json_decref(row->completions[1]);
+    json_decref(row->variables);
     json_decref(row->prompt_ids);
     *row = (struct row){0};
 }
@@ -52,22 +54,6 @@ static bool has_role(const json_t *messages, size_t index, const char *role) {
     return actual && strcmp(actual, role) == 0;
 }
 
-// Parquet gives every message the keys of all, as nulls, which templates would take for values.
-static json_t *clean_message(const json_t *message) {
-    json_t *clean = json_object(), *value;
-    const char *key;
-    json_object_foreach((json_t *)message, key, value) {
-        if (!json_is_null(value) || strcmp(key, "content") == 0)
-            json_object_set(clean, key, value);
-    }
-    char *role = text_copy(json_string_value(json_object_get(message, "role")));
-    for (char *letter = role; *letter; letter++)
-        *letter = (char)tolower((unsigned char)*letter);
-    json_object_set_new(clean, "role", json_string(role));
-    free(role);
-    return clean;
-}
-
 // A column as a string or a list of messages. A spreadsheet's numbers count as their text.
 static json_t *read_text(const json_t *columns, const char *name, struct error *error) {
     json_t *value = columns_get(columns, name);
@@ -79,25 +65,7 @@ static json_t *read_text(const json_t *columns, const char *name, struct error *
         free(digits);
         return string;
     }
-    if (json_array_size(value) == 0) {
-        error_set(error, "\"%s\" must be a string or a list of one or more messages", name);
-        return NULL;
-    }
-    json_t *messages = json_array();
-    for (size_t i = 0; i < json_array_size(value); i++) {
-        const json_t *message = json_array_get(value, i);
-        const json_t *content = json_object_get(message, "content");
-        if (!json_is_string(json_object_get(message, "role")) ||
-            !(json_is_string(content) || json_is_array(content) ||
-              columns_get(message, "tool_calls"))) {
-            error_set(error, "item %zu of \"%s\" is not a message", i + 1, name);
-            error_hint(error, "a message looks like {\"role\": \"user\", \"content\": \"Hello\"}");
-            json_decref(messages);
-            return NULL;
-        }
-        json_array_append_new(messages, clean_message(message));
-    }
-    return messages;
+    return messages_read(value, name, error);
 }
 
 static bool read_completion(const json_t *columns, const char *name, struct row *row,
@@ -149,6 +117,7 @@ static const struct shape {
     {USED_BY(USE_SFT), {"chosen"}, SHAPE_CHOSEN},
     {USED_BY(USE_SFT), {"instruction", "output"}, SHAPE_ALPACA},
     {USED_BY(USE_SFT) | USED_BY(USE_SCORE), {"text"}, SHAPE_WHOLE},
+    {USED_BY(USE_SFT), {"conversations"}, SHAPE_WHOLE},
     {USED_BY(USE_PROMPT), {"prompt_ids"}, SHAPE_IDS},
     {USED_BY(USE_PROMPT), {"prompt"}, SHAPE_PROMPT},
     {USED_BY(USE_PROMPT) | PAIR_USES, {"chosen", "rejected"}, SHAPE_CHOSEN},
@@ -364,6 +333,8 @@ bool row_read(const json_t *columns, const struct row_rules *rules, struct row *
     if (conversation) {
         make_conversation(row);
         separate_messages(row, shape);
+        if (!(row->variables = messages_variables(columns, error)))
+            return false;
     }
     if (rules->use == USE_PROMPT && length_of(row->prompt) == 0)
         return error_set(error, "\"chosen\" and \"rejected\" share no prompt");

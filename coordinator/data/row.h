@@ -18,6 +18,7 @@ struct row {
     json_t *prompt;
     json_t *completions[2];
     int completion_count;
+    json_t *variables;  // of a conversation, for the chat template; may be NULL
     json_t *prompt_ids; // an array, in place of all the above
 };
 

@@ -167,8 +167,10 @@ static json_t *cell_value(const char *name, json_t *cell, struct error *error) {
         return NULL;
     }
     json_t *list = *text == '[' ? json_loads(text, 0, NULL) : NULL;
-    if (list &&
-        (json_object_get(json_array_get(list, 0), "role") || strcasecmp(name, "prompt_ids") == 0))
+    const json_t *first = json_array_get(list, 0);
+    if (list && (json_object_get(first, "role") ||
+                 (json_object_get(first, "from") && json_object_get(first, "value")) ||
+                 strcasecmp(name, "prompt_ids") == 0))
         return list;
     json_decref(list);
     return json_incref(cell);

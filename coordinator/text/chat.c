@@ -79,8 +79,8 @@ uint64_t chat_digest(const struct tokenizer *tokenizer) {
 }
 
 bool chat_template_render(const struct tokenizer *tokenizer, const json_t *messages,
-                          enum chat_ending ending, struct jinja_output *output,
-                          struct error *error) {
+                          const json_t *own_variables, enum chat_ending ending,
+                          struct jinja_output *output, struct error *error) {
     const struct chat_template *chat = &tokenizer->chat;
     if (!chat->parsed) {
         *error = chat->fault;
@@ -94,6 +94,7 @@ bool chat_template_render(const struct tokenizer *tokenizer, const json_t *messa
     // Only the reference count of `messages` changes, and jansson does that atomically.
     json_t *variables =
         json_pack("{sO sb}", "messages", messages, "add_generation_prompt", ending == CHAT_PROMPT);
+    json_object_update_missing(variables, (json_t *)own_variables);
     json_object_update_missing(variables, chat->variables);
     bool ok = jinja_render(chat->parsed, variables, chat->now, output, error);
     json_decref(variables);
@@ -103,7 +104,7 @@ bool chat_template_render(const struct tokenizer *tokenizer, const json_t *messa
 bool chat_render(const struct tokenizer *tokenizer, const json_t *messages, enum chat_ending ending,
                  struct buffer *text, struct error *error) {
     struct jinja_output output = {0};
-    bool ok = chat_template_render(tokenizer, messages, ending, &output, error);
+    bool ok = chat_template_render(tokenizer, messages, NULL, ending, &output, error);
     if (ok)
         buffer_append(text, output.text.data, output.text.bytes);
     jinja_output_free(&output);

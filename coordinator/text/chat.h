@@ -36,6 +36,7 @@ struct chat_encoding {
 void chat_encoding_free(struct chat_encoding *encoding);
 
 // Replaces the contents of `encoding`. The ids are those of the whole conversation rendered once.
-// With CHAT_PROMPT the assistant turns are not looked for, and `turns` is empty.
-bool chat_encode(const struct tokenizer *tokenizer, const json_t *messages, enum chat_ending ending,
-                 struct chat_encoding *encoding, struct error *error);
+// With CHAT_PROMPT the assistant turns are not looked for, and `turns` is empty. `variables` is
+// NULL, or an object of this conversation's own for the template, such as "tools".
+bool chat_encode(const struct tokenizer *tokenizer, const json_t *messages, const json_t *variables,
+                 enum chat_ending ending, struct chat_encoding *encoding, struct error *error);

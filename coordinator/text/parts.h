@@ -35,5 +35,5 @@ void chat_template_free(struct chat_template *chat);
 
 // As chat_render, but with the generation blocks, and replacing the contents of `output`.
 bool chat_template_render(const struct tokenizer *tokenizer, const json_t *messages,
-                          enum chat_ending ending, struct jinja_output *output,
-                          struct error *error);
+                          const json_t *own_variables, enum chat_ending ending,
+                          struct jinja_output *output, struct error *error);

@@ -17,7 +17,7 @@
 
 struct finder {
     const struct tokenizer *tokenizer;
-    const json_t *messages;
+    const json_t *messages, *variables;
     struct jinja_output whole;
     struct encoding encoding; // of `whole`
     struct buffer header;     // what a generation prompt adds
@@ -54,8 +54,8 @@ static bool render_probe(struct finder *finder, size_t count, size_t marked,
             message = json_pack("{ss ss}", "role", "assistant", "content", MARK);
         json_array_append_new(messages, message);
     }
-    bool ok =
-        chat_template_render(finder->tokenizer, messages, ending, &finder->probe, finder->error);
+    bool ok = chat_template_render(finder->tokenizer, messages, finder->variables, ending,
+                                   &finder->probe, finder->error);
     json_decref(messages);
     return ok;
 }
@@ -219,12 +219,13 @@ static bool find_turns(struct finder *finder, struct chat_encoding *encoding) {
     return true;
 }
 
-bool chat_encode(const struct tokenizer *tokenizer, const json_t *messages, enum chat_ending ending,
-                 struct chat_encoding *encoding, struct error *error) {
+bool chat_encode(const struct tokenizer *tokenizer, const json_t *messages, const json_t *variables,
+                 enum chat_ending ending, struct chat_encoding *encoding, struct error *error) {
     encoding->ids.count = encoding->turns.count = 0;
-    struct finder finder = {.tokenizer = tokenizer, .messages = messages, .error = error};
+    struct finder finder = {
+        .tokenizer = tokenizer, .messages = messages, .variables = variables, .error = error};
     const struct buffer *text = &finder.whole.text;
-    bool ok = chat_template_render(tokenizer, messages, ending, &finder.whole, error) &&
+    bool ok = chat_template_render(tokenizer, messages, variables, ending, &finder.whole, error) &&
               tokenizer_encode(tokenizer, text->data, text->bytes,
                                ending == CHAT_PROMPT ? ENCODE_PLAIN : ENCODE_OFFSETS,
                                &finder.encoding, error) &&

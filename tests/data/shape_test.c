@@ -91,6 +91,33 @@ Test(shape, the_system_message_goes_to_rows_that_have_none) {
     assert_trial_refused("data.system is set", "grpo", "{'prompt': 'a'}", "'system': 'ours'");
 }
 
+Test(shape, a_row_gives_the_template_its_tools_and_variables) {
+    assert_shows(
+        "[2]!" ASKED("a") "\n[3]" ASKED("b") "\n" ASKED("c"), "grpo",
+        "{'prompt': [" USER(
+            "a") "], 'chat_template_kwargs': {'opening': '!'}, 'tools': [2]}"
+                 "{'prompt': [" USER(
+                     "b") "], 'tools': '[3]'}"
+                          "{'prompt': [" USER(
+                              "c") "], 'tools': '', 'chat_template_kwargs': {'opening': null}}",
+        NULL, WITH_TEMPLATE);
+    assert_trial_refused("\"tools\" must be a list", "grpo",
+                         "{'prompt': [" USER("a") "], 'tools': 'hammer'}", NULL, WITH_TEMPLATE);
+}
+
+Test(shape, share_gpt_conversations_are_messages) {
+    struct error error;
+    const struct job *job;
+    struct trial trial = {"sft",
+                          "{'messages': [" USER("Q") ", {'role': 'assistant', 'content': 'A'}]}",
+                          .tokenizer = WITH_TEMPLATE};
+    assert_ok(job = trial_open(trial, &error));
+    assert_shows(
+        shown(job, job->data.train), "sft",
+        "{'conversations': [{'from': 'human', 'value': 'Q'}, {'from': 'gpt', 'value': 'A'}]}", NULL,
+        WITH_TEMPLATE);
+}
+
 Test(shape, prompt_ids_are_checked) {
     struct error error;
     const struct job *job;
@@ -129,7 +156,7 @@ Test(shape, wrong_rows_say_what_is_wrong) {
     assert_trial_refused("the prompt is empty", "grpo", "{'prompt': ''}");
     assert_trial_refused("must be a string or a list", "grpo", "{'prompt': {}}");
     assert_trial_refused("item 1 of \"messages\" is not a message", "sft",
-                         "{'messages': [{'from': 'human', 'value': 'a'}]}");
+                         "{'messages': [{'speaker': 'human', 'text': 'a'}]}");
 }
 
 static const char *reward_sample(const struct job *job, const json_t *prompt, int32_t max_tokens) {

@@ -16,7 +16,8 @@ const char *requoted(const char *text) {
 
 const struct job *trial_open(struct trial trial, struct error *error) {
     static const char template[] =
-        ", 'chat_template': '{% for m in messages %}<{{ m.role }}>\\n{{ m.content }}<|end|>\\n"
+        ", 'chat_template': '{% if tools %}{{ tools | tojson }}{% endif %}{{ opening }}"
+        "{% for m in messages %}<{{ m.role }}>\\n{{ m.content }}<|end|>\\n"
         "{% endfor %}{% if add_generation_prompt %}<assistant>\\n{% endif %}'";
     const char *file = trial.file ? trial.file : "rows.jsonl";
     if (trial.rows)

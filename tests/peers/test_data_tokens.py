@@ -68,3 +68,27 @@ def test_conversations_are_rendered_once(tmp_path, tokenizer, template):
             trained = tokenizer.decode(sample["ids"][start:end])
             said = trained.removeprefix("<think>\n\n</think>\n\n")
             assert said == message["content"] + "<|im_end|>"
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3"])
+def test_a_rows_tools_reach_the_template(tmp_path, tokenizer, template):
+    pytest.importorskip("trl")
+    tokenizer.chat_template = (files("trl") / "chat_templates" / f"{template}.jinja").read_text()
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": parameters}}]
+    call = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Zürich"}}}
+    chat = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Is it raining?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "dry"},
+        {"role": "assistant", "content": "No."},
+    ]
+    rows = [{"messages": chat, "tools": form} for form in (tools, json.dumps(tools))]
+    (tmp_path / "chats.json").write_text(json.dumps(rows))
+    [listed], [spelt] = baton_samples(tmp_path, tokenizer, "sft", train="chats.json")
+    assert listed == spelt
+    assert listed["ids"] == tokenizer.apply_chat_template(chat, tools=tools, return_dict=False)
+    first, second = (tokenizer.decode(listed["ids"][start:end]) for start, end in listed["trained"])
+    assert first.startswith("<tool_call>") and first.endswith("</tool_call><|im_end|>")
+    assert second.endswith("No.<|im_end|>")

@@ -80,7 +80,7 @@ static void check_case(size_t index) {
     struct chat_encoding chat = {0};
     struct encoding whole = {0};
     struct buffer text = {0};
-    assert_ok(chat_encode(tokenizer, messages, CHAT_COMPLETE, &chat, &error));
+    assert_ok(chat_encode(tokenizer, messages, NULL, CHAT_COMPLETE, &chat, &error));
     assert_ok(chat_render(tokenizer, messages, CHAT_COMPLETE, &text, &error));
     assert_ok(tokenizer_encode(tokenizer, text.data, text.bytes, ENCODE_PLAIN, &whole, &error));
     cr_assert_eq(chat.ids.count, whole.ids.count, "case %zu", index);
@@ -94,7 +94,7 @@ static void check_case(size_t index) {
         cr_expect_str_eq(text.data, test->turns[at], "case %zu: \"%s\"", index, text.data);
         cr_expect_eq(turn->message, 2 * at + 1);
     }
-    assert_ok(chat_encode(tokenizer, messages, CHAT_PROMPT, &chat, &error));
+    assert_ok(chat_encode(tokenizer, messages, NULL, CHAT_PROMPT, &chat, &error));
     cr_expect_eq(chat.turns.count, 0);
     buffer_free(&text);
     encoding_free(&whole);
@@ -125,7 +125,7 @@ Test(chat, says_why_it_cannot_encode) {
         cr_expect_eq(chat_has_template(tokenizer), faults[index][0] != NULL);
         json_t *messages = json_loads(faults[index][1], 0, NULL);
         struct chat_encoding chat = {0};
-        assert_refused(chat_encode(tokenizer, messages, CHAT_COMPLETE, &chat, &error),
+        assert_refused(chat_encode(tokenizer, messages, NULL, CHAT_COMPLETE, &chat, &error),
                        faults[index][2]);
         chat_encoding_free(&chat);
         json_decref(messages);

@@ -160,7 +160,7 @@ static void *encode_chats(void *argument) {
     struct worker *worker = argument;
     struct chat_encoding encoding = {0};
     struct error error;
-    for (int round = 0; round < 300 && chat_encode(worker->tokenizer, worker->messages,
+    for (int round = 0; round < 300 && chat_encode(worker->tokenizer, worker->messages, NULL,
                                                    CHAT_COMPLETE, &encoding, &error);
          round++)
         worker->digest = crc32(worker->digest, (const Bytef *)encoding.ids.items,
