@@ -1,6 +1,8 @@
 // Takes a data set in portions that are large enough to keep every rank full.
 #include "coordinator/loop/inference.h"
 
+#include <math.h>
+
 #include "common/base/number.h"
 #include "coordinator/loop/rollout.h"
 #include "coordinator/loop/summary.h"
@@ -18,21 +20,42 @@ static bool survey_portion(struct run *run, struct survey survey, struct episode
         return rollout_generate(run, episodes, survey.settings, survey.step, error) &&
                rollout_score(run, episodes, SCORE_REWARDS, error);
     rollout_adopt(run, episodes);
-    return rollout_score(run, episodes, SCORE_REWARDS | SCORE_LOGPROBS, error);
+    if (!rollout_score(run, episodes, SCORE_REWARDS | SCORE_LOGPROBS, error))
+        return false;
+    journal_advance(run->journal, (int64_t)episodes->count);
+    return true;
+}
+
+// Tokens drawn from NaN look like any others, and would pass for a result.
+static bool check_logprobs(const struct episodes *episodes, struct error *error) {
+    for (const struct episode *episode = episodes->items;
+         episode < episodes->items + episodes->count; episode++) {
+        for (size_t t = 0; t < episode->logprobs.count; t++) {
+            if (!isnan(episode->logprobs.items[t]))
+                continue;
+            error_set(error, "row %lld: the model's log-probs are NaN", (long long)episode->row);
+            return error_hint(error,
+                              "look for NaN in its weights, and prefer dtype \"bf16\" to \"fp16\"");
+        }
+    }
+    return true;
 }
 
 static bool survey_all(struct run *run, struct survey survey, struct summary *summary,
                        struct error *error) {
-    enum { EPISODES_FOR_EACH_RANK = 4096 };
+    // Generation shows progress as each sample ends, but scoring only after each portion.
+    int64_t episodes_for_each_rank = survey.settings ? 4096 : 256;
     int64_t rows = dataset_counts(survey.dataset)->kept;
     int64_t group = survey.settings ? survey.settings->samples_per_prompt : 1;
-    int64_t portion = divide_up((int64_t)EPISODES_FOR_EACH_RANK * run->setup->job.ranks, group);
-    bool ok = true;
+    int64_t portion = divide_up(episodes_for_each_rank * run->setup->job.ranks, group);
+    bool ok = true, held_out = survey.dataset == run->setup->data.eval;
+    journal_survey(run->journal, held_out ? "data.eval" : "data.train", rows * group);
     for (int64_t first = 0; ok && first < rows; first += portion) {
         struct episodes episodes = {.group = group};
         for (int64_t index = first; ok && index < smaller(rows, first + portion); index++)
             ok = episodes_add(&episodes, survey.dataset, index, error);
-        ok = ok && survey_portion(run, survey, &episodes, error);
+        ok = ok && survey_portion(run, survey, &episodes, error) &&
+             (!survey.logged || check_logprobs(&episodes, error));
         if (ok) {
             summary_add(summary, &episodes);
             rollout_log(run, &episodes, survey.step, survey.logged ? CONFIG_ALL : 0);

@@ -91,6 +91,7 @@ static bool evaluate(struct run *run, json_t *line, struct error *error) {
     double loss = 0, correct = 0, count = 0;
     bool ok = true;
     run_enter(run, PHASE_SCORE);
+    journal_survey(run->journal, "data.eval", dataset_counts(dataset)->kept);
     for (struct cursor cursor = {0}; ok && cursor.epoch == 0;) {
         struct lesson lesson;
         int64_t rows = smaller(ROWS_IN_A_TURN, dataset_counts(dataset)->kept - cursor.position);
@@ -99,6 +100,8 @@ static bool evaluate(struct run *run, json_t *line, struct error *error) {
         loss += lesson.sweep.result.totals.loss * (double)lesson.count;
         correct += lesson.sweep.result.totals.correct;
         count += (double)lesson.count;
+        if (ok)
+            journal_advance(run->journal, rows);
         lesson_free(&lesson);
     }
     set_number(line, "loss", loss / count);

@@ -31,6 +31,11 @@ struct journal {
     struct error failure;
 
     struct progress progress;
+    struct survey {
+        const char *key;
+        int64_t done, total;
+        struct meter meter;
+    } survey;
     struct watch watch;
     FILE *tensorboard;     // NULL when it is off
     struct report *report; // likewise
@@ -206,6 +211,19 @@ static void record_figures(struct journal *journal, enum book book, json_t *line
     digest(journal, book, line, false);
     refresh_report(journal);
     json_decref(line);
+}
+
+void journal_survey(struct journal *journal, const char *key, int64_t samples) {
+    journal->survey = (struct survey){.key = key, .total = samples};
+    journal_advance(journal, 0);
+}
+
+void journal_advance(struct journal *journal, int64_t samples) {
+    struct survey *survey = &journal->survey;
+    if (survey->done >= survey->total)
+        return;
+    survey->done += samples;
+    meter_samples(&survey->meter, survey->key, survey->done, survey->total);
 }
 
 void journal_metrics(struct journal *journal, json_t *line) {

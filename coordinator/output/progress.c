@@ -70,6 +70,11 @@ void meter_rows(struct meter *meter, const char *key, int64_t done, int64_t tota
                done, total);
 }
 
+void meter_samples(struct meter *meter, const char *key, int64_t done, int64_t total) {
+    meter_show(meter, (struct activity){"working on", "finished", " samples", phrase_count, false},
+               key, done, total);
+}
+
 static void append_figure(struct buffer *text, const json_t *line, const char *key) {
     const json_t *value = json_object_get(line, key);
     if (json_is_number(value))

@@ -3,7 +3,8 @@
 
 #include "coordinator/config/config.h"
 
-// Of a download or of reading data. It starts zeroed, and work that is over quickly shows nothing.
+// Of a download, or of going through data. It starts zeroed, and work that is over quickly shows
+// nothing.
 struct meter {
     char what[256];
     int64_t done, first_done; // the second as it stood at `started`
@@ -13,6 +14,7 @@ struct meter {
 // `total` is 0 while it is unknown.
 void meter_download(struct meter *meter, const char *file, int64_t done_bytes, int64_t total_bytes);
 void meter_rows(struct meter *meter, const char *key, int64_t done, int64_t total);
+void meter_samples(struct meter *meter, const char *key, int64_t done, int64_t total);
 
 // Of a job's steps. It starts zeroed, but for `config`.
 struct progress {

@@ -58,3 +58,24 @@ Test(terminal, an_error_quotes_control_codes) {
     job_fails(job, 2, "\\x1b[2J.jsonl");
     cr_assert(!strchr(job_stderr(job), '\033'));
 }
+
+// The reward's pause outlasts the time for which quick work shows nothing.
+static void a_long_pass_shows_its_progress_and_no_loss(const char *task, int rows) {
+    struct buffer text = {0};
+    for (int row = 0; row < rows; row++)
+        buffer_printf(&text, "{\"prompt\": \"a\", \"completion\": \"b\"}\n");
+    scratch_file("rows.jsonl", kept(text.data));
+    scratch_file("slow.sh", "read -r _; sleep 1; echo 1; while read -r _; do echo 1; done\n");
+    struct job *job = job_run(
+        job_new("job",
+                "{'task': '%s', 'model': 'models/gpt2',"
+                " 'data': {'train': 'rows.jsonl'},"
+                " 'rewards': [{'command': ['sh', 'slow.sh']}]%s}",
+                task, strcmp(task, "score") == 0 ? "" : ", 'generation': {'max_new_tokens': 1}"));
+    assert_has(job_stderr(job), "working on data.train: ");
+    assert_has(job_stderr(job), "finished data.train: ");
+    cr_assert(!strstr(job_stderr(job), "  loss"));
+    cr_assert_eq(json_array_size(job_lines(job, "samples")), rows);
+}
+TEST_WITH(a_long_pass_shows_its_progress_and_no_loss, score, "score", 300)
+TEST_WITH(a_long_pass_shows_its_progress_and_no_loss, generate, "generate", 4100)
