@@ -38,6 +38,7 @@ void episode_free(struct episode *episode) {
     sample_free(&episode->sample);
     ARRAY_FREE(&episode->logprobs);
     free(episode->rewards);
+    json_decref(episode->extras);
     free(episode->reference);
     free(episode->values);
     free(episode->advantages);

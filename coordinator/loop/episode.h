@@ -17,6 +17,7 @@ struct episode {
 
     double reward;   // NaN if no reward gave a value
     double *rewards; // each one's own value
+    json_t *extras;  // as rewards_extras gives them
 
     // For each token of the completion; NULL where the algorithm has no use for them.
     float *reference, *values, *advantages, *returns;

@@ -38,6 +38,8 @@ static void submit(void *context, size_t index) {
     const struct submission *submission = context;
     const struct setup *setup = submission->run->setup;
     const struct episode *episode = &submission->episodes->items[index];
+    if (episode->finished)
+        journal_advance(submission->run->journal, 1);
     if (!setup->rewards)
         return;
     struct reward_input input = {.row = episode->row,
@@ -191,6 +193,7 @@ static bool await_rewards(struct run *run, struct episodes *episodes, struct err
     for (size_t i = 0; state == REWARDS_DONE && i < episodes->count; i++) {
         struct episode *episode = &episodes->items[i];
         episode->reward = rewards_total(rewards, (int64_t)i);
+        episode->extras = rewards_extras(rewards, (int64_t)i);
         episode->rewards = NEW(double, rewards_count(rewards));
         for (int reward = 0; reward < rewards_count(rewards); reward++)
             episode->rewards[reward] = rewards_value(rewards, (int64_t)i, reward);

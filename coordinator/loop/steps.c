@@ -105,6 +105,24 @@ static bool run_to_end(struct run *run, struct error *error) {
     return journal_flush(run->journal, error);
 }
 
+static bool reward_has_failed(const struct run *run) {
+    struct rewards *rewards = run->setup->rewards;
+    return run->phase == PHASE_REWARD && rewards &&
+           rewards_poll(rewards, &(struct error){0}) == REWARDS_FAILED;
+}
+
+// Rewards are awaited before a step's first update. The reward's own error stays the job's.
+static void save_before_failing(struct run *run) {
+    struct error error;
+    if (!checkpoints_finish(run->checkpoints, &error))
+        journal_warning(run->journal, "no last checkpoint: %s", error.message);
+    else if (checkpoints_newest(run->checkpoints))
+        journal_warning(run->journal,
+                        "a reward has failed; once it is mended, the same command resumes from the "
+                        "checkpoint of step %lld",
+                        (long long)checkpoints_newest(run->checkpoints));
+}
+
 bool steps_run(struct run *run, struct error *error) {
     struct engine *engine = &run->engine;
     if (run_to_end(run, error))
@@ -116,6 +134,8 @@ bool steps_run(struct run *run, struct error *error) {
     engine->steadfast = true;
     if (stopping)
         run->stopped = checkpoints_finish(run->checkpoints, error);
+    else if (reward_has_failed(run))
+        save_before_failing(run);
     else
         checkpoints_wait(run->checkpoints, &(struct error){0});
     return false;

@@ -2,6 +2,7 @@
 #include "coordinator/loop/summary.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "coordinator/loop/advantages.h"
 
@@ -19,6 +20,9 @@ struct summary summary_new(const struct setup *setup) {
 void summary_free(struct summary *summary) {
     free(summary->rewards);
     free(summary->passes);
+    for (size_t i = 0; i < summary->extras.count; i++)
+        free(summary->extras.items[i].name);
+    ARRAY_FREE(&summary->extras);
 }
 
 static void add(struct mean *mean, double value) {
@@ -38,6 +42,31 @@ static void spread_report(struct spread spread, json_t *means, const char *mean_
                           const char *std_key) {
     set_number(means, mean_key, spread.count ? spread.mean : NAN);
     set_number(stds, std_key, sqrt(spread.squares / spread.count));
+}
+
+static void add_extras(struct summary *summary, json_t *extras) {
+    enum { MAX_EXTRAS = 64 };
+    const char *name;
+    json_t *value;
+    json_object_foreach(extras, name, value) {
+        size_t i = 0;
+        while (i < summary->extras.count && strcmp(summary->extras.items[i].name, name) != 0)
+            i++;
+        if (i == MAX_EXTRAS)
+            continue;
+        if (i == summary->extras.count)
+            ARRAY_PUSH(&summary->extras, (struct extra){.name = text_copy(name)});
+        add(&summary->extras.items[i].mean, json_number_value(value));
+    }
+}
+
+static void report_extras(const struct summary *summary, json_t *line) {
+    if (!summary->extras.count)
+        return;
+    json_t *means = json_object();
+    for (size_t i = 0; i < summary->extras.count; i++)
+        set_number(means, summary->extras.items[i].name, mean_of(summary->extras.items[i].mean));
+    json_object_set_new(line, "reward_extras", means);
 }
 
 // At least eight tokens, of which three quarters are the same as the one before.
@@ -81,6 +110,7 @@ void summary_add(struct summary *summary, const struct episodes *episodes) {
         add(&summary->repeated, repeats_one_token(episode));
         for (int reward = 0; reward < reward_count(summary); reward++)
             spread_add(&summary->rewards[reward], episode->rewards[reward]);
+        add_extras(summary, episode->extras);
         if (i % episodes->group == 0)
             add_group(summary, episodes, i);
     }
@@ -96,6 +126,7 @@ void summary_report(const struct summary *summary, json_t *line) {
         spread_report(summary->reward, line, "reward", line, "reward_std");
         json_object_set_new(line, "rewards", rewards);
         json_object_set_new(line, "reward_stds", stds);
+        report_extras(summary, line);
         set_count(line, "unrewarded", summary->unrewarded);
         if (summary->flat.count)
             set_number(line, "flat_fraction", mean_of(summary->flat));

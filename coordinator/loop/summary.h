@@ -13,6 +13,11 @@ struct spread {
     double count, mean, squares;
 };
 
+struct extra {
+    char *name;
+    struct mean mean;
+};
+
 struct summary {
     const struct setup *setup;
     int64_t episodes, tokens, unrewarded;
@@ -20,6 +25,7 @@ struct summary {
     struct spread reward;
     struct spread *rewards; // for each reward
     struct mean *passes;    // for each of eval.pass_at
+    ARRAY(struct extra) extras;
 };
 
 struct summary summary_new(const struct setup *setup);

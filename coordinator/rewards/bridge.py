@@ -8,6 +8,7 @@ samples (see scorer.h) on standard input. Any answer may be {"error", "hint"} in
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import importlib
 import importlib.machinery
 import importlib.util
@@ -38,6 +39,7 @@ TELLTALES = {
     "prompts": "trl",
 }
 ANSWER_NAMES = ("answer", "ground_truth", "labels")
+VALUE_KEYS = ("rewards", "score", "reward")
 
 
 class RewardError(Exception):
@@ -101,7 +103,7 @@ def plain(result: Any) -> Any:
 def to_number(result: Any) -> float | None:
     result = plain(result)
     if isinstance(result, dict):
-        for key in ("rewards", "score", "reward"):
+        for key in VALUE_KEYS:
             if key in result:
                 return to_number(result[key])
     if isinstance(result, (list, tuple)) and len(result) == 1:
@@ -113,8 +115,25 @@ def to_number(result: Any) -> float | None:
     return float(result) if math.isfinite(result) else None
 
 
+def extras_of(result: Any) -> dict[str, Any]:
+    """What a function returned beside its reward."""
+    if not isinstance(result, dict):
+        return {}
+    value_key = next(key for key in VALUE_KEYS if key in result)
+    extras = {key: extra for key, extra in result.items() if key != value_key}
+    return {**extras, **logs} if isinstance(logs := result.get("extra_logs"), dict) else extras
+
+
+def numbers_in(extras: dict[str, Any]) -> dict[str, float | None]:
+    numbers = {}
+    for key, extra in extras.items():
+        with contextlib.suppress(RewardError, TypeError, ValueError, OverflowError):
+            numbers[str(key)] = to_number(extra)
+    return numbers
+
+
 def ignore(*arguments: Any, **keywords: Any) -> None:
-    """Stands in for TRL's loggers."""
+    """Stands in for TRL's log_extra, which adds columns to a table of completions."""
 
 
 class Reward:
@@ -123,6 +142,7 @@ class Reward:
     def __init__(self, target: str, style: str | None, kwargs: dict[str, Any]) -> None:
         self.loop = asyncio.new_event_loop()  # one for good, since clients bind themselves to it
         asyncio.set_event_loop(self.loop)
+        self.logged: dict[str, Any] = {}  # during this call
         function = load_function(target)
         signature = inspect.signature(function)
         if style_of(signature) is None and accepts(signature, kwargs):
@@ -170,6 +190,9 @@ class Reward:
             arguments = {k: v for k, v in arguments.items() if k in self.signature.parameters}
         return self.function(*positional, **{**arguments, **self.kwargs})
 
+    def log_metric(self, name: str, value: Any) -> None:
+        self.logged[name] = value
+
     def call_trl(self, samples: list[dict[str, Any]]) -> Any:
         first = samples[0]
         names = [name for name in first["row"] if name not in ("prompt", "completion")]
@@ -185,7 +208,7 @@ class Reward:
             completion_ids=[sample["completion_ids"] for sample in samples],
             trainer_state=SimpleNamespace(global_step=first["step"], max_steps=first["steps"]),
             log_extra=ignore,
-            log_metric=ignore,
+            log_metric=self.log_metric,
         )
         return self.call(arguments)
 
@@ -210,7 +233,8 @@ class Reward:
             return self.call(arguments, *usual.values())
         return self.call({**arguments, **usual})
 
-    def score(self, samples: list[dict[str, Any]]) -> list[float | None]:
+    def score(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
+        self.logged.clear()
         if self.style == "trl":
             results = [self.call_trl(samples)]
         else:
@@ -225,7 +249,10 @@ class Reward:
                     f"the function returned {results!r:.200} for {len(samples)} completions",
                     "a TRL reward returns a list with a number or None for each completion",
                 )
-        return [to_number(result) for result in results]
+        return {
+            "values": [to_number(result) for result in results],
+            "extras": [numbers_in({**self.logged, **extras_of(result)}) for result in results],
+        }
 
 
 def describe_failure(failure: BaseException) -> dict[str, str]:
@@ -259,7 +286,7 @@ def main(target: str, setup: dict[str, Any]) -> None:
         reward = Reward(target, setup["style"], setup["kwargs"] or {})
         print(json.dumps(reward.describe()), file=replies, flush=True)
         for line in requests:
-            print(json.dumps({"values": reward.score(json.loads(line))}), file=replies, flush=True)
+            print(json.dumps(reward.score(json.loads(line))), file=replies, flush=True)
     except BaseException as failure:  # sys.exit() in a reward is a failure too
         print(json.dumps(describe_failure(failure)), file=replies, flush=True)
 

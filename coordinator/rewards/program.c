@@ -27,13 +27,16 @@ static bool command_open(struct scorer *scorer, struct error *error) {
     return start(scorer, scorer->reward->command.items, error);
 }
 
-static bool read_command_reply(const struct buffer *line, double *value, struct error *error) {
+static bool read_command_reply(const struct buffer *line, double *value, json_t *extras,
+                               struct error *error) {
     char *end;
     *value = strtod(line->data, &end); // takes "nan", "inf" and ".5" too, as programs print them
     if (end > line->data && end + strspn(end, " \t\r") == line->data + line->bytes)
         return true;
     json_t *reply = reply_parse(line);
     bool ok = reply_number(json_is_object(reply) ? json_object_get(reply, "reward") : reply, value);
+    json_object_del(reply, "reward");
+    json_array_append(extras, reply);
     json_decref(reply);
     if (ok)
         return true;
@@ -52,7 +55,7 @@ static bool command_score(struct scorer *scorer, const json_t *samples, double *
     json_t *request = json_pack("{sOsOsO}", "prompt", prompt, "completion",
                                 json_object_get(sample, "completion"), "row", row);
     bool ok = child_ask(child, request, scorer->reward->timeout_seconds, error) &&
-              read_command_reply(&child->line, values, error);
+              read_command_reply(&child->line, values, scorer->extras, error);
     json_decref(request);
     return ok;
 }
@@ -111,6 +114,7 @@ static bool python_score(struct scorer *scorer, const json_t *samples, double *v
     for (size_t i = 0; ok && i < json_array_size(samples); i++)
         ok = reply_number(json_array_get(json_object_get(reply, "values"), i), &values[i]) ||
              reply_quote("the interpreter wrote something unexpected", &child->line, error);
+    json_array_extend(scorer->extras, json_object_get(reply, "extras"));
     json_decref(reply);
     return ok;
 }

@@ -18,6 +18,12 @@ json_t *reply_parse(const struct buffer *text) {
     return value;
 }
 
+const json_t *reply_unwrap(const json_t *json) {
+    while (json_array_size(json) == 1)
+        json = json_array_get(json, 0);
+    return json;
+}
+
 bool reply_number(const json_t *json, double *value) {
     *value = json_is_null(json) ? NAN : json_is_true(json) ? 1 : json_number_value(json);
     return json_is_number(json) || json_is_boolean(json) || json_is_null(json);

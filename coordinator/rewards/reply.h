@@ -8,6 +8,9 @@
 // Any JSON value, with NaN and Infinity as null; NULL if the text is none.
 json_t *reply_parse(const struct buffer *text);
 
+// What is inside any lists of one item.
+const json_t *reply_unwrap(const json_t *json);
+
 // A number, true or false, or null, which gives NaN.
 bool reply_number(const json_t *json, double *value);
 

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "coordinator/data/columns.h"
+#include "coordinator/rewards/reply.h"
 #include "coordinator/rewards/scorer.h"
 
 static const struct scorer_form *const forms[] = {
@@ -36,6 +37,7 @@ struct queue {
 
 struct slot {
     json_t *sample; // NULL until submitted
+    json_t *extras; // NULL until there are some
     int64_t row;
     int64_t group_submitted; // kept in a group's first slot
 };
@@ -74,6 +76,21 @@ static void store(struct rewards *rewards, int64_t slot, int reward, double valu
     rewards->values[slot * rewards->count + reward] = isfinite(value) ? value : NAN;
 }
 
+static void store_extras(struct slot *slot, const char *reward, json_t *extras) {
+    const char *key;
+    json_t *extra;
+    json_object_foreach(extras, key, extra) {
+        double value;
+        if (!reply_number(reply_unwrap(extra), &value) || !isfinite(value))
+            continue;
+        if (!slot->extras)
+            slot->extras = json_object();
+        char *name = text_format("%s/%s", reward, key);
+        json_object_set_new(slot->extras, name, json_real(value));
+        free(name);
+    }
+}
+
 static void count_done(struct rewards *rewards, int64_t done) {
     rewards->outstanding -= done;
     if (rewards->outstanding == 0)
@@ -93,6 +110,7 @@ static void make_call(struct worker *worker, int64_t first) {
     pthread_mutex_unlock(&rewards->lock);
     struct error error;
     double *values = NEW(double, count);
+    scorer->extras = json_array();
     bool ok = forms[scorer->reward->form]->score(scorer, samples, values, &error);
     json_decref(samples);
     pthread_mutex_lock(&rewards->lock);
@@ -101,10 +119,14 @@ static void make_call(struct worker *worker, int64_t first) {
         error_context(&error, "reward \"%s\", row %" PRId64, scorer->reward->name, row);
         fail(rewards, &error);
     } else if (batch == rewards->batch) {
-        for (int64_t i = 0; i < count; i++)
+        for (int64_t i = 0; i < count; i++) {
             store(rewards, first + i, worker->reward, values[i]);
+            store_extras(&rewards->slots[first + i], scorer->reward->name,
+                         json_array_get(scorer->extras, i));
+        }
         count_done(rewards, count);
     }
+    json_decref(scorer->extras);
     free(values);
 }
 
@@ -188,8 +210,10 @@ struct rewards *rewards_open(const struct config *config, struct error *error) {
 }
 
 static void forget_batch(struct rewards *rewards) {
-    for (int64_t i = 0; i < rewards->slot_count; i++)
+    for (int64_t i = 0; i < rewards->slot_count; i++) {
         json_decref(rewards->slots[i].sample);
+        json_decref(rewards->slots[i].extras);
+    }
     for (int i = 0; i < rewards->count; i++) {
         ARRAY_FREE(&rewards->queues[i].calls);
         rewards->queues[i].next = 0;
@@ -353,4 +377,9 @@ double rewards_total(const struct rewards *rewards, int64_t slot) {
             total = (isnan(total) ? 0 : total) + rewards->config->rewards.items[i].weight * value;
     }
     return total;
+}
+
+json_t *rewards_extras(const struct rewards *rewards, int64_t slot) {
+    INVARIANT(slot >= 0 && slot < rewards->slot_count);
+    return json_incref(rewards->slots[slot].extras);
 }

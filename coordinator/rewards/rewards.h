@@ -60,3 +60,5 @@ void rewards_set(struct rewards *rewards, int64_t slot, int reward, double value
 double rewards_value(const struct rewards *rewards, int64_t slot, int reward);
 // The weighted sum of the values that are not NaN; NaN when there are none.
 double rewards_total(const struct rewards *rewards, int64_t slot);
+// A new reference to the numbers that came beside the values, each named "REWARD/KEY"; or NULL.
+json_t *rewards_extras(const struct rewards *rewards, int64_t slot);

@@ -12,6 +12,9 @@ struct scorer {
     void *state;
     bool takes_groups; // wants all the samples of a prompt in one call, rather than each alone
     json_t *needs;     // an array of the columns that rows must have, or NULL
+    // Set for each call of `score`, which may append an object for each sample, of what the reward
+    // said beside its value.
+    json_t *extras;
 };
 
 struct scorer_form {

@@ -106,12 +106,13 @@ static bool post(struct scorer *scorer, struct error *error) {
     }
 }
 
-static bool read_reply(const struct buffer *body, double *value, struct error *error) {
+static bool read_reply(const struct buffer *body, double *value, json_t *extras,
+                       struct error *error) {
     json_t *reply = reply_parse(body);
-    const json_t *rewards = json_object_get(reply, "rewards");
-    while (json_array_size(rewards) == 1)
-        rewards = json_array_get(rewards, 0);
-    bool ok = reply_number(rewards, value);
+    bool ok = reply_number(reply_unwrap(json_object_get(reply, "rewards")), value);
+    json_object_del(reply, "rewards");
+    json_object_update_missing(reply, json_object_get(reply, "extra_logs"));
+    json_array_append(extras, reply);
     json_decref(reply);
     if (ok)
         return true;
@@ -132,7 +133,7 @@ static bool url_score(struct scorer *scorer, const json_t *samples, double *valu
     char *json = json_dumps(request, JSON_COMPACT);
     INVARIANT(json);
     curl_easy_setopt(client->curl, CURLOPT_POSTFIELDS, json);
-    bool ok = post(scorer, error) && read_reply(&client->body, values, error);
+    bool ok = post(scorer, error) && read_reply(&client->body, values, scorer->extras, error);
     free(json);
     json_decref(request);
     return ok;

@@ -35,7 +35,9 @@ static void *serve(void *listener) {
         json_t *request = read_request(client);
         double answer = json_number_value(json_array_get(json_object_get(request, "labels"), 0));
         dprintf(client, "HTTP/1.1 %d X\r\nConnection: close\r\n\r\n", answer == 13 ? 422 : 200);
-        dprintf(client, answer == 13 ? "unlucky %g" : "{\"rewards\": [%g]}", answer / 4);
+        dprintf(client,
+                answer == 13 ? "unlucky %g" : "{\"rewards\": [%g], \"extra_logs\": {\"n\": [7]}}",
+                answer / 4);
         json_decref(request);
         close(client);
     }
@@ -103,3 +105,40 @@ static void a_failing_reward_names_the_row_and_the_cause(const char *reward) {
 TEST_WITH(a_failing_reward_names_the_row_and_the_cause, python, PYTHON_REWARD)
 TEST_WITH(a_failing_reward_names_the_row_and_the_cause, command, COMMAND_REWARD)
 TEST_WITH(a_failing_reward_names_the_row_and_the_cause, url, url_reward())
+
+Test(rewards, a_failure_leaves_a_checkpoint_from_which_the_mended_job_resumes) {
+    struct job *job =
+        job_set(grpo_with(PYTHON_REWARD, 9), "data.shuffle=false training.batch_size=2");
+    job_fails(job, 1, "row 4");
+    cr_assert(strstr(job_stderr(job), "resumes from the checkpoint of step 2"), "%s",
+              job_stderr(job));
+    scratch_file("judge.py", "def by_group(completions): return [-1] * len(completions)\n");
+    job_run(job);
+    cr_assert_eq(json_array_size(job_lines(job, "metrics")), 3);
+    cr_assert_gt(number_at(job_line(job, "metrics", 1), "reward"), 0);
+    cr_assert_eq(number_at(job_line(job, "metrics", 2), "reward"), -3);
+}
+
+Test(rewards, numbers_beside_the_value_are_logged_as_means) {
+    scratch_file("more.py",
+                 "def verl(solution_str, ground_truth):\n"
+                 "    return {'score': 1, 'odd': ground_truth % 2 == 1, 'said': solution_str}\n"
+                 "def openrlhf(queries, labels):\n"
+                 "    return {'rewards': [1], 'extra_logs': {'label': labels, 'pair': [1, 2]}}\n"
+                 "def trl(completions, log_metric):\n"
+                 "    log_metric('size', len(completions))\n"
+                 "    return [0] * len(completions)\n");
+    scratch_file("more.sh", "while read -r _; do echo '{\"reward\": 1, \"cost\": 0.5}'; done\n");
+    const char *rewards = formatted("{'python': 'more.py:verl'}, {'python': 'more.py:openrlhf'},"
+                                    "{'python': 'more.py:trl'},"
+                                    "{'name': 'program', 'command': ['sh', 'more.sh']}, %s",
+                                    url_reward());
+    struct job *job = job_run(job_set(grpo_with(rewards, 1), "training.batch_size=6"));
+    const json_t *extras = json_object_get(job_line(job, "metrics", 0), "reward_extras");
+    cr_assert_eq(number_at(extras, "verl/odd"), 0.5);
+    cr_assert_eq(number_at(extras, "openrlhf/label"), 3.5);
+    cr_assert_eq(number_at(extras, "trl/size"), 3);
+    cr_assert_eq(number_at(extras, "program/cost"), 0.5);
+    cr_assert_eq(number_at(extras, "server/n"), 7);
+    cr_assert_eq(json_object_size(extras), 5);
+}
