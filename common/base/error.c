@@ -7,21 +7,36 @@
 #include <stdlib.h>
 #include <string.h>
 
-// Sets the message to the formatted text and `cause`. Either may point into the old message.
+static bool continues_character(char byte) {
+    return (byte & 0xc0) == 0x80;
+}
+
+// Sets the message to the formatted text and `cause`. Either may point into the old message. One
+// that is too long loses its middle, since the cause comes last.
 static void compose(struct error *error, const char *cause, const char *format, va_list arguments) {
-    char text[sizeof error->message];
+    enum { ROOM = sizeof error->message, HALF = ROOM / 2 - 8 };
+    char text[16 * ROOM];
     vsnprintf(text, sizeof text, format, arguments);
-    if (cause) {
+    if (cause[0]) {
         size_t length = strlen(text);
         snprintf(text + length, sizeof text - length, ": %s", cause);
     }
-    memcpy(error->message, text, sizeof text);
+    size_t bytes = strlen(text), head = HALF, tail = bytes - HALF;
+    if (bytes < ROOM) {
+        memcpy(error->message, text, bytes + 1);
+        return;
+    }
+    while (head > 0 && continues_character(text[head]))
+        head--;
+    while (continues_character(text[tail]))
+        tail++;
+    snprintf(error->message, ROOM, "%.*s...%.*s", (int)head, text, HALF, text + tail);
 }
 
 bool error_set(struct error *error, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    compose(error, NULL, format, arguments);
+    compose(error, "", format, arguments);
     va_end(arguments);
     error->hint[0] = '\0';
     return false;
@@ -33,6 +48,8 @@ static const char *remedy_for(int code) {
         return "check the path, and that the file has been made or downloaded";
     case ENOTDIR:
         return "a file stands where a folder should: move it, or choose another path";
+    case ENAMETOOLONG:
+        return "choose a shorter name";
     case EISDIR:
         return "name a file, not a folder";
     case EACCES:

@@ -1,9 +1,12 @@
 // Resolves the strings that name things: paths, earlier jobs, hub names, functions and templates.
+#include <limits.h>
 #include <string.h>
 
 #include "common/base/file.h"
 #include "coordinator/config/loader.h"
 #include "coordinator/hub/hub.h"
+
+enum { MAX_PATH_BYTES = PATH_MAX - 512 }; // leaves room for the names that a job adds
 
 static bool starts_with(const char *text, const char *prefix) {
     return strncmp(text, prefix, strlen(prefix)) == 0;
@@ -60,6 +63,12 @@ static bool resolve_path(struct loader *loader, const char *folder, const char *
     if (text[0] == '@')
         return resolve_job(loader, text, path, error);
     *path = loader_keep(loader, absolute_path(folder, text));
+    if (strlen(*path) > MAX_PATH_BYTES) {
+        error_set(error, "the path has %zu bytes, and can have %d at most", strlen(*path),
+                  MAX_PATH_BYTES);
+        return error_hint(error,
+                          "choose a shorter one, or reach the place through a symbolic link");
+    }
     json_t *as_json = json_string(*path);
     json_decref(as_json);
     if (!as_json) {
