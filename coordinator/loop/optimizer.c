@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+#include "common/base/number.h"
+
 struct loss_scale loss_scale_initial(const struct config *config) {
     return (struct loss_scale){
         .value = config->dtype == DTYPE_FP16 ? config->training.loss_scale.initial : 1};
@@ -23,6 +25,20 @@ static bool adjust_scale(const struct config_loss_scale *rule, bool overflowed,
     if (++scale->overflows >= rule->hysteresis)
         scale->value = fmax(scale->value / 2, rule->minimum);
     return true;
+}
+
+// With no scale to lower, gradients that stay non-finite come from the weights, and never recover.
+static bool count_skips(const struct config *config, bool skipped, struct loss_scale *scale,
+                        struct error *error) {
+    enum { HOPELESS_STEPS = 10 };
+    scale->overflows = skipped ? scale->overflows + 1 : 0;
+    int64_t in_a_step = larger(1, config->training.minibatches * config->training.passes);
+    if (scale->overflows / in_a_step < HOPELESS_STEPS)
+        return true;
+    error_set(error, "the gradient has not been finite in %lld updates in a row",
+              (long long)scale->overflows);
+    return error_hint(error, "if it never was, look for NaN in the models' weights; else lower "
+                             "training.learning_rate, and prefer dtype \"bf16\" to \"fp16\"");
 }
 
 bool optimizer_decide(const struct config *config, const int64_t *versions,
@@ -52,6 +68,6 @@ bool optimizer_decide(const struct config *config, const int64_t *versions,
     if (!finite)
         closing->commit = 0;
     if (config->dtype != DTYPE_FP16 || !training->loss_scale.dynamic)
-        return true;
+        return count_skips(config, !finite, scale, error);
     return adjust_scale(&training->loss_scale, !finite, scale, error);
 }

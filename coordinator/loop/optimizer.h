@@ -20,7 +20,8 @@ struct gradient {
 };
 
 // `versions` count each model's updates so far. If any gradient is not finite, no model is updated
-// and only the loss scale changes. Fails when fp16 overflows at the least scale.
+// and only the loss scale changes. Fails when fp16 overflows at the least scale, or, with a fixed
+// scale, when ten steps in a row have been skipped.
 bool optimizer_decide(const struct config *config, const int64_t *versions,
                       struct gradient *gradients, size_t count, struct loss_scale *scale,
                       struct closing *closing, struct error *error);
