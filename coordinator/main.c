@@ -70,7 +70,8 @@ static int parse_arguments(int argc, char **argv, struct arguments *arguments) {
 
 static bool check_job(const struct config_jobs *jobs, size_t index, bool only_plan,
                       struct error *error) {
-    struct setup *setup = setup_open(jobs, index, only_plan, error);
+    struct setup *setup =
+        setup_open(jobs, index, only_plan ? SETUP_TO_PLAN : SETUP_TO_CHECK, error);
     if (setup && only_plan) {
         printf("%s%s: ", index ? "\n" : "",
                setup->config.name ? setup->config.name : task_name(setup->config.task));
@@ -89,7 +90,7 @@ static int run_jobs(const struct config_jobs *jobs, const struct arguments *argu
             return EXIT_BAD_INPUT;
     int status = EXIT_SUCCESS;
     for (size_t i = 0; !only_plan && status == EXIT_SUCCESS && i < jobs->count; i++) {
-        struct setup *setup = setup_open(jobs, i, false, error);
+        struct setup *setup = setup_open(jobs, i, SETUP_TO_RUN, error);
         status = setup ? conduct_job(setup, jobs, arguments->path, error) : EXIT_BAD_INPUT;
         setup_close(setup);
     }

@@ -230,12 +230,20 @@ static bool read_shape(const json_t *config, struct model_shape *shape, struct e
            read_layer_types(config, shape, error) && complete_sizes(config, shape, error);
 }
 
-static void hint_at_adapter(const char *folder, struct error *error) {
-    char *path = path_join(folder, "adapter_config.json");
-    if (path_exists(path))
-        error_hint(error, "this folder is an adapter: give it as the model's `adapter`, and its "
-                          "base model as the `path`");
-    free(path);
+// For the folders that are most often taken for a model's.
+static void hint_at_contents(const char *folder, struct error *error) {
+    static const struct {
+        const char *file, *hint;
+    } signs[] = {
+        {"adapter_config.json", "this folder is an adapter: give it as the model's `adapter`, and "
+                                "its base model as the `path`"},
+        {"final/config.json", "this is a job's output_dir: its model is the folder final in it"}};
+    for (size_t i = 0; i < COUNT_OF(signs); i++) {
+        char *path = path_join(folder, signs[i].file);
+        if (path_exists(path))
+            error_hint(error, "%s", signs[i].hint);
+        free(path);
+    }
 }
 
 bool shape_read(const char *folder, enum head_kind head, struct model_shape *shape,
@@ -243,7 +251,7 @@ bool shape_read(const char *folder, enum head_kind head, struct model_shape *sha
     char *path = path_join(folder, "config.json");
     json_t *config = settings_read(path, error);
     if (!path_exists(path))
-        hint_at_adapter(folder, error);
+        hint_at_contents(folder, error);
     bool ok = config && (read_shape(config, shape, error) || error_context(error, "%s", path));
     shape->head = head;
     json_decref(config);

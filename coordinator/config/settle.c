@@ -18,18 +18,19 @@ static int64_t largest_pass_at(const struct config *config) {
     return largest;
 }
 
-static void settle_trained(struct config_lora *lora, double *learning_rate, double usual_rate) {
+static void settle_trained(struct config_model *model, double *learning_rate, double usual_rate) {
+    struct config_lora *lora = &model->lora;
     if (lora->rank && lora->alpha == CONFIG_AUTO)
         lora->alpha = (double)lora->rank;
     if (*learning_rate == CONFIG_AUTO)
-        *learning_rate = lora->rank ? 10 * usual_rate : usual_rate;
+        *learning_rate = lora->rank || model->adapter ? 10 * usual_rate : usual_rate;
 }
 
 static void settle_defaults(struct config *config) {
     struct config_training *training = &config->training;
     bool supervised = config->task == TASK_SFT || config->task == TASK_REWARD;
-    settle_trained(&config->model.lora, &training->learning_rate, supervised ? 2e-5 : 1e-6);
-    settle_trained(&config->critic.model.lora, &config->critic.learning_rate, 1e-5);
+    settle_trained(&config->model, &training->learning_rate, supervised ? 2e-5 : 1e-6);
+    settle_trained(&config->critic.model, &config->critic.learning_rate, 1e-5);
     if (training->steps == CONFIG_AUTO && training->epochs == CONFIG_AUTO)
         training->epochs = 1;
     if (config->data.eval.count)

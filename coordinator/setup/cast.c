@@ -17,14 +17,18 @@ struct part_to_play {
     bool trained;
 };
 
-// The earlier job that has yet to write `path`, if there is one.
-static const struct config *writer_of(const struct casting *casting, const char *path) {
-    for (size_t i = 0; i < casting->earlier_count && !path_exists(path); i++) {
+const struct config *casting_owner(const struct casting *casting, const char *path) {
+    for (size_t i = 0; i < casting->earlier_count; i++) {
         const char *folder = casting->earlier[i].output_dir;
         if (strncmp(path, folder, strlen(folder)) == 0 && path[strlen(folder)] == '/')
             return &casting->earlier[i];
     }
     return NULL;
+}
+
+// The earlier job that has yet to write `path`, if there is one.
+static const struct config *writer_of(const struct casting *casting, const char *path) {
+    return path_exists(path) ? NULL : casting_owner(casting, path);
 }
 
 static bool find_folder(const struct casting *casting, const char *name, bool with_weights,
@@ -143,8 +147,17 @@ static bool describe_folder(const struct casting *casting, struct part_to_play p
     return error_hint(error, "train one first with the task \"reward\"");
 }
 
+static bool is_reward_model(const struct casting *casting, struct part_to_play part) {
+    part.head = HEAD_SCALAR;
+    return part.model.init != INIT_RANDOM && !casting->without_weights &&
+           !writer_of(casting, part.model.path) &&
+           describe_folder(casting, part, &(struct store){0}, &(struct error){0});
+}
+
 static bool describe(const struct casting *casting, struct part_to_play part, struct store *store,
                      struct error *error) {
+    if (casting->config->task == TASK_EXPORT && is_reward_model(casting, part))
+        part.head = HEAD_SCALAR;
     if (part.model.init == INIT_RANDOM || !checkpoint_is_in(part.model.path))
         return describe_folder(casting, part, store, error);
     struct checkpoint *checkpoint = checkpoint_open(part.model.path, error);
@@ -170,8 +183,12 @@ static int32_t add_store(struct job *job, const struct store *store, bool any_he
 static bool add_model(const struct casting *casting, struct part_to_play part, struct job *job,
                       int32_t *index, struct error *error) {
     struct store top = {.trainable = part.trained};
-    if (job->model_count == MAX_MODELS)
-        return error_set(error, "%s: a job can have %d models at most", part.key, MAX_MODELS);
+    if (job->model_count == MAX_MODELS) {
+        error_set(error,
+                  "%s: a job can have %d models at most, policy, reference and critic included",
+                  part.key, MAX_MODELS);
+        return error_hint(error, "serve some of the reward models by url or command");
+    }
     if (!describe(casting, part, &top, error))
         return error_context(error, "%s", part.key);
     top.averaged = part.trained && job->model_count == 0 && casting->config->training.ema > 0;
@@ -313,6 +330,8 @@ static bool cast_critic(struct cast *cast, const struct casting *casting, struct
         part.model = config->model;
         part.model.adapter = NULL;
     }
+    if (config->critic.model.init == INIT_RANDOM)
+        part.model.init = INIT_RANDOM;
     part.model.lora = config->critic.model.lora;
     if (config->critic.model.adapter)
         part.model.adapter = config->critic.model.adapter;

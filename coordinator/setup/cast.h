@@ -26,13 +26,16 @@ struct cast {
 
 struct casting {
     const struct config *config;
-    // The jobs before this one in its pipeline. Until one has run, its starting model stands in for
-    // its result, which has the same shape and tokenizer.
+    // The jobs before this one in its pipeline, when it is only being checked. Until one has run,
+    // its starting model stands in for its result, which has the same shape and tokenizer.
     const struct config *earlier;
     size_t earlier_count;
     bool without_weights; // only configuration and tokenizer files are needed
     const struct hub_progress *progress;
 };
+
+// The earlier job whose folder holds `path`, or NULL.
+const struct config *casting_owner(const struct casting *casting, const char *path);
 
 // Adds the models and stores to `job`. Whatever it returns, call cast_close.
 bool cast_open(struct cast *cast, const struct casting *casting, struct job *job,

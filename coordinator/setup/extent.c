@@ -37,6 +37,19 @@ static bool exceeds(struct ceiling ceiling, const char *keys, int64_t tokens, st
     return error_hint(error, "lower the limit, or leave it out to have it fitted");
 }
 
+// Evaluations take the same prompts, but may have a total of their own.
+static bool check_evaluation(const struct config *config, struct error *error) {
+    const struct config_generation *evaluation = &config->eval.generation;
+    int64_t total = config->data.max_prompt_tokens + evaluation->max_new_tokens;
+    if (!evaluation->max_total_tokens || total <= evaluation->max_total_tokens)
+        return true;
+    error_set(error,
+              "data.max_prompt_tokens + eval.generation.max_new_tokens: %lld tokens, and "
+              "eval.generation.max_total_tokens is %lld",
+              (long long)total, (long long)evaluation->max_total_tokens);
+    return error_hint(error, "lower one of the two, or raise the total");
+}
+
 static bool settle_generation(struct config *config, struct ceiling ceiling, struct error *error) {
     int64_t *prompt = &config->data.max_prompt_tokens, *fresh = &config->generation.max_new_tokens;
     int64_t *evaluated = &config->eval.generation.max_new_tokens;
@@ -50,8 +63,19 @@ static bool settle_generation(struct config *config, struct ceiling ceiling, str
     if (*evaluated == CONFIG_AUTO)
         *evaluated = *fresh;
     int64_t total = *prompt + larger(*fresh, *evaluated);
-    return total <= ceiling.positions ||
-           exceeds(ceiling, "data.max_prompt_tokens + generation.max_new_tokens", total, error);
+    if (total > ceiling.positions)
+        return exceeds(ceiling,
+                       *evaluated > *fresh
+                           ? "data.max_prompt_tokens + eval.generation.max_new_tokens"
+                           : "data.max_prompt_tokens + generation.max_new_tokens",
+                       total, error);
+    if (config->algorithm.overlong_tokens > *fresh) {
+        error_set(error,
+                  "algorithm.overlong_tokens is more than generation.max_new_tokens, which is %lld",
+                  (long long)*fresh);
+        return error_hint(error, "it is the last part of that length: lower it");
+    }
+    return check_evaluation(config, error);
 }
 
 bool extent_settle_limits(struct config *config, const struct job *job, const struct cast *cast,
@@ -87,11 +111,13 @@ static int64_t judged_tokens(const struct config *config, const struct job *job,
 
 struct demand extent_demand(const struct config *config, const struct job *job,
                             const struct cast *cast, const struct datasets *data) {
-    if (!data->train)
+    if (config->task == TASK_EXPORT)
         return (struct demand){.max_positions = 1, .unit_tokens = 1};
     bool trains = task_trains(config->task);
-    int64_t rows = dataset_counts(data->train)->kept;
+    int64_t rows = data->train ? dataset_counts(data->train)->kept : config->training.batch_size;
     int64_t longest = larger(longest_sample(data->train), longest_sample(data->eval));
+    if (!data->train)
+        longest = job->generator == NONE ? config->data.max_tokens : config->data.max_prompt_tokens;
     int64_t together = config->task == TASK_REWARD || config->task == TASK_DPO ? 2 : 1;
     int64_t sequences = together * (trains ? smaller(rows, config->training.batch_size) : rows);
 

@@ -9,5 +9,6 @@
 bool extent_settle_limits(struct config *config, const struct job *job, const struct cast *cast,
                           struct error *error);
 
+// Data that is not open, as an earlier job has yet to write it, is taken to reach the limits.
 struct demand extent_demand(const struct config *config, const struct job *job,
                             const struct cast *cast, const struct datasets *data);

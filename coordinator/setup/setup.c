@@ -39,9 +39,20 @@ static bool fetch_files(struct setup *setup, struct config_texts *files, struct 
     return true;
 }
 
-static bool open_data(struct setup *setup, struct error *error) {
+// Whether an earlier job writes any of the files. One that is there already may be half written.
+static bool awaits_data(const struct casting *casting) {
+    const struct config_data *data = &casting->config->data;
+    const struct config_texts lists[] = {data->train, data->eval, data->pretrain};
+    for (size_t list = 0; list < COUNT_OF(lists); list++)
+        for (size_t i = 0; i < lists[list].count; i++)
+            if (casting_owner(casting, lists[list].items[i]))
+                return true;
+    return false;
+}
+
+static bool open_data(struct setup *setup, const struct casting *casting, struct error *error) {
     const struct job *job = &setup->job;
-    if (setup->config.task == TASK_EXPORT)
+    if (setup->config.task == TASK_EXPORT || awaits_data(casting))
         return true;
     struct config *local = keep(setup, memory_copy(&setup->config, sizeof setup->config));
     struct dataset_request request = {
@@ -119,7 +130,7 @@ static bool make_plan(struct setup *setup, struct error *error) {
     config->sharding.offload_parameters = plan->offload_parameters ? SWITCH_ON : SWITCH_OFF;
     config->training.recompute = plan->recompute ? SWITCH_ON : SWITCH_OFF;
     config->training.micro_batch_tokens = plan->micro_batch_tokens;
-    if (task_trains(config->task) && config->training.steps == CONFIG_AUTO)
+    if (task_trains(config->task) && config->training.steps == CONFIG_AUTO && setup->data.train)
         config->training.steps =
             (int64_t)ceil(config->training.epochs * (double)setup_steps_in_epoch(setup));
     return true;
@@ -147,20 +158,21 @@ static bool open_rewards(struct setup *setup, struct error *error) {
            check_first_row(setup, setup->data.eval, error);
 }
 
-struct setup *setup_open(const struct config_jobs *jobs, size_t index, bool only_plan,
+struct setup *setup_open(const struct config_jobs *jobs, size_t index, enum setup_aim aim,
                          struct error *error) {
     struct setup *setup = NEW(struct setup, 1);
     struct config *config = &setup->config;
     *config = jobs->items[index];
     setup->job.seed = (uint64_t)config->seed;
-    bool imagined = only_plan && hardware_is_described(config);
+    bool imagined = aim == SETUP_TO_PLAN && hardware_is_described(config);
     struct hub_progress hub_progress = {report_download, &setup->meter};
-    struct casting casting = {config, jobs->items, index, imagined, &hub_progress};
+    struct casting casting = {config, jobs->items, aim == SETUP_TO_RUN ? 0 : index, imagined,
+                              &hub_progress};
 
     if (hardware_choose(config, imagined, &setup->job, &setup->request, error) &&
         cast_open(&setup->cast, &casting, &setup->job, error) &&
-        extent_settle_limits(config, &setup->job, &setup->cast, error) && open_data(setup, error) &&
-        make_plan(setup, error) && open_rewards(setup, error))
+        extent_settle_limits(config, &setup->job, &setup->cast, error) &&
+        open_data(setup, &casting, error) && make_plan(setup, error) && open_rewards(setup, error))
         return setup;
     if (config->name)
         error_context(error, "job \"%s\"", config->name);

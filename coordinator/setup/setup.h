@@ -19,9 +19,14 @@ struct setup {
     ARRAY(void *) blocks; // what `config` points to, beyond the loaded file
 };
 
-// Prepares jobs->items[index]. For a mere plan, hardware that the configuration describes need not
-// be there, and then neither need the weights.
-struct setup *setup_open(const struct config_jobs *jobs, size_t index, bool only_plan,
+enum setup_aim {
+    SETUP_TO_RUN,
+    SETUP_TO_CHECK, // what earlier jobs of the pipeline will write need not be there
+    SETUP_TO_PLAN,  // nor need hardware that the configuration describes, and then nor the weights
+};
+
+// Prepares jobs->items[index].
+struct setup *setup_open(const struct config_jobs *jobs, size_t index, enum setup_aim aim,
                          struct error *error);
 void setup_close(struct setup *setup); // takes NULL
 

@@ -101,6 +101,8 @@ MISTAKE(an_unknown_end_token, "<|im_end|>", SET("model.eos_token=<|im_end|>"))
 MISTAKE(another_models_lora_target, "c_attn", SET("model.lora={'rank':8,'targets':['c_attn']}"))
 MISTAKE(a_model_for_an_adapter, "adapter", SET("model.adapter=models/llama"))
 MISTAKE(more_tokens_than_positions, "positions", SET("data.max_tokens=4096"))
+MISTAKE(a_path_past_the_limit, "at most", SET(formatted("output_dir=%04000d", 0)))
+MISTAKE(a_cause_after_a_long_path, "too long", SET(formatted("output_dir=%02000d", 0)))
 
 // Data
 MISTAKE(a_missing_data_file, "rows.jsonl", .file = "rows.jsonl")
@@ -120,6 +122,10 @@ MISTAKE(rows_that_are_all_too_long, "max_tokens", SET("data.max_tokens=4"))
 // Rewards
 MISTAKE(rl_without_rewards, "rewards", SET("task=ppo"))
 MISTAKE(groups_of_one, "samples_per_prompt", SET(GRPO "generation.samples_per_prompt=1"))
+MISTAKE(an_evaluation_past_its_total, "eval.generation.max_total_tokens",
+        SET(GRPO "eval.generation.max_total_tokens=8"))
+MISTAKE(a_penalty_longer_than_the_fitted_length, "overlong_tokens",
+        SET(GRPO "algorithm.overlong_tokens=1000"))
 MISTAKE(a_language_model_as_reward, "head", REWARD("{'model':'model'}"))
 MISTAKE(no_answers_to_compare_with, "answer", REWARD("{'builtin':'number'}"))
 MISTAKE(a_broken_pattern, "pattern", REWARD("{'builtin':'regex','pattern':'(a'}"))

@@ -218,3 +218,63 @@ Test(memory, the_longest_row_may_come_last_with_a_huge_vocabulary) {
     cr_assert_geq(number_at(job_line(job, "metrics", 1), "tokens"), 255);
     cr_assert_float_eq(number_at(job_line(job, "metrics", 1), "loss"), log(250000), 0.5);
 }
+
+Test(models, weights_with_nan_end_the_job) {
+    copy_scaled("models/opt", "broken", "model.decoder.layers.0.fc2.weight", NAN);
+    const char *tasks[] = {"sft", "generate", "score"};
+    for (size_t i = 0; i < COUNT_OF(tasks); i++) {
+        struct job *job =
+            job_new(tasks[i],
+                    "{'task': '%s', 'model': 'broken',"
+                    " 'data': {'train': 'data/answers.jsonl'}, 'generation': {'max_new_tokens': 2},"
+                    " 'training': {'steps': 20, 'batch_size': 1}}",
+                    tasks[i]);
+        job_fails(job, 1, "NaN");
+        cr_assert(access(job_path(job, "final"), F_OK) != 0);
+    }
+}
+
+Test(lora, a_reward_model_keeps_its_head_when_exported) {
+    job_run(job_new("judge",
+                    "{'task': 'reward', 'model': {'path': 'models/gpt2', 'lora': {'rank': 2}},"
+                    " 'data': {'train': 'data/pairs.jsonl'}, 'training': {'learning_rate': 0.1}}"));
+    job_run(job_new(
+        "merged",
+        "{'task': 'export', 'model': {'path': 'models/gpt2', 'adapter': 'judge/final-adapter'}}"));
+    job_run(job_new("copy", "{'task': 'export', 'model': 'judge/final'}"));
+    assert_same_weights("judge/final", "merged/final");
+    assert_same_weights("judge/final", "copy/final");
+}
+
+Test(lora, a_loaded_adapter_trains_at_the_rate_of_a_new_one) {
+    const char *format = "{'task': 'sft', 'data': {'train': 'data/texts.jsonl'}}";
+    struct job *first = job_run(
+        job_set(job_new("first", "%s", format), "model={'path':'models/gpt2','lora':{'rank':2}}"));
+    struct job *second =
+        job_run(job_set(job_new("second", "%s", format),
+                        "model={'path':'models/gpt2','adapter':'first/final-adapter'}"));
+    cr_assert_eq(number_at(job_line(second, "metrics", 0), "learning_rate"),
+                 number_at(job_line(first, "metrics", 0), "learning_rate"));
+}
+
+Test(models, a_critic_without_a_path_can_start_from_random_weights) {
+    const char *inits[] = {"pretrained", "random"};
+    double losses[2];
+    for (size_t i = 0; i < COUNT_OF(inits); i++) {
+        struct job *job =
+            job_run(job_new(inits[i],
+                            "{'task': 'ppo', 'model': 'models/gpt2', 'critic': {'init': '%s'},"
+                            " 'rewards': [{'model': 'models/gpt2-reward'}], 'data': {'train': "
+                            "'data/prompts.jsonl'},"
+                            " 'generation': {'max_new_tokens': 2}}",
+                            inits[i]));
+        losses[i] = number_at(job_line(job, "metrics", 0), "value_loss");
+    }
+    cr_assert_neq(losses[0], losses[1]);
+}
+
+Test(models, an_output_folder_given_as_a_model_points_to_its_final) {
+    job_run(job_new("first", "{'task': 'export', 'model': 'models/gpt2'}"));
+    job_fails(job_new("second", "{'task': 'export', 'model': 'first'}"), 2,
+              "the folder final in it");
+}

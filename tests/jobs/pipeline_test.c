@@ -61,3 +61,25 @@ Test(pipeline, is_planned_for_absent_gpus_with_no_weight_files) {
     job_fails(job, 2, "are missing");
     cr_assert(strstr(job_stderr(job), "would fit on"), "%s", job_stderr(job));
 }
+
+Test(pipeline, trains_on_what_an_earlier_job_generated) {
+    struct job *job = job_new(
+        "all", "{'model': 'models/gpt2', 'pipeline': ["
+               " {'name': 'teach', 'task': 'generate', 'data': {'train': 'data/prompts.jsonl'},"
+               "  'generation': {'max_new_tokens': 4, 'ignore_eos': true}},"
+               " {'name': 'learn', 'task': 'sft', 'data': {'train': '@teach/samples.jsonl'}}]}");
+    cr_assert(strstr(job_plan(job), "sequences of up to 256 tokens"));
+    job_run(job);
+    cr_assert_eq(number_at(job_line(job, "learn/metrics", 0), "samples"), 12);
+}
+
+#define AFTER_SFT(model)                                                               \
+    job_new("all", "{'task': 'sft', 'model': 'models/gpt2', " SHARED ", 'pipeline': [" \
+                   " {'name': 'first'}, {'name': 'second', 'model': " model "}]}")
+
+Test(pipeline, a_model_that_an_earlier_job_did_not_write_is_refused) {
+    job_fails(AFTER_SFT("'@first/final-ema'"), 2, "final-ema is not a folder");
+    job_fails(AFTER_SFT("{'path': '@first', 'adapter': '@first/final-adapter'}"), 2,
+              "final-adapter is not a folder");
+    cr_assert(!path_exists(scratch_path("all/second")));
+}
