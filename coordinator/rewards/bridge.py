@@ -128,7 +128,8 @@ def numbers_in(extras: dict[str, Any]) -> dict[str, float | None]:
     numbers = {}
     for key, extra in extras.items():
         with contextlib.suppress(RewardError, TypeError, ValueError, OverflowError):
-            numbers[str(key)] = to_number(extra)
+            if str(key).isprintable():
+                numbers[str(key)] = to_number(extra)
     return numbers
 
 

@@ -122,7 +122,8 @@ Test(rewards, a_failure_leaves_a_checkpoint_from_which_the_mended_job_resumes) {
 Test(rewards, numbers_beside_the_value_are_logged_as_means) {
     scratch_file("more.py",
                  "def verl(solution_str, ground_truth):\n"
-                 "    return {'score': 1, 'odd': ground_truth % 2 == 1, 'said': solution_str}\n"
+                 "    return {'score': 1, 'odd': ground_truth % 2 == 1,\n"
+                 "            'said': solution_str, chr(0): 1}\n"
                  "def openrlhf(queries, labels):\n"
                  "    return {'rewards': [1], 'extra_logs': {'label': labels, 'pair': [1, 2]}}\n"
                  "def trl(completions, log_metric):\n"
@@ -141,4 +142,16 @@ Test(rewards, numbers_beside_the_value_are_logged_as_means) {
     cr_assert_eq(number_at(extras, "program/cost"), 0.5);
     cr_assert_eq(number_at(extras, "server/n"), 7);
     cr_assert_eq(json_object_size(extras), 5);
+}
+
+// TRL issue 5775.
+Test(rewards, a_sample_with_no_value_is_left_out_and_counted) {
+    scratch_file("gaps.py", "def f(completions): return [1, float('nan'), 3]\n");
+    struct job *job = job_run(grpo_with("{'python': 'gaps.py:f'}", 1));
+    const json_t *metrics = job_line(job, "metrics", 0);
+    cr_assert_eq(number_at(metrics, "unrewarded"), 3);
+    cr_assert_float_eq(number_at(metrics, "reward"), 2, 1e-6);
+    cr_assert_gt(number_at(metrics, "grad_norm"), 0);
+    cr_assert(json_is_null(json_object_get(job_line(job, "samples", 1), "reward")));
+    cr_assert_float_eq(number_at(job_line(job, "samples", 2), "advantage"), 0.7071, 1e-3);
 }
