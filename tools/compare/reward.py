@@ -5,7 +5,7 @@ import re
 
 def short_and_right(
     completions: list[list[dict[str, str]]], answer: list[str], **_: object
-) -> list[float]:
+) -> list[float | None]:
     """1 if the last number is the answer, less a fiftieth for each character."""
     texts = [completion[0]["content"] for completion in completions]
     return [

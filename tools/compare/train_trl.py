@@ -6,7 +6,8 @@ from pathlib import Path
 
 from datasets import Dataset  # type: ignore[import-untyped]
 from reward import short_and_right
-from trl import GRPOConfig, GRPOTrainer
+from trl.trainer.grpo_config import GRPOConfig
+from trl.trainer.grpo_trainer import GRPOTrainer
 
 
 def train(rows: Path, seed: int, output: Path) -> None:
