@@ -6,6 +6,7 @@
 #include "coordinator/engine/signals.h"
 #include "coordinator/output/terminal.h"
 #include "coordinator/plan/describe.h"
+#include "coordinator/resume.h"
 
 static const char usage[] =
     "usage: coordinator --config run.json [--set KEY.PATH=VALUE]... [--plan]\n"
@@ -70,6 +71,8 @@ static int parse_arguments(int argc, char **argv, struct arguments *arguments) {
 
 static bool check_job(const struct config_jobs *jobs, size_t index, bool only_plan,
                       struct error *error) {
+    if (!resume_check_folder(jobs->items[index].output_dir, error))
+        return false;
     struct setup *setup =
         setup_open(jobs, index, only_plan ? SETUP_TO_PLAN : SETUP_TO_CHECK, error);
     if (setup && only_plan) {
@@ -85,7 +88,7 @@ static int run_jobs(const struct config_jobs *jobs, const struct arguments *argu
                     struct error *error) {
     bool only_plan = arguments->only_plan;
     // A mistake in a pipeline's last job is found before its first has run.
-    for (size_t i = only_plan ? 0 : 1; i < jobs->count; i++)
+    for (size_t i = 0; (only_plan || jobs->count > 1) && i < jobs->count; i++)
         if (!check_job(jobs, i, only_plan, error))
             return EXIT_BAD_INPUT;
     int status = EXIT_SUCCESS;

@@ -252,7 +252,7 @@ static const struct key algorithm_keys[] = {
      .high = 0.5, .below_high = true, .tasks = BIT(TASK_DPO)},
     {KEY(config_algorithm, advantage, CHOICE, NULL,
          "`gae` uses a critic. `group` standardises a prompt's rewards, `group_mean` centres them, "
-         "and `leave_one_out` subtracts the others' mean. `return` is the whitened return."),
+         "and `leave_one_out` subtracts the others' mean. `return` is the discounted return."),
      CHOICES("gae", "group", "group_mean", "leave_one_out", "return"), .tasks = RL,
      .aliases = "adv_estimator advantage_estimator"},
     {KEY(config_algorithm, average, CHOICE, NULL,
@@ -284,7 +284,7 @@ static const struct key algorithm_keys[] = {
      .tasks = RL},
     {KEY(config_algorithm, lambda, REAL, "1", "The λ of `gae`."), .high = 1, .tasks = RL,
      .aliases = "lam"},
-    {KEY(config_algorithm, whiten, BOOLEAN, "true", "Normalises `gae` over the step's tokens."),
+    {KEY(config_algorithm, whiten, BOOLEAN, "true", "Normalises `gae` and `return` over the step's tokens."),
      .tasks = RL},
     {KEY(config_algorithm, value_clip, REAL, "0.2", "How far a value may move from its old one."),
      POSITIVE, .tasks = RL, .aliases = "cliprange_value"},

@@ -24,6 +24,8 @@ void signals_install(void) {
     struct sigaction stop = {.sa_handler = on_stop, .sa_flags = SA_RESTART};
     sigaction(SIGINT, &stop, NULL);
     sigaction(SIGTERM, &stop, NULL);
+    if (signal(SIGHUP, SIG_IGN) != SIG_IGN) // under nohup it stays ignored
+        sigaction(SIGHUP, &stop, NULL);
     signal(SIGCHLD, SIG_DFL); // if it came ignored, no child could be waited for
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN); // a file too large is an error like a full disk

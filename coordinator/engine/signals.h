@@ -5,7 +5,7 @@
 
 void signals_install(void);
 
-int signals_stop(void); // SIGINT or SIGTERM if one has come, else 0
+int signals_stop(void); // SIGINT, SIGTERM or SIGHUP if one has come, else 0
 
 // Whether SIGUSR1 has come since the last call.
 bool signals_take_request(void);

@@ -134,6 +134,7 @@ static pid_t spawn(const struct job *job, const char *const *arguments, const ch
     cr_assert(streams[0] >= 0 && streams[1] >= 0 && prctl(PR_SET_CHILD_SUBREAPER, 1) == 0);
     pid_t pid = fork();
     if (pid == 0) {
+        signal(SIGHUP, SIG_DFL); // the tests may be running under nohup
         if (setpgid(0, 0) == 0 && prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && chdir(folder) == 0 &&
             setenv("TMPDIR", temporary, 1) == 0 && dup2(streams[0], STDOUT_FILENO) >= 0 &&
             dup2(streams[1], STDERR_FILENO) >= 0)

@@ -83,3 +83,12 @@ Test(pipeline, a_model_that_an_earlier_job_did_not_write_is_refused) {
               "final-adapter is not a folder");
     cr_assert(!path_exists(scratch_path("all/second")));
 }
+
+Test(pipeline, a_bad_first_model_is_blamed_on_the_first_job) {
+    job_fails(pipeline_from("data", ""), 2, "job \"sft\"");
+}
+
+Test(pipeline, planning_refuses_a_folder_that_the_job_would) {
+    scratch_file("all/judge/metrics.jsonl", "{\"mine\": true}\n");
+    job_fails(job_argument(pipeline_from("models/llama", ""), "--plan"), 2, "metrics.jsonl");
+}

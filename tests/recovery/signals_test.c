@@ -14,6 +14,7 @@ static void stop_saves_and_resumes(const char *point, int signal_number, int sav
 
 TEST_WITH(stop_saves_and_resumes, in_the_first_step, "step-1.begin", SIGINT, 0)
 TEST_WITH(stop_saves_and_resumes, abandoning_a_step, "step-3.begin", SIGTERM, 2)
+TEST_WITH(stop_saves_and_resumes, when_the_terminal_closes, "step-3.begin", SIGHUP, 2)
 TEST_WITH(stop_saves_and_resumes, between_two_updates, "version-5.applied", SIGINT, 3)
 TEST_WITH(stop_saves_and_resumes, before_the_last_evaluation, "step-4.manifest", SIGTERM, 4)
 
