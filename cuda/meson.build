@@ -6,6 +6,13 @@ endif
 
 # nvcc knows where its toolkit is, even when it is reached through a link or a wrapper.
 nvcc_plan = run_command(nvcc, '--dryrun', '-c', 'any.cu', check: true).stderr()
+release = run_command(nvcc, '--version', check: true).stdout().split('release ')[1].split(',')[0]
+if release.version_compare('< 13.0') or not nvcc_plan.contains('#$ TOP=')
+  problem = 'the CUDA back end needs NVIDIA\'s toolkit, 13.0 or later, and nvcc is ' + release
+  assert(not get_option('cuda').enabled(), problem)
+  warning(problem + '; it is left out')
+  subdir_done()
+endif
 toolkit = nvcc_plan.split('#$ TOP=')[1].split('\n')[0]
 if not cc.has_header('nccl.h', args: '-I' + toolkit / 'include', required: get_option('cuda'))
   warning('nvcc was found but nccl.h was not, so the CUDA back end is left out')
