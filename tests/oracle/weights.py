@@ -86,7 +86,7 @@ def save_adapter(name: str, **options: Any) -> None:
     task = "SEQ_CLS" if name.endswith("-reward") else "CAUSAL_LM"
     config = LoraConfig(task_type=task, init_lora_weights=False, **options)
     model = get_peft_model(load_model(name, torch.float32), config)
-    model.peft_config["default"].base_model_name_or_path = None
+    model.peft_config["default"].base_model_name_or_path = f"models/{name}"
     folder = new_folder(f"adapter-{name}")
     model.save_pretrained(folder, safe_serialization=name != "gpt2", save_embedding_layers=False)
     (folder / "README.md").unlink()

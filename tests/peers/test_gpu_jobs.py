@@ -115,6 +115,23 @@ def test_a_job_repeats_itself_and_a_prompt_does_not_depend_on_its_batch(tmp_path
     assert first_samples(alone) == first_samples(portable) == first_samples(first)[:2]
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_killing_each_kind_of_worker_changes_nothing(tmp_path, monkeypatch, ranks):
+    job = tiny_ppo(tmp_path, "llama", [5, 130, 64, 200])
+    job |= dict(ranks_per_node=ranks, sharding=dict(stage=3), checkpoint=dict(every=1))
+    job["training"] |= dict(steps=3)
+    calm = run(tmp_path / "calm", **job)
+    (tmp_path / "faults").mkdir()
+    for point in ("turn-1.grant", "turn-3.grant", "turn-8.open"):  # a gend, a traind, a shardd
+        (tmp_path / "faults" / point).write_text("9")
+    monkeypatch.setenv("BATON_FAULTS", str(tmp_path / "faults"))
+    troubled = run(tmp_path / "troubled", **job)
+    deaths = [e["process"] for e in read_lines(troubled / "events.jsonl") if e["event"] == "death"]
+    assert {name.split(".")[0] for name in deaths} == {"gend", "traind", "shardd"}
+    weights = "final/model.safetensors"
+    assert (troubled / weights).read_bytes() == (calm / weights).read_bytes()
+
+
 @pytest.mark.parametrize(
     "ranks, sharding",
     [
