@@ -95,33 +95,45 @@ static int32_t inherited_tokens(const struct sequence *sequence, const struct se
     return common == prefill_length(sequence) ? common : common - common % PAGE_TOKENS;
 }
 
+// One spare page is kept for each of these, or a newcomer would soon be evicted again.
+static int64_t growing_sequences(const struct scheduler *scheduler) {
+    int64_t count = 0;
+    for (size_t i = 0; i < scheduler->running.count; i++) {
+        const struct sequence *sequence = &scheduler->running.items[i];
+        count += (int64_t)sequence->pages.count * PAGE_TOKENS < sequence->limit - 1;
+    }
+    return count;
+}
+
+static void share_pages(struct scheduler *scheduler, struct sequence *sequence,
+                        const struct sequence *neighbour) {
+    int32_t whole = sequence->cached / PAGE_TOKENS;
+    for (int32_t i = 0; i < whole; i++) {
+        scheduler->references[neighbour->pages.items[i]]++;
+        ARRAY_PUSH(&sequence->pages, neighbour->pages.items[i]);
+    }
+    if (sequence->cached % PAGE_TOKENS) {
+        struct page_copy copy = {neighbour->pages.items[whole], take_page(scheduler)};
+        ARRAY_PUSH(&scheduler->copies, copy);
+        ARRAY_PUSH(&sequence->pages, copy.to);
+    }
+}
+
 void scheduler_admit(struct scheduler *scheduler) {
     while (scheduler->waiting.count && scheduler->running.count < (size_t)scheduler->max_running) {
         struct sequence sequence = scheduler->waiting.items[scheduler->waiting.count - 1];
         size_t running = scheduler->running.count;
-        const struct sequence *neighbour = running ? &scheduler->running.items[running - 1] : NULL;
-        sequence.cached = neighbour ? inherited_tokens(&sequence, neighbour) : 0;
-        int64_t shared = sequence.cached / PAGE_TOKENS;
+        if (running)
+            sequence.cached = inherited_tokens(&sequence, &scheduler->running.items[running - 1]);
         int64_t pages = divide_up((int64_t)sequence.tokens.count, PAGE_TOKENS);
-
-        // Spare pages for those that are running, or the newcomer would soon be evicted again. The
-        // coordinator's plan may well have enough for all, and then none is held back.
-        int64_t spare = 0;
-        for (size_t i = 0; i < running; i++) {
-            const struct sequence *other = &scheduler->running.items[i];
-            spare += (int64_t)other->pages.count * PAGE_TOKENS < other->limit - 1;
-        }
-        if ((int64_t)scheduler->free_pages.count < pages - shared + spare)
+        int64_t needed = pages - sequence.cached / PAGE_TOKENS + growing_sequences(scheduler);
+        if ((int64_t)scheduler->free_pages.count < needed)
             break;
 
-        for (int64_t i = 0; i < pages; i++) {
-            int32_t page = i < shared ? neighbour->pages.items[i] : take_page(scheduler);
-            scheduler->references[page] += i < shared;
-            ARRAY_PUSH(&sequence.pages, page);
-        }
-        if (sequence.cached % PAGE_TOKENS)
-            ARRAY_PUSH(&scheduler->copies, (struct page_copy){neighbour->pages.items[shared],
-                                                              sequence.pages.items[shared]});
+        if (running)
+            share_pages(scheduler, &sequence, &scheduler->running.items[running - 1]);
+        while ((int64_t)sequence.pages.count < pages)
+            ARRAY_PUSH(&sequence.pages, take_page(scheduler));
         scheduler->waiting.count--;
         ARRAY_PUSH(&scheduler->running, sequence);
     }

@@ -65,7 +65,7 @@ json_t *file_read_json(const char *path, size_t limit_bytes, size_t flags, struc
     struct buffer contents = {0};
     json_t *value = NULL;
     if (file_read(path, limit_bytes, &contents, error)) {
-        size_t mark = strncmp(contents.data, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+        size_t mark = contents.bytes >= 3 && memcmp(contents.data, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
         json_error_t fault;
         value = json_loadb(contents.data + mark, contents.bytes - mark, flags, &fault);
         if (!value) {

@@ -60,6 +60,7 @@ bool hardware_choose(struct config *config, bool imagined, struct job *job,
     job->dtype = config->dtype;
     job->portable = config->portable_kernels;
     job->ranks = (int32_t)config->ranks_per_node;
+    INVARIANT(job->ranks > 0);
     job->devices = (int32_t)larger(gpus.count, 1);
     // A rank's three processes take turns, so each can have all of the rank's cores.
     job->threads = (int32_t)larger(usable_cores() / job->ranks, 1);
