@@ -1,16 +1,22 @@
 // Where tensors live and how a batch is cut never changes a token, and a gradient only by rounding.
 #include "tests/jobs/oracle.h"
 
-// Holds every pair of values that may go together. The stored jobs add LoRA to each.
-static const struct placement {
+struct placement {
     int stage, ranks;
     bool offload_optimizer, offload_parameters, recompute, small_micro_batches;
-} placements[] = {
-    {0, 1, 1, 0, 1, 1}, {0, 2, 0, 0, 0, 1}, {0, 3, 1, 0, 1, 0}, {1, 1, 0, 0, 1, 0},
-    {1, 2, 1, 0, 1, 1}, {1, 3, 0, 0, 0, 1}, {2, 1, 1, 0, 0, 0}, {2, 2, 0, 0, 1, 0},
-    {2, 3, 1, 0, 0, 1}, {3, 1, 0, 1, 0, 1}, {3, 2, 1, 1, 1, 0}, {3, 3, 0, 1, 1, 1},
-    {3, 2, 1, 0, 0, 1}, {3, 3, 0, 0, 0, 0},
 };
+
+// Every combination of the first five. The stored jobs add LoRA to each.
+enum { PLACEMENTS = 4 * 2 * 2 * 2 * 3 };
+
+static struct placement placement_numbered(int number) {
+    return (struct placement){.stage = number % 4,
+                              .offload_optimizer = number & 4,
+                              .offload_parameters = number & 8,
+                              .recompute = number & 16,
+                              .ranks = 1 + number / 32,
+                              .small_micro_batches = __builtin_parity(number)};
+}
 
 static const char *truth(bool value) {
     return value ? "true" : "false";
@@ -30,9 +36,9 @@ static struct job *placed_job(const char *stored, const char *name, struct place
 static void placements_train_alike(const char *stored) {
     struct job *plain = job_run(placed_job(stored, "plain", (struct placement){.ranks = 1}));
     assert_matches_oracle(plain, stored);
-    for (size_t i = 0; i < COUNT_OF(placements); i++) {
-        struct placement placement = placements[i];
-        const char *name = formatted("row%zu-stage%d-on%d", i, placement.stage, placement.ranks);
+    for (int i = 0; i < PLACEMENTS; i++) {
+        struct placement placement = placement_numbered(i);
+        const char *name = formatted("row%d-stage%d-on%d", i, placement.stage, placement.ranks);
         struct job *job = job_run(placed_job(stored, name, placement));
         assert_same_training(plain, job, stored);
         assert_matches_oracle(job, stored);
