@@ -40,8 +40,9 @@ void configure(const cuda_context *context) {
     // A ring sums in one order.
     setenv("NCCL_ALGO", "Ring", 1);
     setenv("NCCL_NVLS_ENABLE", "0", 1);
-    // It has no authentication, so it listens to this host alone unless told otherwise.
-    setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+    // It has no authentication, so it listens to this host alone if the job is on one.
+    if (!context->options.networked)
+        setenv("NCCL_SOCKET_IFNAME", "lo", 0);
     setenv("NCCL_RAS_ENABLE", "0", 0);
     // It refuses two ranks on one device unless they seem to be on different hosts.
     if (context->options.shared_device) {

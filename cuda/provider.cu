@@ -24,7 +24,7 @@ bool describe(int device, cudaDeviceProp *properties, error *error) {
                              "CUDA_VISIBLE_DEVICES");
 }
 
-bool probe(device_info *info, error *error) {
+bool probe(int chosen, device_info *info, error *error) {
     *info = {};
     int count = 0;
     cudaError_t status = cudaGetDeviceCount(&count);
@@ -38,12 +38,15 @@ bool probe(device_info *info, error *error) {
     }
     for (int device = 0; device < count; device++) {
         cudaDeviceProp properties;
+        if (chosen != ANY_DEVICE && device != chosen)
+            continue;
         if (!describe(device, &properties, error))
             return false;
         int64_t bytes = static_cast<int64_t>(properties.totalGlobalMem);
-        if (device == 0 || bytes < info->bytes) {
+        if (info->bytes == 0 || bytes < info->bytes) {
             info->bytes = bytes;
-            snprintf(info->name, sizeof info->name, "%.95s", properties.name);
+            snprintf(info->name, sizeof info->name, "%.72s (CUDA %d.%d)", properties.name,
+                     CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
         }
     }
     info->count = count;

@@ -33,12 +33,13 @@ static const struct backend_provider *find_provider(enum device_kind kind, struc
     return provider;
 }
 
-bool backend_probe(enum device_kind kind, struct device_info *info, struct error *error) {
+bool backend_probe(enum device_kind kind, int chosen, struct device_info *info,
+                   struct error *error) {
     *info = (struct device_info){0};
     if (kind == DEVICE_CUDA && !host_has_gpu())
         return true;
     const struct backend_provider *provider = find_provider(kind, error);
-    return provider && provider->probe(info, error);
+    return provider && provider->probe(chosen, info, error);
 }
 
 struct backend *backend_open(const struct backend_options *options, struct error *error) {

@@ -37,6 +37,7 @@ struct backend_options {
     enum dtype dtype;
     int device;         // CUDA: the ordinal
     bool shared_device; // CUDA: other ranks of the job use this device too
+    bool networked;     // CUDA: other ranks are on other hosts
     bool portable;      // use only the kernels that every supported device runs
     int threads;        // CPU
     // Called about ten times a second while the caller's thread is blocked on the device or on
@@ -130,18 +131,21 @@ struct backend {
 // The devices of one kind on this host.
 struct device_info {
     int count;
-    int64_t bytes; // of the smallest
-    char name[96];
+    int64_t bytes; // of the chosen one, or else the smallest
+    char name[96]; // of the same. Two with one name compute the same numbers
 };
+
+enum { ANY_DEVICE = -1 };
 
 // Looks without creating a GPU context. A host with no GPU gives a count of 0; a GPU that is there
 // but cannot be used is an error.
-bool backend_probe(enum device_kind kind, struct device_info *info, struct error *error);
+bool backend_probe(enum device_kind kind, int chosen, struct device_info *info,
+                   struct error *error);
 
 struct backend *backend_open(const struct backend_options *options, struct error *error);
 
 // What each back end provides. The CUDA library exports one, as `baton_cuda`.
 struct backend_provider {
-    bool (*probe)(struct device_info *, struct error *);
+    bool (*probe)(int chosen, struct device_info *, struct error *);
     struct backend *(*open)(const struct backend_options *, struct error *);
 };

@@ -132,8 +132,8 @@ static struct backend *open_backend(const struct backend_options *options, struc
     return cpu_open_level(options, options->portable ? CPU_BASELINE : cpu_best_level(), error);
 }
 
-static bool probe(struct device_info *info, struct error *error) {
-    (void)error;
+static bool probe(int chosen, struct device_info *info, struct error *error) {
+    (void)chosen, (void)error;
     *info = (struct device_info){.count = 1, .bytes = host_memory_bytes()};
     snprintf(info->name, sizeof info->name, "%s", levels[cpu_best_level()].name);
     return true;

@@ -27,7 +27,7 @@ static bool find_gpus(const struct config *config, bool imagined, struct device_
         gpus->count = (int)config->ranks_per_node;
         return true;
     }
-    if (!backend_probe(DEVICE_CUDA, gpus, error))
+    if (!backend_probe(DEVICE_CUDA, ANY_DEVICE, gpus, error))
         return false;
     if (gpus->count || config->device == CONFIG_DEVICE_AUTO)
         return true;
@@ -39,7 +39,8 @@ static bool find_gpus(const struct config *config, bool imagined, struct device_
 bool hardware_choose(struct config *config, bool imagined, struct job *job,
                      struct plan_request *request, struct error *error) {
     struct device_info gpus, host;
-    if (!find_gpus(config, imagined, &gpus, error) || !backend_probe(DEVICE_CPU, &host, error))
+    if (!find_gpus(config, imagined, &gpus, error) ||
+        !backend_probe(DEVICE_CPU, ANY_DEVICE, &host, error))
         return false;
     config->device = gpus.count ? CONFIG_DEVICE_CUDA : CONFIG_DEVICE_CPU;
     if (config->ranks_per_node == CONFIG_AUTO)
