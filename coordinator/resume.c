@@ -14,13 +14,6 @@
 
 enum { RECORD_FORMAT = 1, MAX_RECORD_BYTES = 16 << 20 };
 
-static bool folder_has(const char *folder, const char *name) {
-    char *path = path_join(folder, name);
-    bool found = path_exists(path);
-    free(path);
-    return found;
-}
-
 bool resume_check_folder(const char *output_dir, struct error *error) {
     static const char *const names[] = {
         "run.json", "metrics.jsonl", "eval.jsonl",   "samples.jsonl", "events.jsonl", "report.html",

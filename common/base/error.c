@@ -7,9 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool continues_character(char byte) {
-    return (byte & 0xc0) == 0x80;
-}
+#include "common/base/text.h"
 
 // Sets the message to the formatted text and `cause`. Either may point into the old message. One
 // that is too long loses its middle, since the cause comes last.
@@ -26,9 +24,9 @@ static void compose(struct error *error, const char *cause, const char *format, 
         memcpy(error->message, text, bytes + 1);
         return;
     }
-    while (head > 0 && continues_character(text[head]))
+    while (head > 0 && text_continues(text[head]))
         head--;
-    while (continues_character(text[tail]))
+    while (text_continues(text[tail]))
         tail++;
     snprintf(error->message, ROOM, "%.*s...%.*s", (int)head, text, HALF, text + tail);
 }

@@ -10,6 +10,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/base/text.h"
+
 char *path_join(const char *folder, const char *name) {
     return text_format("%s/%s", folder, name);
 }
@@ -21,6 +23,13 @@ bool path_exists(const char *path) {
 bool path_is_folder(const char *path) {
     struct stat status;
     return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+}
+
+bool folder_has(const char *folder, const char *name) {
+    char *path = path_join(folder, name);
+    bool found = path_exists(path);
+    free(path);
+    return found;
 }
 
 bool file_read(const char *path, size_t limit_bytes, struct buffer *contents, struct error *error) {
@@ -45,6 +54,17 @@ bool file_read(const char *path, size_t limit_bytes, struct buffer *contents, st
     return ok;
 }
 
+bool file_read_text(const char *path, size_t limit_bytes, struct buffer *text,
+                    struct error *error) {
+    if (!file_read(path, limit_bytes, text, error))
+        return false;
+    if (text_starts_with(text->data, BYTE_ORDER_MARK)) {
+        text->bytes -= strlen(BYTE_ORDER_MARK);
+        memmove(text->data, text->data + strlen(BYTE_ORDER_MARK), text->bytes + 1);
+    }
+    return true;
+}
+
 bool file_write(const char *path, const void *data, size_t bytes, struct error *error) {
     char *partial = text_format("%s.partial", path);
     FILE *file = fopen(partial, "wbe");
@@ -64,10 +84,9 @@ bool file_write(const char *path, const void *data, size_t bytes, struct error *
 json_t *file_read_json(const char *path, size_t limit_bytes, size_t flags, struct error *error) {
     struct buffer contents = {0};
     json_t *value = NULL;
-    if (file_read(path, limit_bytes, &contents, error)) {
-        size_t mark = contents.bytes >= 3 && memcmp(contents.data, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+    if (file_read_text(path, limit_bytes, &contents, error)) {
         json_error_t fault;
-        value = json_loadb(contents.data + mark, contents.bytes - mark, flags, &fault);
+        value = json_loadb(contents.data, contents.bytes, flags, &fault);
         if (!value) {
             error_set(error, "%s, line %d: not valid JSON: %s", path, fault.line, fault.text);
             error_hint(error, "mend that line, or fetch the file again if it was cut off");

@@ -10,9 +10,13 @@
 char *path_join(const char *folder, const char *name); // the caller frees it
 bool path_exists(const char *path);
 bool path_is_folder(const char *path);
+bool folder_has(const char *folder, const char *name);
 
 // Appends the file to `contents`. A file of more than `limit_bytes` is refused unread.
 bool file_read(const char *path, size_t limit_bytes, struct buffer *contents, struct error *error);
+
+// Fills the empty `text` likewise, but without a byte-order mark.
+bool file_read_text(const char *path, size_t limit_bytes, struct buffer *text, struct error *error);
 
 // Replaces the file: after a crash at any moment it has either its old or its new contents.
 bool file_write(const char *path, const void *data, size_t bytes, struct error *error);

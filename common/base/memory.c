@@ -37,7 +37,7 @@ void buffer_append(struct buffer *buffer, const void *data, size_t bytes) {
     buffer->data[buffer->bytes] = '\0';
 }
 
-static char *format_list(const char *format, va_list arguments) {
+char *text_format_list(const char *format, va_list arguments) {
     char *text = NULL;
     return or_abort(vasprintf(&text, format, arguments) < 0 ? NULL : text);
 }
@@ -45,7 +45,7 @@ static char *format_list(const char *format, va_list arguments) {
 void buffer_printf(struct buffer *buffer, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    char *text = format_list(format, arguments);
+    char *text = text_format_list(format, arguments);
     va_end(arguments);
     buffer_append(buffer, text, strlen(text));
     free(text);
@@ -63,7 +63,7 @@ char *text_copy(const char *text) {
 char *text_format(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    char *text = format_list(format, arguments);
+    char *text = text_format_list(format, arguments);
     va_end(arguments);
     return text;
 }

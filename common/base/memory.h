@@ -2,6 +2,7 @@
 // planned up front and allocated through a back end, which reports failure.
 #pragma once
 
+#include <stdarg.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -42,6 +43,22 @@ void buffer_append(struct buffer *buffer, const void *data, size_t bytes);
 void buffer_printf(struct buffer *buffer, const char *format, ...) PRINTF_LIKE(2);
 void buffer_free(struct buffer *buffer);
 
-// Both return a string that the caller frees.
+static inline void buffer_push(struct buffer *buffer, int byte) {
+    char value = (char)byte;
+    if (buffer->bytes + 2 > buffer->capacity) {
+        buffer_append(buffer, &value, 1);
+        return;
+    }
+    buffer->data[buffer->bytes++] = value;
+    buffer->data[buffer->bytes] = '\0';
+}
+
+static inline void buffer_clear(struct buffer *buffer) {
+    buffer->bytes = 0;
+    buffer_append(buffer, "", 0);
+}
+
+// Each returns a string that the caller frees.
 char *text_copy(const char *text);
 char *text_format(const char *format, ...) PRINTF_LIKE(1);
+char *text_format_list(const char *format, va_list arguments);

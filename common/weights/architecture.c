@@ -238,12 +238,9 @@ static void hint_at_contents(const char *folder, struct error *error) {
         {"adapter_config.json", "this folder is an adapter: give it as the model's `adapter`, and "
                                 "its base model as the `path`"},
         {"final/config.json", "this is a job's output_dir: its model is the folder final in it"}};
-    for (size_t i = 0; i < COUNT_OF(signs); i++) {
-        char *path = path_join(folder, signs[i].file);
-        if (path_exists(path))
+    for (size_t i = 0; i < COUNT_OF(signs); i++)
+        if (folder_has(folder, signs[i].file))
             error_hint(error, "%s", signs[i].hint);
-        free(path);
-    }
 }
 
 bool shape_read(const char *folder, enum head_kind head, struct model_shape *shape,

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "common/base/number.h"
+#include "common/base/text.h"
 #include "common/weights/adapter.h"
 #include "common/weights/slices.h"
 #include "common/weights/store.h"
@@ -44,16 +45,8 @@ struct matching {
     json_t *unclaimed; // from a name as slices spell it to an index in the store
 };
 
-static bool starts_with(const char *text, const char *start) {
-    return strncmp(text, start, strlen(start)) == 0;
-}
-
-static bool ends_with(const char *text, const char *end) {
-    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
-}
-
 static const char *after(const char *prefix, const char *name) {
-    return starts_with(name, prefix) ? name + strlen(prefix) : name;
+    return text_starts_with(name, prefix) ? name + strlen(prefix) : name;
 }
 
 static bool index_names(struct matching *matching, struct error *error) {
@@ -166,9 +159,9 @@ static bool check_unclaimed(const struct matching *matching, struct error *error
                              "modules in every layer, and a scalar head",
                              name);
         bool is_buffer =
-            architecture->buffer_suffix && ends_with(name, architecture->buffer_suffix);
-        if (starts_with(name, architecture->layer_prefix) && !is_buffer &&
-            (ends_with(name, ".weight") || ends_with(name, ".bias")))
+            architecture->buffer_suffix && text_ends_with(name, architecture->buffer_suffix);
+        if (text_starts_with(name, architecture->layer_prefix) && !is_buffer &&
+            (text_ends_with(name, ".weight") || text_ends_with(name, ".bias")))
             return error_set(error, "the weights hold %s, for which config.json has no place",
                              name);
     }

@@ -118,10 +118,7 @@ static bool add_shards(struct store *store, const char *folder, const struct for
 bool store_open(struct store *store, const char *folder, enum store_kind kind,
                 struct error *error) {
     for (const struct format *format = formats; format < formats + COUNT_OF(formats); format++) {
-        char *path = path_join(folder, format->name);
-        bool found = format->kind == kind && path_exists(path);
-        free(path);
-        if (found)
+        if (format->kind == kind && folder_has(folder, format->name))
             return format->is_index ? add_shards(store, folder, format, error)
                                     : add_file(store, folder, format->name, format, error);
     }

@@ -7,6 +7,7 @@
 #include <strings.h>
 
 #include "common/base/file.h"
+#include "common/base/text.h"
 #include "coordinator/config/keys.h"
 
 // The first row whose `sign` is in jansson's message explains it.
@@ -70,13 +71,12 @@ static void explain(const char *path, const char *text, const json_error_t *faul
 json_t *document_read(const char *path, struct error *error) {
     struct buffer contents = {0};
     json_t *document = NULL;
-    if (file_read(path, DOCUMENT_LIMIT_BYTES, &contents, error)) {
-        size_t mark = strncmp(contents.data, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+    if (file_read_text(path, DOCUMENT_LIMIT_BYTES, &contents, error)) {
         json_error_t fault;
-        document = json_loadb(contents.data + mark, contents.bytes - mark,
+        document = json_loadb(contents.data, contents.bytes,
                               JSON_REJECT_DUPLICATES | JSON_DECODE_ANY, &fault);
         if (!document)
-            explain(path, contents.data + mark, &fault, error);
+            explain(path, contents.data, &fault, error);
     }
     buffer_free(&contents);
     if (document && !json_is_object(document)) {
@@ -211,7 +211,7 @@ struct excerpt document_excerpt(const json_t *value) {
     char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
     INVARIANT(text);
     size_t bytes = strnlen(text, sizeof excerpt.text - sizeof "...");
-    while ((text[bytes] & 0xc0) == 0x80) // not within a character
+    while (text_continues(text[bytes]))
         bytes--;
     snprintf(excerpt.text, sizeof excerpt.text, "%.*s%s", (int)bytes, text,
              text[bytes] ? "..." : "");

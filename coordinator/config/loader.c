@@ -1,9 +1,6 @@
 // Keeps the memory, the origins of values and the notices of a load.
 #include "coordinator/config/loader.h"
 
-#include <stdarg.h>
-#include <stdio.h>
-
 void *loader_keep(struct loader *loader, void *block) {
     ARRAY_PUSH(&loader->jobs->blocks, block);
     return block;
@@ -39,10 +36,9 @@ const char *loader_name(struct loader *loader, const char *key, const json_t *va
 }
 
 void loader_notice(struct loader *loader, const char *format, ...) {
-    char text[1024];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
+    const char *text = loader_keep(loader, text_format_list(format, arguments));
     va_end(arguments);
     buffer_printf(&loader->jobs->notices, "%s: %s\n", loader->where, text);
 }

@@ -4,6 +4,7 @@
 #include <strings.h>
 
 #include "common/base/number.h"
+#include "common/base/text.h"
 #include "coordinator/config/keys.h"
 
 const struct key *key_find(const struct key *keys, const char *name) {
@@ -142,7 +143,7 @@ static void search_keys(struct search *search, const struct key *keys, const cha
             search->best_cost = cost;
         }
         if (key->type == KEY_REWARDS) {
-            bool inside = strncmp(search->section, path, strlen(path)) == 0;
+            bool inside = text_starts_with(search->section, path);
             char *item =
                 inside
                     ? strndup(search->section,

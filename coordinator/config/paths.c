@@ -3,21 +3,18 @@
 #include <string.h>
 
 #include "common/base/file.h"
+#include "common/base/text.h"
 #include "coordinator/config/loader.h"
 #include "coordinator/hub/hub.h"
 
 enum { MAX_PATH_BYTES = PATH_MAX - 512 }; // leaves room for the names that a job adds
-
-static bool starts_with(const char *text, const char *prefix) {
-    return strncmp(text, prefix, strlen(prefix)) == 0;
-}
 
 // One spelling for a path, so that a resumed job finds it unchanged from any working directory.
 // `folder` has no links in it, which makes it safe to take a leading ".." off its end.
 static char *absolute_path(const char *folder, const char *path) {
     struct buffer result = {0};
     const char *home = getenv("HOME");
-    bool at_home = home && home[0] == '/' && starts_with(path, "~/");
+    bool at_home = home && home[0] == '/' && text_starts_with(path, "~/");
     bool in_folder = path[0] != '/' && !at_home;
     char *parts = at_home ? path_join(home, path + 2) : text_copy(path), *rest = parts;
     buffer_printf(&result, "%s", in_folder && folder[1] ? folder : "");
@@ -117,13 +114,12 @@ static bool resolve_template(struct loader *loader, const char *folder, const ch
     const char *path = NULL;
     struct buffer contents = {0};
     bool ok = resolve_path(loader, folder, text, &path, error) &&
-              file_read(path, DOCUMENT_LIMIT_BYTES / 2, &contents, error);
+              file_read_text(path, DOCUMENT_LIMIT_BYTES / 2, &contents, error);
     loader_keep(loader, contents.data);
     if (!ok)
         return error_hint(error, "give the template's text, or the path of a .jinja file");
-    const char *start = contents.data + (starts_with(contents.data, "\xef\xbb\xbf") ? 3 : 0);
-    *template = json_string_value(loader_keep_json(loader, json_string(start)));
-    if (!*template || !strchr(start, '{')) {
+    *template = json_string_value(loader_keep_json(loader, json_string(contents.data)));
+    if (!*template || !strchr(*template, '{')) {
         error_set(error, "%s is not a Jinja template in UTF-8", path);
         return error_hint(error, "give a file such as a model's chat_template.jinja");
     }
@@ -151,7 +147,7 @@ bool paths_resolve(struct loader *loader, enum key_type type, const json_t *valu
     case KEY_FILES:
         if (!strstr(given, "://"))
             return resolve_path(loader, folder, given, text, error);
-        if (starts_with(given, HUB_DATA_PREFIX))
+        if (text_starts_with(given, HUB_DATA_PREFIX))
             return true;
         error_set(error, "%s is neither a path nor a hub address", given);
         return error_hint(error, "download the file, or write " HUB_DATA_PREFIX "OWNER/NAME/FILE");

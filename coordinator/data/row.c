@@ -4,6 +4,7 @@
 #include <ctype.h>
 #include <string.h>
 
+#include "common/base/text.h"
 #include "coordinator/data/columns.h"
 #include "coordinator/data/messages.h"
 
@@ -241,8 +242,7 @@ static void append_transcript(json_t *messages, const char *text, const char *en
 static bool is_transcript(const json_t *prompt) {
     const char *text = json_string_value(prompt);
     size_t bytes = json_string_length(prompt);
-    return text && strncmp(text, human_mark, strlen(human_mark)) == 0 &&
-           end_of_last_mark(text, bytes) == bytes;
+    return text && text_starts_with(text, human_mark) && end_of_last_mark(text, bytes) == bytes;
 }
 
 // Turns every string of the row into messages.

@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <string.h>
 
+#include "common/base/text.h"
 #include "coordinator/data/source.h"
 #include "coordinator/data/stream.h"
 
@@ -39,7 +40,7 @@ static int next_between_rows(struct stream *stream) {
     int byte;
     do
         byte = stream_next(stream);
-    while (byte > 0 && strchr(" \t\n,\xef\xbb\xbf", byte));
+    while (byte > 0 && strchr(" \t\n," BYTE_ORDER_MARK, byte));
     return byte;
 }
 

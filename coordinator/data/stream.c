@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "common/base/text.h"
 #include "coordinator/data/source.h"
 
 bool stream_open(struct stream *stream, const char *path, struct error *error) {
@@ -17,7 +18,7 @@ bool stream_open(struct stream *stream, const char *path, struct error *error) {
         error_set(error, "%s: the file is in UTF-16", path);
         return error_hint(error, "save it as UTF-8");
     }
-    if (memcmp(start, "\xef\xbb\xbf", 3) != 0)
+    if (memcmp(start, BYTE_ORDER_MARK, 3) != 0)
         while (bytes > 0)
             gzungetc(start[--bytes], stream->file);
     return true;

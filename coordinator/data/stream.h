@@ -34,21 +34,6 @@ static inline int stream_next(struct stream *stream) {
     return byte;
 }
 
-static inline void buffer_push(struct buffer *buffer, int byte) {
-    char value = (char)byte;
-    if (buffer->bytes + 2 > buffer->capacity) {
-        buffer_append(buffer, &value, 1);
-        return;
-    }
-    buffer->data[buffer->bytes++] = value;
-    buffer->data[buffer->bytes] = '\0';
-}
-
-static inline void buffer_clear(struct buffer *buffer) {
-    buffer->bytes = 0;
-    buffer_append(buffer, "", 0);
-}
-
 enum line_result { LINE_READ, LINE_NONE, LINE_FAILED };
 
 // Replaces `line` with the next one, less its ending. A line past ROW_MAX_BYTES fails.

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "common/base/file.h"
+#include "common/base/text.h"
 #include "coordinator/hub/repository.h"
 
 #define INDEX_LIMIT_BYTES ((size_t)64 << 20)
@@ -125,7 +126,7 @@ bool hub_model(const char *name, enum hub_need need, char **folder,
 // Gives OWNER/NAME[@REVISION], which the caller frees with curl_free, and points `file` at the
 // rest. A slash in the revision is written %2F. NULL if the address has another form.
 static char *split_address(const char *address, const char **file) {
-    if (strncmp(address, HUB_DATA_PREFIX, strlen(HUB_DATA_PREFIX)) != 0)
+    if (!text_starts_with(address, HUB_DATA_PREFIX))
         return NULL;
     const char *start = address + strlen(HUB_DATA_PREFIX), *slash = strchr(start, '/');
     const char *end = slash ? strchr(slash + 1, '/') : NULL;

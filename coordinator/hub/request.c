@@ -16,7 +16,8 @@ const char *hub_variable(const char *name) {
     return value && value[0] ? value : NULL;
 }
 
-static bool starts_with(const char *text, const char *prefix) {
+// Letter case aside, as in schemes and the names of headers.
+static bool opens_with(const char *text, const char *prefix) {
     return strncasecmp(text, prefix, strlen(prefix)) == 0;
 }
 
@@ -41,7 +42,7 @@ static bool find_token(struct hub_client *client, const char *home, struct error
         return set_token(client, token, "HF_TOKEN", error);
     char *path = chosen_path ? text_copy(chosen_path) : path_join(home, "token");
     struct buffer contents = {0};
-    bool ok = !path_exists(path) || (file_read(path, TOKEN_LIMIT_BYTES, &contents, error) &&
+    bool ok = !path_exists(path) || (file_read_text(path, TOKEN_LIMIT_BYTES, &contents, error) &&
                                      set_token(client, contents.data, path, error));
     buffer_free(&contents);
     free(path);
@@ -56,7 +57,7 @@ bool hub_client_open(struct hub_client *client, const char *home, struct error *
     };
     if (!client->curl)
         return error_set(error, "libcurl did not start");
-    if (!starts_with(client->endpoint, "https://") && !starts_with(client->endpoint, "http://")) {
+    if (!opens_with(client->endpoint, "https://") && !opens_with(client->endpoint, "http://")) {
         error_set(error, "HF_ENDPOINT does not start with https:// or http://");
         return error_hint(error, "give the mirror's whole address, or unset it");
     }
@@ -87,12 +88,12 @@ struct exchange {
 };
 
 static const char *header_value(const char *line, const char *name) {
-    return starts_with(line, name) ? line + strlen(name) + strspn(line + strlen(name), BLANKS)
-                                   : NULL;
+    return opens_with(line, name) ? line + strlen(name) + strspn(line + strlen(name), BLANKS)
+                                  : NULL;
 }
 
 static void copy_word(char *word, size_t size, const char *value) {
-    value += starts_with(value, "W/") ? 2 : 0;
+    value += opens_with(value, "W/") ? 2 : 0;
     value += *value == '"';
     snprintf(word, size, "%.*s", (int)strcspn(value, "\"" BLANKS), value);
 }
@@ -101,7 +102,7 @@ static size_t take_header(char *data, size_t size, size_t count, void *context) 
     struct hub_reply *reply = ((struct exchange *)context)->reply;
     char *line = text_format("%.*s", (int)(size * count), data);
     const char *value;
-    if (starts_with(line, "HTTP/")) {
+    if (opens_with(line, "HTTP/")) {
         *reply =
             (struct hub_reply){.status = strtol(line + strcspn(line, " "), NULL, 10), .bytes = -1};
     } else if ((value = header_value(line, "x-linked-etag:")) ||
@@ -212,8 +213,8 @@ bool hub_request(struct hub_client *client, const struct hub_request *request,
         curl_easy_getinfo(client->curl, CURLINFO_REDIRECT_URL, &next);
         if (code != CURLE_OK || !next || described)
             break;
-        bool as_secure = starts_with(next, "https://") ||
-                         (starts_with(next, "http://") && starts_with(url, "http://"));
+        bool as_secure = opens_with(next, "https://") ||
+                         (opens_with(next, "http://") && opens_with(url, "http://"));
         if (!as_secure || redirects == MAX_REDIRECTS) {
             code = as_secure ? CURLE_TOO_MANY_REDIRECTS : CURLE_UNSUPPORTED_PROTOCOL;
             break;

@@ -135,15 +135,15 @@ void briefing_print(const json_t *briefing) {
 
 // Only a model with a language head is saved with a generation_config.json.
 static void print_loading(const char *folder) {
-    char *generation = path_join(folder, "generation_config.json");
     json_t *path = json_string(folder);
     char *literal = json_dumps(path, JSON_ENCODE_ANY); // Python reads JSON's strings
     if (literal)
         terminal_line("%-10s transformers.AutoModelFor%s.from_pretrained(%s)", "load it",
-                      path_exists(generation) ? "CausalLM" : "SequenceClassification", literal);
+                      folder_has(folder, "generation_config.json") ? "CausalLM"
+                                                                   : "SequenceClassification",
+                      literal);
     free(literal);
     json_decref(path);
-    free(generation);
 }
 
 void briefing_print_results(const struct config *config, double seconds) {

@@ -251,10 +251,9 @@ void journal_event(struct journal *journal, const char *event, json_t *details) 
 }
 
 void journal_warning(struct journal *journal, const char *format, ...) {
-    char text[2048];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
+    char *text = text_format_list(format, arguments);
     va_end(arguments);
     struct buffer safe = {0};
     terminal_escape(&safe, text, true);
@@ -262,6 +261,7 @@ void journal_warning(struct journal *journal, const char *format, ...) {
                   json_pack("[{sI ss}]", "step", (json_int_t)journal->step, "message", safe.data),
                   false);
     buffer_free(&safe);
+    free(text);
 }
 
 json_t *journal_number(double value) {

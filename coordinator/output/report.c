@@ -5,6 +5,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/file.h"
+#include "common/base/text.h"
 #include "coordinator/output/line.h"
 
 enum { MAX_POINTS = 400, MAX_SAMPLES = 4, MAX_TEXT_BYTES = 4000, MAX_WARNINGS = 50 };
@@ -111,9 +112,9 @@ static json_t *shortened(json_t *value) {
     if (bytes <= MAX_TEXT_BYTES)
         return text ? json_incref(value) : json_string("");
     size_t head = MAX_TEXT_BYTES / 2, tail = bytes - MAX_TEXT_BYTES / 2;
-    while ((text[head] & 0xc0) == 0x80)
+    while (text_continues(text[head]))
         head--;
-    while ((text[tail] & 0xc0) == 0x80)
+    while (text_continues(text[tail]))
         tail++;
     struct buffer ends = {0};
     buffer_append(&ends, text, head);

@@ -38,10 +38,9 @@ static void print(const char *text, bool one_line) {
 }
 
 void terminal_line(const char *format, ...) {
-    char *text;
     va_list arguments;
     va_start(arguments, format);
-    INVARIANT(vasprintf(&text, format, arguments) >= 0);
+    char *text = text_format_list(format, arguments);
     va_end(arguments);
     print(text, true);
     free(text);

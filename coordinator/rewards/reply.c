@@ -3,6 +3,7 @@
 
 #include <math.h>
 
+#include "common/base/text.h"
 #include "coordinator/data/source.h"
 
 json_t *reply_parse(const struct buffer *text) {
@@ -32,7 +33,7 @@ bool reply_number(const json_t *json, double *value) {
 bool reply_quote(const char *what, const struct buffer *text, struct error *error) {
     char start[300];
     size_t bytes = text->bytes < sizeof start ? text->bytes : sizeof start;
-    while (bytes > 0 && bytes < text->bytes && (text->data[bytes] & 0xc0) == 0x80)
+    while (bytes > 0 && bytes < text->bytes && text_continues(text->data[bytes]))
         bytes--;
     for (size_t i = 0; i < bytes; i++)
         start[i] = (unsigned char)text->data[i] < ' ' ? ' ' : text->data[i];

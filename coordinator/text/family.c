@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "common/base/text.h"
 
 #define END_OF_TEXT "<|endoftext|>"
 
@@ -44,7 +45,7 @@ const struct family *family_find(const char *class_name, const char *model_type,
     const struct family *by_class = NULL, *by_marker = NULL;
     for (const struct family *family = families; family < families + COUNT_OF(families); family++) {
         // A class may have the suffix Fast.
-        if (class_name && strncmp(class_name, family->class_name, strlen(family->class_name)) != 0)
+        if (class_name && !text_starts_with(class_name, family->class_name))
             continue;
         if (serves(family, model_type))
             return family;

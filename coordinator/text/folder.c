@@ -1,17 +1,18 @@
-// Reads and writes a tokenizer's files, with the precedence that transformers gives them.
+// Reads a tokenizer's files, with the precedence that transformers gives them.
 #include "coordinator/text/folder.h"
 
 #include <string.h>
 
 #include "common/base/file.h"
 #include "common/base/number.h"
+#include "common/base/text.h"
 #include "coordinator/text/family.h"
 #include "coordinator/text/utf8.h"
 
 enum { MAX_SETTINGS_BYTES = 16 << 20 };
 
-static const char *const roles[] = {"bos_token", "eos_token", "unk_token", "sep_token",
-                                    "pad_token", "cls_token", "mask_token"};
+const char *const tokenizer_roles[TOKENIZER_ROLES] = {
+    "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"};
 
 struct reader {
     struct tokenizer_files *files;
@@ -26,13 +27,6 @@ struct reader {
 
 static const char *get_string(const json_t *object, const char *key) {
     return json_string_value(json_object_get(object, key));
-}
-
-static bool has_file(const char *folder, const char *name) {
-    char *path = path_join(folder, name);
-    bool exists = path_exists(path);
-    free(path);
-    return exists;
 }
 
 // A file that is missing reads as an empty object.
@@ -55,19 +49,14 @@ static json_t *read_settings(const char *folder, const char *name, struct error 
     return read_object(folder, name, MAX_SETTINGS_BYTES, JSON_DECODE_INT_AS_REAL, error);
 }
 
-// Returns the file's text without a byte-order mark.
 static char *read_text(const char *path, size_t limit_bytes, struct error *error) {
-    struct buffer contents = {0};
-    char *text = NULL;
-    if (file_read(path, limit_bytes, &contents, error)) {
-        if (utf8_valid_bytes(contents.data, strlen(contents.data)) == contents.bytes)
-            text =
-                text_copy(contents.data + (strncmp(contents.data, "\xef\xbb\xbf", 3) == 0 ? 3 : 0));
-        else
-            error_set(error, "%s: the file is not UTF-8 text", path);
-    }
-    buffer_free(&contents);
-    return text;
+    struct buffer text = {0};
+    if (file_read_text(path, limit_bytes, &text, error) &&
+        (utf8_valid_bytes(text.data, strlen(text.data)) == text.bytes ||
+         error_set(error, "%s: the file is not UTF-8 text", path)))
+        return text.data;
+    buffer_free(&text);
+    return NULL;
 }
 
 static json_t *read_merges(const char *folder, struct error *error) {
@@ -76,7 +65,7 @@ static json_t *read_merges(const char *folder, struct error *error) {
     json_t *merges = text ? json_array() : NULL;
     for (char *line = text ? strtok_r(text, "\r\n", &rest) : NULL; line;
          line = strtok_r(NULL, "\r\n", &rest))
-        if (strncmp(line, "#version", strlen("#version")) != 0)
+        if (!text_starts_with(line, "#version"))
             json_array_append_new(merges, json_string_nocheck(line));
     free(text);
     free(path);
@@ -109,7 +98,7 @@ static bool read_description(struct reader *reader, struct error *error) {
     struct tokenizer_files *files = reader->files;
     const char *class_name = get_string(files->settings, "tokenizer_class");
     const char *model_type = get_string(reader->model_config, "model_type");
-    reader->has_description = has_file(reader->folder, "tokenizer.json");
+    reader->has_description = folder_has(reader->folder, "tokenizer.json");
     if (reader->has_description) {
         files->origin = path_join(reader->folder, "tokenizer.json");
         files->description =
@@ -117,13 +106,13 @@ static bool read_description(struct reader *reader, struct error *error) {
         reader->family = family_find(class_name, model_type, NULL);
         return files->description;
     }
-    if (has_file(reader->folder, "vocab.json"))
+    if (folder_has(reader->folder, "vocab.json"))
         return read_vocabulary_and_merges(reader, class_name, model_type, error);
     error_set(error, "%s: there is no tokenizer.json, nor vocab.json with merges.txt",
               reader->folder);
     return error_hint(
         error, "%s",
-        has_file(reader->folder, "tokenizer.model")
+        folder_has(reader->folder, "tokenizer.model")
             ? "tokenizer.model is not read: load it with transformers, and save it again"
             : "set model.tokenizer to a folder that has them");
 }
@@ -244,11 +233,12 @@ static void assign_role(struct reader *reader, const char *role, const char *con
 
 static void assign_roles(struct reader *reader) {
     const json_t *settings = reader->files->settings;
-    for (size_t index = 0; index < COUNT_OF(roles); index++) {
-        const json_t *token = json_object_get(settings, roles[index]);
-        const char *content = token ? token_content(token) : default_token(reader, roles[index]);
+    for (size_t index = 0; index < TOKENIZER_ROLES; index++) {
+        const json_t *token = json_object_get(settings, tokenizer_roles[index]);
+        const char *content =
+            token ? token_content(token) : default_token(reader, tokenizer_roles[index]);
         if (content && *content)
-            assign_role(reader, roles[index], content, token);
+            assign_role(reader, tokenizer_roles[index], content, token);
     }
     static const char *const lists[] = {"additional_special_tokens", "extra_special_tokens"};
     for (size_t list = 0; list < COUNT_OF(lists); list++) {
@@ -314,15 +304,14 @@ static const char *template_in_settings(const json_t *settings) {
 
 static bool read_template(struct tokenizer_files *files, const char *folder, const char *override,
                           struct error *error) {
-    if (override && (strstr(override, "{{") || strstr(override, "{%"))) {
+    if (override) {
         files->template_origin = text_copy("chat_template");
         files->template_source = text_copy(override);
-    } else if (override || has_file(folder, "chat_template.jinja")) {
-        files->template_origin =
-            override ? text_copy(override) : path_join(folder, "chat_template.jinja");
+    } else if (folder_has(folder, "chat_template.jinja")) {
+        files->template_origin = path_join(folder, "chat_template.jinja");
         files->template_source = read_text(files->template_origin, MAX_SETTINGS_BYTES, error);
         if (!files->template_source)
-            return error_hint(error, "a chat template is Jinja source, or a UTF-8 file of it");
+            return error_hint(error, "mend that file, or set model.chat_template");
     } else if (template_in_settings(files->settings)) {
         files->template_origin = text_format("%s/tokenizer_config.json: chat_template", folder);
         files->template_source = text_copy(template_in_settings(files->settings));
@@ -346,48 +335,6 @@ bool tokenizer_files_read(struct tokenizer_files *files, const char *folder,
               read_template(files, folder, overrides->chat_template, error);
     json_decref(reader.model_config);
     json_decref(reader.added);
-    return ok;
-}
-
-// The generic class makes transformers follow tokenizer.json to the letter, as Baton does.
-static json_t *settings_to_write(const struct tokenizer_files *files) {
-    json_t *settings = json_pack("{ss sb s[ss]}", "tokenizer_class", "PreTrainedTokenizerFast",
-                                 "clean_up_tokenization_spaces", false, "model_input_names",
-                                 "input_ids", "attention_mask");
-    for (size_t index = 0; index < COUNT_OF(roles); index++) {
-        json_t *content = json_object_get(files->roles, roles[index]);
-        json_object_set(settings, roles[index], content ? content : json_null());
-    }
-    double length = json_number_value(json_object_get(files->settings, "model_max_length"));
-    if (length >= 1 && length <= INT32_MAX)
-        json_object_set_new(settings, "model_max_length", json_integer((json_int_t)length));
-    static const char *const kept[] = {"padding_side", "truncation_side", "add_prefix_space"};
-    for (size_t index = 0; index < COUNT_OF(kept); index++)
-        json_object_set(settings, kept[index], json_object_get(files->settings, kept[index]));
-    return settings;
-}
-
-static bool write_text(const char *folder, const char *name, const char *text,
-                       struct error *error) {
-    char *path = path_join(folder, name);
-    bool ok = file_write(path, text, strlen(text), error);
-    free(path);
-    return ok;
-}
-
-bool tokenizer_files_write(const struct tokenizer_files *files, const char *folder,
-                           struct error *error) {
-    json_t *settings = settings_to_write(files);
-    char *settings_path = path_join(folder, "tokenizer_config.json");
-    char *description = json_dumps(files->description, JSON_COMPACT);
-    INVARIANT(description);
-    bool ok = write_text(folder, "tokenizer.json", description, error) &&
-              file_write_json(settings_path, settings, error) &&
-              (!files->template_source ||
-               write_text(folder, "chat_template.jinja", files->template_source, error));
-    free(description);
-    free(settings_path);
-    json_decref(settings);
     return ok;
 }
 

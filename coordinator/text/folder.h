@@ -1,7 +1,10 @@
-// Reads a tokenizer's files, in any of their forms, into one form; and writes that form.
+// Reads a tokenizer's files, in any of their forms, into one form.
 #pragma once
 
 #include "coordinator/text/tokenizer.h"
+
+enum { TOKENIZER_ROLES = 7 };
+extern const char *const tokenizer_roles[TOKENIZER_ROLES]; // such as "eos_token"
 
 struct tokenizer_files {
     char *origin;        // what an error about the description names
@@ -16,6 +19,4 @@ struct tokenizer_files {
 // Fills in zeroed `files`, which are to be freed even after a failure.
 bool tokenizer_files_read(struct tokenizer_files *files, const char *folder,
                           const struct tokenizer_overrides *overrides, struct error *error);
-bool tokenizer_files_write(const struct tokenizer_files *files, const char *folder,
-                           struct error *error);
 void tokenizer_files_free(struct tokenizer_files *files);

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "common/base/text.h"
 
 // PCRE2's own \s also matches U+180E.
 #define SPACE "\\t-\\r\\x{85}\\p{Z}"
@@ -35,8 +36,7 @@ static const struct rule {
 
 static const struct rule *find_rule(const char *at, enum place place) {
     for (size_t index = 0; index < COUNT_OF(rules); index++)
-        if ((rules[index].place & place) &&
-            strncmp(at, rules[index].from, strlen(rules[index].from)) == 0)
+        if ((rules[index].place & place) && text_starts_with(at, rules[index].from))
             return &rules[index];
     return NULL;
 }

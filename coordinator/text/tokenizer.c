@@ -1,4 +1,4 @@
-// Opens, identifies and saves a tokenizer.
+// Opens and identifies a tokenizer.
 #include "coordinator/text/tokenizer.h"
 
 #include <string.h>
@@ -138,33 +138,6 @@ void tokenizer_close(struct tokenizer *tokenizer) {
     vocabulary_free(&tokenizer->vocabulary);
     tokenizer_files_free(&tokenizer->files);
     free(tokenizer);
-}
-
-// Puts the vocabulary and the merges back into a copy of the description.
-static json_t *describe(const struct tokenizer *tokenizer) {
-    const struct vocabulary *vocabulary = &tokenizer->vocabulary;
-    json_t *ids = json_object(), *merges = json_array();
-    for (int32_t id = 0; id < tokenizer_size(tokenizer); id++)
-        if (vocabulary->tokens.items[id].in_model)
-            json_object_set_new(ids, vocabulary_name(vocabulary, id), json_integer(id));
-    for (size_t index = 0; index < tokenizer->bpe.merges.count; index++) {
-        const struct merge *merge = &tokenizer->bpe.merges.items[index];
-        json_array_append_new(merges, json_pack("[ss]", vocabulary_name(vocabulary, merge->left),
-                                                vocabulary_name(vocabulary, merge->right)));
-    }
-    json_t *description = json_deep_copy(tokenizer->files.description);
-    json_object_set_new(json_object_get(description, "model"), "vocab", ids);
-    json_object_set_new(json_object_get(description, "model"), "merges", merges);
-    return description;
-}
-
-bool tokenizer_save(const struct tokenizer *tokenizer, const char *folder, struct error *error) {
-    struct tokenizer_files files = tokenizer->files;
-    files.description = describe(tokenizer);
-    files.template_source = tokenizer->chat.exported;
-    bool ok = tokenizer_files_write(&files, folder, error);
-    json_decref(files.description);
-    return ok;
 }
 
 int32_t tokenizer_size(const struct tokenizer *tokenizer) {

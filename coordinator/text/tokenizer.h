@@ -21,7 +21,7 @@ struct tokenizer;
 // What run.json may say in place of the folder. NULL leaves a setting as the folder has it.
 struct tokenizer_overrides {
     const char *eos_token;              // the text of one token, which becomes special
-    const char *chat_template;          // Jinja source, or the path of a file of it
+    const char *chat_template;          // Jinja source
     const json_t *chat_template_kwargs; // an object of variables for the template
 };
 

@@ -9,6 +9,7 @@
 #include <string.h>
 
 #include "common/base/number.h"
+#include "common/base/text.h"
 #include "coordinator/text/parts.h"
 #include "coordinator/text/utf8.h"
 
@@ -175,7 +176,7 @@ static bool probe_turn(struct finder *finder, size_t message, struct chat_turn *
     if (body.start == text->bytes && body.start == probe->bytes)
         return true; // the template leaves this turn out
     // The content may start as the mark does.
-    while (body.start > 0 && ((uint8_t)probe->data[body.start] & 0xc0) == 0x80)
+    while (body.start > 0 && text_continues(probe->data[body.start]))
         body.start--;
     size_t mark_end = after_mark(probe, body.start);
     if (!mark_end || body.start < finder->done)

@@ -3,9 +3,7 @@
 
 #include <utf8proc.h>
 
-static bool is_continuation(char byte) {
-    return ((uint8_t)byte & 0xc0) == 0x80;
-}
+#include "common/base/text.h"
 
 static utf8proc_ssize_t character_bytes(const char *text, size_t bytes) {
     int32_t character;
@@ -65,7 +63,7 @@ int32_t utf8_next(const char *text, size_t *at) {
 int32_t utf8_previous(const char *text, size_t *at) {
     do
         --*at;
-    while (is_continuation(text[*at]));
+    while (text_continues(text[*at]));
     size_t start = *at;
     return utf8_next(text, &start);
 }
@@ -73,7 +71,7 @@ int32_t utf8_previous(const char *text, size_t *at) {
 size_t utf8_length(const char *text, size_t bytes) {
     size_t length = 0;
     for (size_t at = 0; at < bytes; at++)
-        length += !is_continuation(text[at]);
+        length += !text_continues(text[at]);
     return length;
 }
 

@@ -114,11 +114,7 @@ Test(folder, finds_the_template_in_order_of_precedence) {
     expect_template(NULL, "named");
     scratch_file("chat_template.jinja", "\xef\xbb\xbfone\r\nfile\r\n");
     expect_template(NULL, "one\nfile");
-    expect_template(scratch_file("mine.jinja", "path"), "path");
     expect_template("{{ 'source' }}", "source");
-    struct error error;
-    struct tokenizer_overrides missing = {.chat_template = scratch_path("missing.jinja")};
-    assert_refused(tokenizer_open(scratch_path(""), &missing, &error), "missing.jinja");
 }
 
 Test(folder, saves_the_overrides) {

@@ -7,9 +7,9 @@
 #include "coordinator/output/terminal.h"
 
 static void append_escaped(struct buffer *buffer, const char *format, va_list arguments) {
-    char text[2048];
-    vsnprintf(text, sizeof text, format, arguments);
+    char *text = text_format_list(format, arguments);
     terminal_escape(buffer, text, true);
+    free(text);
 }
 
 void page_line(struct buffer *page, const char *format, ...) {

@@ -6,6 +6,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "common/base/text.h"
 #include "coordinator/text/jinja/value.h"
 #include "coordinator/text/utf8.h"
 
@@ -36,10 +37,6 @@ static void emit_source(struct lexer *lexer, enum lexeme_kind kind, size_t bytes
     lexer->at += bytes;
 }
 
-static bool starts_with(const char *text, const char *start) {
-    return strncmp(text, start, strlen(start)) == 0;
-}
-
 static const char *skip_space(const struct lexer *lexer, const char *at) {
     return text_strip((struct text){at, lexer->end - at}, NULL, STRIP_LEFT).data;
 }
@@ -66,11 +63,11 @@ static void read_text(struct lexer *lexer, const char *tag) {
 // If `at` is the tag's `closer`, returns what follows it and the white space that it takes.
 static const char *after_closer(const struct lexer *lexer, const char *at, const char *closer) {
     bool is_block = closer[0] != '}';
-    if (*at == '-' && starts_with(at + 1, closer))
+    if (*at == '-' && text_starts_with(at + 1, closer))
         return skip_space(lexer, at + 3);
-    if (*at == '+' && is_block && starts_with(at + 1, closer))
+    if (*at == '+' && is_block && text_starts_with(at + 1, closer))
         return at + 3;
-    return starts_with(at, closer) ? at + 2 + (is_block && at[2] == '\n') : NULL;
+    return text_starts_with(at, closer) ? at + 2 + (is_block && at[2] == '\n') : NULL;
 }
 
 static bool read_escape(struct lexer *lexer, struct buffer *text) {
@@ -140,7 +137,7 @@ static bool read_symbol(struct lexer *lexer, int *brackets) {
     static const char *const pairs[] = {"//", "**", "==", "!=", "<=", ">="};
     size_t bytes = strchr("+-*/%~[](){}<>=.:|,", *lexer->at) ? 1 : 0;
     for (size_t index = 0; index < COUNT_OF(pairs); index++)
-        bytes = starts_with(lexer->at, pairs[index]) ? 2 : bytes;
+        bytes = text_starts_with(lexer->at, pairs[index]) ? 2 : bytes;
     if (!bytes) {
         utf8_next(lexer->at, &bytes);
         return error_set(lexer->error, "line %d: unexpected \"%.*s\"", current_line(lexer),
@@ -194,7 +191,7 @@ static bool skip_comment(struct lexer *lexer) {
 static const char *closer_after_word(const struct lexer *lexer, const char *inside,
                                      const char *word) {
     inside = skip_space(lexer, inside);
-    if (!starts_with(inside, word))
+    if (!text_starts_with(inside, word))
         return NULL;
     const char *closer = skip_space(lexer, inside + strlen(word));
     return after_closer(lexer, closer, "%}") ? closer : NULL;
