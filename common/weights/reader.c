@@ -8,8 +8,8 @@
 #include "common/base/number.h"
 #include "common/base/text.h"
 #include "common/weights/adapter.h"
+#include "common/weights/catalog.h"
 #include "common/weights/slices.h"
-#include "common/weights/store.h"
 
 // What wraps a model before it is saved: DistributedDataParallel, torch.compile, PEFT, and
 // DeepSpeed-Chat's reward model, whose spelling was mended in 2023.
@@ -31,18 +31,18 @@ struct unit_source {
 };
 
 struct weights_reader {
-    struct store store;
+    struct catalog catalog;
     struct layout layout;
     struct unit_source *units;
     bool has_scalar_head;
 };
 
-// The store's tensors that no slice has taken yet, while a reader is opened.
+// The catalog's tensors that no slice has taken yet, while a reader is opened.
 struct matching {
     const struct model_shape *shape;
     const struct lora *lora;
-    const struct store *store;
-    json_t *unclaimed; // from a name as slices spell it to an index in the store
+    const struct catalog *catalog;
+    json_t *unclaimed; // from a name as slices spell it to an index in the catalog
 };
 
 static const char *after(const char *prefix, const char *name) {
@@ -50,8 +50,8 @@ static const char *after(const char *prefix, const char *name) {
 }
 
 static bool index_names(struct matching *matching, struct error *error) {
-    for (size_t i = 0; i < matching->store->tensors.count; i++) {
-        const char *name = matching->store->tensors.items[i].name;
+    for (size_t i = 0; i < matching->catalog->tensors.count; i++) {
+        const char *name = matching->catalog->tensors.items[i].name;
         for (size_t w = 0; w < COUNT_OF(wrappers); w++)
             name = after(wrappers[w], name);
         name = after(architecture_of(matching->shape)->prefix, name);
@@ -64,7 +64,7 @@ static bool index_names(struct matching *matching, struct error *error) {
 
 static const struct stored_tensor *find(const struct matching *matching, const char *name) {
     const json_t *index = json_object_get(matching->unclaimed, name);
-    return index ? &matching->store->tensors.items[json_integer_value(index)] : NULL;
+    return index ? &matching->catalog->tensors.items[json_integer_value(index)] : NULL;
 }
 
 static const struct stored_tensor *claim(struct matching *matching, const char *name) {
@@ -199,8 +199,8 @@ static bool find_targets(const struct matching *matching, struct lora *lora, str
 static struct weights_reader *open_folder(const char *folder, const struct model_shape *shape,
                                           struct lora *lora, struct error *error) {
     struct weights_reader *reader = NEW(struct weights_reader, 1);
-    struct matching matching = {shape, lora, &reader->store, json_object()};
-    bool ok = store_open(&reader->store, folder, lora ? STORE_ADAPTER : STORE_MODEL, error);
+    struct matching matching = {shape, lora, &reader->catalog, json_object()};
+    bool ok = catalog_open(&reader->catalog, folder, lora ? CATALOG_ADAPTER : CATALOG_MODEL, error);
     if (ok && !(index_names(&matching, error) && (!lora || find_targets(&matching, lora, error)) &&
                 match_units(reader, &matching, error)))
         ok = error_context(error, "%s", folder);
@@ -317,7 +317,7 @@ bool weights_read_unit(const struct weights_reader *reader, int32_t unit, enum d
 void weights_close(struct weights_reader *reader) {
     if (!reader)
         return;
-    store_close(&reader->store);
+    catalog_close(&reader->catalog);
     free(reader->units);
     free(reader);
 }

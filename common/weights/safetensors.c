@@ -37,7 +37,7 @@ static bool parse_entry(json_t *entry, struct stored_tensor *tensor, int64_t *by
            (tensor->dtype == DTYPE_COUNT || *bytes == elements * dtype_bytes(tensor->dtype));
 }
 
-static bool add_tensors(struct store *store, const struct stored_file *file, json_t *header,
+static bool add_tensors(struct catalog *catalog, const struct stored_file *file, json_t *header,
                         int64_t data_offset, struct error *error) {
     int64_t end = data_offset;
     const char *name;
@@ -51,12 +51,13 @@ static bool add_tensors(struct store *store, const struct stored_file *file, jso
             return error_set(error, "the header's entry for %s is damaged", name);
         end = larger(end, tensor.offset + bytes);
         tensor.name = text_copy(name);
-        ARRAY_PUSH(&store->tensors, tensor);
+        ARRAY_PUSH(&catalog->tensors, tensor);
     }
     return stored_check(file, 0, end, error);
 }
 
-bool safetensors_list(struct store *store, const struct stored_file *file, struct error *error) {
+bool safetensors_list(struct catalog *catalog, const struct stored_file *file,
+                      struct error *error) {
     uint64_t bytes;
     char first;
     if (!stored_read(file, 0, sizeof bytes, &bytes, error) ||
@@ -73,7 +74,7 @@ bool safetensors_list(struct store *store, const struct stored_file *file, struc
     if (ok) {
         json_error_t fault;
         json_t *header = json_loadb(text, bytes, JSON_REJECT_DUPLICATES, &fault);
-        ok = header ? add_tensors(store, file, header, (int64_t)(sizeof bytes + bytes), error)
+        ok = header ? add_tensors(catalog, file, header, (int64_t)(sizeof bytes + bytes), error)
                     : error_set(error, "the header is not valid JSON: %s", fault.text);
         json_decref(header);
     }

@@ -3,12 +3,12 @@
 
 #include <jansson.h>
 
-#include "common/weights/store.h"
+#include "common/weights/catalog.h"
 
 #define SAFETENSORS_METADATA "__metadata__" // the one key of a header that is not a tensor
 
-// Adds the file's tensors to the store.
-bool safetensors_list(struct store *store, const struct stored_file *file, struct error *error);
+// Adds the file's tensors to the catalog.
+bool safetensors_list(struct catalog *catalog, const struct stored_file *file, struct error *error);
 
 json_t *safetensors_new_header(void);
 // Takes `sizes`, an array. `start` counts from the end of the header.

@@ -279,7 +279,7 @@ static bool read_archive(struct archive *archive, struct error *error) {
     return error_set(error, "not a PyTorch checkpoint");
 }
 
-bool torch_file_list(struct store *store, const struct stored_file *file, struct error *error) {
+bool torch_file_list(struct catalog *catalog, const struct stored_file *file, struct error *error) {
     struct archive archive = {.file = file, .storages = json_object()};
     bool ok = read_archive(&archive, error);
     for (size_t i = 0; ok && i < archive.views.count; i++) {
@@ -288,7 +288,7 @@ bool torch_file_list(struct store *store, const struct stored_file *file, struct
         ok = offset >= 0 || error_set(error, "the file has no data for %s", view->name);
         view->tensor.offset += offset;
         view->tensor.name = text_copy(view->name);
-        ARRAY_PUSH(&store->tensors, view->tensor);
+        ARRAY_PUSH(&catalog->tensors, view->tensor);
     }
     json_decref(archive.storages);
     ARRAY_FREE(&archive.views);

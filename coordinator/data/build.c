@@ -37,7 +37,7 @@ struct found_row {
 struct builder {
     const struct dataset_request *request;
     const struct recipe *recipe;
-    struct store *store;
+    struct corpus *corpus;
     struct dataset *main, *held_out;
     ARRAY(char *) paths;
     ARRAY(struct found_row) rows;
@@ -77,7 +77,7 @@ static bool find_files(struct builder *builder, const char *pattern, struct erro
 static bool check_first_row(struct builder *builder, const struct found_row *first,
                             const char *json, struct error *error) {
     struct row row;
-    json_t *columns = store_read_row(builder->store, json, first->json.bytes, &row, error);
+    json_t *columns = corpus_read_row(builder->corpus, json, first->json.bytes, &row, error);
     bool ok = columns || source_blame(first->path, first->place, error);
     json_decref(columns);
     row_free(&row);
@@ -89,7 +89,7 @@ static bool take_row(struct source *source, const char *json, size_t bytes, int6
     struct builder *builder = source->context;
     const struct recipe *recipe = builder->recipe;
     struct found_row found = {(int64_t)builder->rows.count, place, source->path, {0}};
-    if (!spool_append(&builder->store->spool, json, bytes, &found.json, error) ||
+    if (!spool_append(&builder->corpus->spool, json, bytes, &found.json, error) ||
         (found.row == 0 && !check_first_row(builder, &found, json, error)))
         return false;
     ARRAY_PUSH(&builder->rows, found);
@@ -116,7 +116,7 @@ static bool read_files(struct builder *builder, struct error *error) {
         error_set(error, "%s: %s has no rows", recipe->key, source.path);
         return error_hint(error, "check that it is the right file, and was written to its end");
     }
-    return ok && spool_flush(&builder->store->spool, error);
+    return ok && spool_flush(&builder->corpus->spool, error);
 }
 
 // The choice depends on the seed and the number of rows alone, so the slices of a pipeline's jobs
@@ -133,7 +133,7 @@ static bool choose_rows(struct builder *builder, struct error *error) {
     builder->rows.count = chosen;
     if (recipe->held_out_fraction > 0) {
         builder->held_out_rows = larger(1, llround(recipe->held_out_fraction * chosen));
-        builder->held_out = dataset_new(builder->store);
+        builder->held_out = dataset_new(builder->corpus);
     }
     if (chosen > builder->held_out_rows)
         return true;
@@ -153,7 +153,7 @@ static void *prepare_some(void *argument) {
     struct block *block = argument;
     const struct builder *builder = block->builder;
     for (size_t i; (i = atomic_fetch_add(&block->next, 1)) < block->count;)
-        prepare_row(builder->request, builder->store, builder->rows.items[block->first + i].json,
+        prepare_row(builder->request, builder->corpus, builder->rows.items[block->first + i].json,
                     &block->rows[i]);
     return NULL;
 }
@@ -189,7 +189,7 @@ static bool file_row(struct builder *builder, int64_t index, const struct prepar
     struct dataset *dataset = position < builder->held_out_rows ? builder->held_out : builder->main;
     if (prepared->outcome == ROW_KEPT) {
         struct entry entry = {.row = found->row, .json = found->json};
-        if (!spool_append(&builder->store->spool, prepared->record.data, prepared->record.bytes,
+        if (!spool_append(&builder->corpus->spool, prepared->record.data, prepared->record.bytes,
                           &entry.tokens, error))
             return false;
         ARRAY_PUSH(&dataset->entries, entry);
@@ -229,7 +229,7 @@ static bool prepare_rows(struct builder *builder, struct error *error) {
         ok = ok && report(builder, (int64_t)(block->first + block->count), (int64_t)total, error);
     }
     free(block);
-    return ok && spool_flush(&builder->store->spool, error);
+    return ok && spool_flush(&builder->corpus->spool, error);
 }
 
 static bool check_losses(const struct builder *builder, struct error *error) {
@@ -256,13 +256,13 @@ static bool build(const struct dataset_request *request, const struct recipe *re
                   struct dataset **main, struct dataset **held_out, struct error *error) {
     if (recipe->patterns.count == 0)
         return true;
-    struct store *store = NEW(struct store, 1);
-    *store = (struct store){
+    struct corpus *corpus = NEW(struct corpus, 1);
+    *corpus = (struct corpus){
         .tokenizer = request->tokenizer, .renames = recipe->renames, .rules = recipe->rules};
-    struct builder builder = {request, recipe, store, .main = dataset_new(store)};
+    struct builder builder = {request, recipe, corpus, .main = dataset_new(corpus)};
     builder.main->shuffled = recipe->shuffled;
     builder.main->order_key = random_bits(request->config->seed, RANDOM_ORDER);
-    bool ok = spool_open(&store->spool, error) && read_files(&builder, error) &&
+    bool ok = spool_open(&corpus->spool, error) && read_files(&builder, error) &&
               choose_rows(&builder, error) && prepare_rows(&builder, error) &&
               check_losses(&builder, error);
     *main = builder.main;

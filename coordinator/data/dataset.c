@@ -2,23 +2,23 @@
 #include "coordinator/data/dataset.h"
 
 #include "coordinator/data/columns.h"
+#include "coordinator/data/parts.h"
 #include "coordinator/data/shuffle.h"
 #include "coordinator/data/source.h"
-#include "coordinator/data/store.h"
 
-struct dataset *dataset_new(struct store *store) {
+struct dataset *dataset_new(struct corpus *corpus) {
     struct dataset *dataset = NEW(struct dataset, 1);
-    dataset->store = store;
-    store->users++;
+    dataset->corpus = corpus;
+    corpus->users++;
     return dataset;
 }
 
 void dataset_close(struct dataset *dataset) {
     if (!dataset)
         return;
-    if (--dataset->store->users == 0) {
-        spool_close(&dataset->store->spool);
-        free(dataset->store);
+    if (--dataset->corpus->users == 0) {
+        spool_close(&dataset->corpus->spool);
+        free(dataset->corpus);
     }
     ARRAY_FREE(&dataset->entries);
     free(dataset);
@@ -73,7 +73,7 @@ bool dataset_example(const struct dataset *dataset, int64_t index, struct exampl
                      struct error *error) {
     const struct entry *entry = entry_at(dataset, index);
     *example = (struct example){.row = entry->row};
-    char *record = spool_read(&dataset->store->spool, entry->tokens, error);
+    char *record = spool_read(&dataset->corpus->spool, entry->tokens, error);
     if (!record)
         return false;
     const int32_t *word = (const int32_t *)record;
@@ -92,12 +92,12 @@ void example_free(struct example *example) {
     sample_free(&example->samples[1]);
 }
 
-json_t *store_read_row(const struct store *store, const char *json, size_t bytes, struct row *row,
-                       struct error *error) {
+json_t *corpus_read_row(const struct corpus *corpus, const char *json, size_t bytes,
+                        struct row *row, struct error *error) {
     *row = (struct row){0};
     json_t *columns = source_parse(json, bytes, error);
-    if (columns && columns_rename(columns, store->renames, error) &&
-        row_read(columns, &store->rules, row, error))
+    if (columns && columns_rename(columns, corpus->renames, error) &&
+        row_read(columns, &corpus->rules, row, error))
         return columns;
     json_decref(columns);
     return NULL;
@@ -117,16 +117,16 @@ static json_t *decode_ids(const struct tokenizer *tokenizer, const json_t *ids) 
 
 bool dataset_text(const struct dataset *dataset, int64_t index, struct example_text *text,
                   struct error *error) {
-    const struct store *store = dataset->store;
+    const struct corpus *corpus = dataset->corpus;
     struct extent extent = entry_at(dataset, index)->json;
-    char *json = spool_read(&store->spool, extent, error);
+    char *json = spool_read(&corpus->spool, extent, error);
     struct row row = {0};
     *text = (struct example_text){0};
-    text->columns = json ? store_read_row(store, json, extent.bytes, &row, error) : NULL;
+    text->columns = json ? corpus_read_row(corpus, json, extent.bytes, &row, error) : NULL;
     if (text->columns) {
-        text->prompt =
-            row.prompt_ids ? decode_ids(store->tokenizer, row.prompt_ids) : json_incref(row.prompt);
-        if (store->rules.use == USE_SCORE)
+        text->prompt = row.prompt_ids ? decode_ids(corpus->tokenizer, row.prompt_ids)
+                                      : json_incref(row.prompt);
+        if (corpus->rules.use == USE_SCORE)
             text->completion = row_plain_text(row.completions[0]);
     }
     row_free(&row);

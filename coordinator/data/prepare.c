@@ -67,15 +67,15 @@ static void keep(const struct example *example, const char *json, size_t bytes,
                                           XXH3_64bits(json, bytes));
 }
 
-void prepare_row(const struct dataset_request *request, const struct store *store,
+void prepare_row(const struct dataset_request *request, const struct corpus *corpus,
                  struct extent extent, struct prepared *prepared) {
     *prepared = (struct prepared){.outcome = ROW_FAILED};
     struct error *error = &prepared->error;
-    enum row_use use = store->rules.use;
+    enum row_use use = corpus->rules.use;
     struct row row = {0};
     struct example example = {0};
-    char *json = spool_read(&store->spool, extent, error);
-    json_t *columns = json ? store_read_row(store, json, extent.bytes, &row, error) : NULL;
+    char *json = spool_read(&corpus->spool, extent, error);
+    json_t *columns = json ? corpus_read_row(corpus, json, extent.bytes, &row, error) : NULL;
     if (!columns)
         goto done;
     if (is_blank_text(&row, use)) {

@@ -1,7 +1,7 @@
 // Makes one row into an example that is ready to store. Any number of threads may do so at once.
 #pragma once
 
-#include "coordinator/data/store.h"
+#include "coordinator/data/parts.h"
 
 struct prepared {
     enum { ROW_FAILED, ROW_EMPTY, ROW_TOO_LONG, ROW_KEPT } outcome;
@@ -10,5 +10,5 @@ struct prepared {
     struct dataset_counts counts; // of this row alone, if it is kept
 };
 
-void prepare_row(const struct dataset_request *request, const struct store *store,
+void prepare_row(const struct dataset_request *request, const struct corpus *corpus,
                  struct extent extent, struct prepared *prepared);

@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "common/base/file.h"
-#include "common/weights/store.h"
+#include "common/weights/catalog.h"
 #include "coordinator/data/columns.h"
 #include "coordinator/data/row.h"
 #include "coordinator/data/source.h"
@@ -20,16 +20,16 @@ void fuzz_write(const char *path, const void *data, size_t bytes) {
 void fuzz_weights(const char *path, const uint8_t *data, size_t bytes) {
     fuzz_write(path, data, bytes);
     struct error error;
-    struct store store = {0};
-    bool ok = store_open(&store, FUZZ_FOLDER, STORE_MODEL, &error);
-    for (size_t i = 0; ok && i < store.tensors.count; i++) {
-        const struct stored_tensor *tensor = &store.tensors.items[i];
+    struct catalog catalog = {0};
+    bool ok = catalog_open(&catalog, FUZZ_FOLDER, CATALOG_MODEL, &error);
+    for (size_t i = 0; ok && i < catalog.tensors.count; i++) {
+        const struct stored_tensor *tensor = &catalog.tensors.items[i];
         if (tensor->dtype == DTYPE_COUNT || tensor->order == STORED_SCATTERED)
             continue;
         int64_t stored = stored_elements(tensor) * dtype_bytes(tensor->dtype);
         INVARIANT(stored >= 0 && tensor->offset >= 0 && tensor->offset + stored <= (int64_t)bytes);
     }
-    store_close(&store);
+    catalog_close(&catalog);
     remove(path); // the folder's other format must not find it
 }
 

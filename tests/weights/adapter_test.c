@@ -73,7 +73,7 @@ Test(adapter, an_adapter_comes_back_byte_for_byte) {
                                         .lora = &lora,
                                         .base_model = "owner/name"};
         export_units(reader, &export, DTYPE_FP32);
-        assert_same_tensors(export.folder, adapter_folder(adapted[i]), STORE_ADAPTER);
+        assert_same_tensors(export.folder, adapter_folder(adapted[i]), CATALOG_ADAPTER);
         weights_close(open_adapter(export.folder, &shape, &written));
         cr_assert(written.rank == lora.rank && written.alpha == lora.alpha);
     }

@@ -28,12 +28,12 @@ Test(reader, every_form_of_file_gives_the_same_units) {
 }
 
 // A value straight from the file, by its flat index.
-static float stored_value(const struct store *store, const char *name, int64_t index) {
+static float stored_value(const struct catalog *catalog, const char *name, int64_t index) {
     struct error error;
     size_t at = 0;
-    while (strcmp(store->tensors.items[at].name, name) != 0)
-        cr_assert_lt(++at, store->tensors.count, "no %s", name);
-    const struct stored_tensor *tensor = &store->tensors.items[at];
+    while (strcmp(catalog->tensors.items[at].name, name) != 0)
+        cr_assert_lt(++at, catalog->tensors.count, "no %s", name);
+    const struct stored_tensor *tensor = &catalog->tensors.items[at];
     int64_t bytes = dtype_bytes(tensor->dtype);
     float raw, value;
     assert_ok(stored_read(tensor->file, tensor->offset + index * bytes, bytes, &raw, &error));
@@ -46,17 +46,17 @@ static void assert_value(const char *model, enum tensor_id id, int64_t row, int6
     struct error error;
     struct model_shape shape = model_shape(model);
     struct layout layout = layout_of_base(&shape);
-    struct store store = {0};
-    assert_ok(store_open(&store, model_folder(model), STORE_MODEL, &error));
+    struct catalog catalog = {0};
+    assert_ok(catalog_open(&catalog, model_folder(model), CATALOG_MODEL, &error));
     struct weights_reader *reader = weights_open(model_folder(model), &shape, &error);
     assert_ok(reader);
     float *unit = read_unit(reader, &layout, 2, DTYPE_FP32);
     struct tensor tensor = layout.tensors[id];
     cr_assert_eq(unit[tensor.offset + row * tensor.columns + column],
-                 stored_value(&store, name, index), "%s", name);
+                 stored_value(&catalog, name, index), "%s", name);
     free(unit);
     weights_close(reader);
-    store_close(&store);
+    catalog_close(&catalog);
 }
 
 Test(reader, fused_tensors_have_their_rows_in_order) {

@@ -65,11 +65,11 @@ static void assert_same_tensor(const struct stored_tensor *a, const struct store
     free(both);
 }
 
-void assert_same_tensors(const char *folder, const char *other, enum store_kind kind) {
+void assert_same_tensors(const char *folder, const char *other, enum catalog_kind kind) {
     struct error error;
-    struct store first = {0}, second = {0};
-    assert_ok(store_open(&first, folder, kind, &error));
-    assert_ok(store_open(&second, other, kind, &error));
+    struct catalog first = {0}, second = {0};
+    assert_ok(catalog_open(&first, folder, kind, &error));
+    assert_ok(catalog_open(&second, other, kind, &error));
     size_t matched = 0;
     for (size_t i = 0; i < first.tensors.count; i++) {
         for (size_t j = 0; j < second.tensors.count; j++) {
@@ -81,8 +81,8 @@ void assert_same_tensors(const char *folder, const char *other, enum store_kind 
     }
     cr_assert(matched > 0 && matched == first.tensors.count && matched == second.tensors.count,
               "%s and %s have other names", folder, other);
-    store_close(&first);
-    store_close(&second);
+    catalog_close(&first);
+    catalog_close(&second);
 }
 
 void export_units(struct weights_reader *reader, const struct weights_export *export,

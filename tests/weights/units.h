@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/base/file.h"
+#include "common/weights/catalog.h"
 #include "common/weights/reader.h"
-#include "common/weights/store.h"
 #include "common/weights/writer.h"
 #include "tests/support/support.h"
 
@@ -19,7 +19,7 @@ void assert_same_units(const char *folder, const char *other, const struct model
                        enum dtype dtype);
 
 // Asserts that two folders have the same names, types, shapes and bytes.
-void assert_same_tensors(const char *folder, const char *other, enum store_kind kind);
+void assert_same_tensors(const char *folder, const char *other, enum catalog_kind kind);
 
 // Writes all of the reader's units, last first, passing them in `dtype`. Closes the reader.
 void export_units(struct weights_reader *reader, const struct weights_export *export,

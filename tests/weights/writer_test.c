@@ -29,7 +29,7 @@ Test(writer, every_architecture_comes_back_byte_for_byte) {
         const char *name = formatted("%s%s", names[i / 2], i % 2 ? "-reward" : "");
         const char *folder = export_model(name, (struct weights_export){.dtype = DTYPE_BF16},
                                           i % 2 ? DTYPE_FP32 : DTYPE_BF16);
-        assert_same_tensors(folder, model_folder(name), STORE_MODEL);
+        assert_same_tensors(folder, model_folder(name), CATALOG_MODEL);
 
         struct error error;
         struct model_shape shape = model_shape(name), written;
@@ -48,7 +48,7 @@ Test(writer, a_large_model_is_sharded) {
         "llama", (struct weights_export){.dtype = DTYPE_BF16, .shard_bytes = 30000}, DTYPE_BF16);
     cr_assert(path_exists(formatted("%s/model-00001-of-00003.safetensors", folder)));
     cr_assert(!path_exists(formatted("%s/model.safetensors", folder)));
-    assert_same_tensors(folder, model_folder("llama"), STORE_MODEL);
+    assert_same_tensors(folder, model_folder("llama"), CATALOG_MODEL);
 }
 
 // The fixtures' tensors all fit in one block.

@@ -6,7 +6,7 @@
 #include "coordinator/data/spool.h"
 
 // The rows of one key of run.json. A held-out set shares them with the training set.
-struct store {
+struct corpus {
     struct spool spool; // each row's JSON, then each example's tokens
     const struct tokenizer *tokenizer;
     const json_t *renames;
@@ -20,19 +20,19 @@ struct entry {
 };
 
 struct dataset {
-    struct store *store;
+    struct corpus *corpus;
     ARRAY(struct entry) entries;
     struct dataset_counts counts;
     bool shuffled;
     uint64_t order_key;
 };
 
-struct dataset *dataset_new(struct store *store);
-void dataset_close(struct dataset *dataset); // the last one closes the store; NULL is fine
+struct dataset *dataset_new(struct corpus *corpus);
+void dataset_close(struct dataset *dataset); // the last one closes the corpus; NULL is fine
 
 // Parses a row and finds its parts. Returns its columns; the caller frees `row` either way.
-json_t *store_read_row(const struct store *store, const char *json, size_t bytes, struct row *row,
-                       struct error *error);
+json_t *corpus_read_row(const struct corpus *corpus, const char *json, size_t bytes,
+                        struct row *row, struct error *error);
 
 // The record from which dataset_example restores the samples.
 void example_pack(const struct example *example, struct buffer *record);

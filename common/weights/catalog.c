@@ -1,5 +1,5 @@
 // Finds and opens the weight files of a folder.
-#include "common/weights/store.h"
+#include "common/weights/catalog.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -16,17 +16,17 @@
 
 // In transformers' order of preference.
 static const struct format {
-    enum store_kind kind;
+    enum catalog_kind kind;
     const char *name;
     bool is_index;
-    bool (*list)(struct store *, const struct stored_file *, struct error *);
+    bool (*list)(struct catalog *, const struct stored_file *, struct error *);
 } formats[] = {
-    {STORE_MODEL, "model.safetensors", false, safetensors_list},
-    {STORE_MODEL, "model.safetensors.index.json", true, safetensors_list},
-    {STORE_MODEL, "pytorch_model.bin", false, torch_file_list},
-    {STORE_MODEL, "pytorch_model.bin.index.json", true, torch_file_list},
-    {STORE_ADAPTER, "adapter_model.safetensors", false, safetensors_list},
-    {STORE_ADAPTER, "adapter_model.bin", false, torch_file_list},
+    {CATALOG_MODEL, "model.safetensors", false, safetensors_list},
+    {CATALOG_MODEL, "model.safetensors.index.json", true, safetensors_list},
+    {CATALOG_MODEL, "pytorch_model.bin", false, torch_file_list},
+    {CATALOG_MODEL, "pytorch_model.bin.index.json", true, torch_file_list},
+    {CATALOG_ADAPTER, "adapter_model.safetensors", false, safetensors_list},
+    {CATALOG_ADAPTER, "adapter_model.bin", false, torch_file_list},
 };
 
 bool stored_check(const struct stored_file *file, int64_t offset, int64_t bytes,
@@ -73,17 +73,17 @@ static bool check_not_pointer(const struct stored_file *file, struct error *erro
     return error_hint(error, "run `git lfs pull` in its folder");
 }
 
-static bool add_file(struct store *store, const char *folder, const char *name,
+static bool add_file(struct catalog *catalog, const char *folder, const char *name,
                      const struct format *format, struct error *error) {
     struct stored_file *file = NEW(struct stored_file, 1);
-    ARRAY_PUSH(&store->files, file);
+    ARRAY_PUSH(&catalog->files, file);
     file->path = path_join(folder, name);
     file->descriptor = open(file->path, O_RDONLY | O_CLOEXEC);
     struct stat status;
     if (file->descriptor < 0 || fstat(file->descriptor, &status) != 0)
         return error_system(error, "cannot read %s", file->path);
     file->bytes = status.st_size;
-    return (check_not_pointer(file, error) && format->list(store, file, error)) ||
+    return (check_not_pointer(file, error) && format->list(catalog, file, error)) ||
            error_context(error, "%s", file->path);
 }
 
@@ -102,27 +102,27 @@ static bool list_shards(const json_t *index, json_t *names, struct error *error)
            error_set(error, "weight_map names more than the limit of %d files", MAX_STORED_FILES);
 }
 
-static bool add_shards(struct store *store, const char *folder, const struct format *format,
+static bool add_shards(struct catalog *catalog, const char *folder, const struct format *format,
                        struct error *error) {
     char *path = path_join(folder, format->name);
     json_t *index = settings_read(path, error), *names = json_object();
     bool ok = index && (list_shards(index, names, error) || error_context(error, "%s", path));
     for (void *at = json_object_iter(names); ok && at; at = json_object_iter_next(names, at))
-        ok = add_file(store, folder, json_object_iter_key(at), format, error);
+        ok = add_file(catalog, folder, json_object_iter_key(at), format, error);
     json_decref(names);
     json_decref(index);
     free(path);
     return ok;
 }
 
-bool store_open(struct store *store, const char *folder, enum store_kind kind,
-                struct error *error) {
+bool catalog_open(struct catalog *catalog, const char *folder, enum catalog_kind kind,
+                  struct error *error) {
     for (const struct format *format = formats; format < formats + COUNT_OF(formats); format++) {
         if (format->kind == kind && folder_has(folder, format->name))
-            return format->is_index ? add_shards(store, folder, format, error)
-                                    : add_file(store, folder, format->name, format, error);
+            return format->is_index ? add_shards(catalog, folder, format, error)
+                                    : add_file(catalog, folder, format->name, format, error);
     }
-    if (kind == STORE_ADAPTER)
+    if (kind == CATALOG_ADAPTER)
         return error_set(error, "%s: the folder has no adapter_model.safetensors or .bin", folder);
     error_set(error,
               "%s: the folder has no model.safetensors or pytorch_model.bin, whole or in "
@@ -131,16 +131,16 @@ bool store_open(struct store *store, const char *folder, enum store_kind kind,
     return error_hint(error, "to start from random weights, set the model's `init` to \"random\"");
 }
 
-void store_close(struct store *store) {
-    for (size_t i = 0; i < store->tensors.count; i++)
-        free(store->tensors.items[i].name);
-    for (size_t i = 0; i < store->files.count; i++) {
-        struct stored_file *file = store->files.items[i];
+void catalog_close(struct catalog *catalog) {
+    for (size_t i = 0; i < catalog->tensors.count; i++)
+        free(catalog->tensors.items[i].name);
+    for (size_t i = 0; i < catalog->files.count; i++) {
+        struct stored_file *file = catalog->files.items[i];
         if (file->descriptor >= 0)
             close(file->descriptor);
         free(file->path);
         free(file);
     }
-    ARRAY_FREE(&store->tensors);
-    ARRAY_FREE(&store->files);
+    ARRAY_FREE(&catalog->tensors);
+    ARRAY_FREE(&catalog->files);
 }

@@ -32,16 +32,17 @@ struct stored_tensor {
 };
 
 // Empty when zeroed.
-struct store {
+struct catalog {
     ARRAY(struct stored_file *) files;
     ARRAY(struct stored_tensor) tensors;
 };
 
-enum store_kind { STORE_MODEL, STORE_ADAPTER };
+enum catalog_kind { CATALOG_MODEL, CATALOG_ADAPTER };
 
-// The store needs closing even if this fails.
-bool store_open(struct store *store, const char *folder, enum store_kind kind, struct error *error);
-void store_close(struct store *store);
+// The catalog needs closing even if this fails.
+bool catalog_open(struct catalog *catalog, const char *folder, enum catalog_kind kind,
+                  struct error *error);
+void catalog_close(struct catalog *catalog);
 
 bool stored_read(const struct stored_file *file, int64_t offset, int64_t bytes, void *to,
                  struct error *error);
