@@ -56,19 +56,23 @@ enum config_too_long {
 };
 enum config_schedule { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE };
 enum config_warmup { WARMUP_LINEAR, WARMUP_LOG };
-enum config_advantage {
-    ADVANTAGE_GAE, // the one that needs a critic
-    ADVANTAGE_GROUP,
-    ADVANTAGE_GROUP_MEAN,
-    ADVANTAGE_LEAVE_ONE_OUT,
-    ADVANTAGE_RETURN
-};
 enum config_average { AVERAGE_TOKEN, AVERAGE_SEQUENCE, AVERAGE_SEQUENCE_SUM, AVERAGE_CONSTANT };
 enum config_ratio { RATIO_TOKEN, RATIO_SEQUENCE };
 enum config_kl_in { KL_IN_REWARD, KL_IN_LOSS };
 enum config_reward_form { FORM_MODEL, FORM_BUILTIN, FORM_PYTHON, FORM_COMMAND, FORM_URL };
 enum config_builtin { BUILTIN_NUMBER, BUILTIN_EXACT, BUILTIN_REGEX, BUILTIN_LENGTH };
 enum config_style { STYLE_TRL, STYLE_VERL, STYLE_OPENRLHF, STYLE_AUTO };
+
+// Each advantage: its constant, its name, whether it compares a prompt's samples, and what it does.
+// coordinator/loop/advantages.c has its function.
+#define ADVANTAGES(ROW)                                                     \
+    ROW(GAE, "gae", false, "uses a critic")                                 \
+    ROW(GROUP, "group", true, "standardises a prompt's rewards")            \
+    ROW(GROUP_MEAN, "group_mean", true, "centres them")                     \
+    ROW(LEAVE_ONE_OUT, "leave_one_out", true, "subtracts the others' mean") \
+    ROW(RETURN, "return", false, "is the discounted return")
+#define ADVANTAGE_CONSTANT(constant, name, groups, help) ADVANTAGE_##constant,
+enum config_advantage { ADVANTAGES(ADVANTAGE_CONSTANT) };
 
 struct config_texts {
     const char *const *items; // followed by a NULL, when there are any
@@ -281,6 +285,9 @@ json_t *config_to_json(const struct config *config);
 // Refuses, by key name, a difference from the run.json at `stored_path` that would make `config`
 // another experiment. Call it with the auto fields filled in.
 bool config_check_resume(const char *stored_path, const struct config *config, struct error *error);
+
+// Whether the job trains on how each sample compares with the others of its prompt.
+bool config_compares_groups(const struct config *config);
 
 // What the learning rates are multiplied by after `steps_done` steps. `steps` must be filled in.
 double config_rate_factor(const struct config_training *training, int64_t steps_done);

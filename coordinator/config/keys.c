@@ -244,6 +244,10 @@ static const struct key training_keys[] = {
     {0},
 };
 
+#define ADVANTAGE_NAME(constant, name, groups, help) name,
+#define ADVANTAGE_HELP(constant, name, groups, help) " `" name "` " help "."
+static const char *const advantage_names[] = {ADVANTAGES(ADVANTAGE_NAME) NULL};
+
 static const struct key algorithm_keys[] = {
     {KEY(config_algorithm, beta, REAL, "0.1", "The strength of the tie to the reference."),
      POSITIVE, .tasks = BIT(TASK_DPO)},
@@ -251,10 +255,8 @@ static const struct key algorithm_keys[] = {
          "The share of pairs taken to be mislabelled."),
      .high = 0.5, .below_high = true, .tasks = BIT(TASK_DPO)},
     {KEY(config_algorithm, advantage, CHOICE, NULL,
-         "`gae` uses a critic. `group` standardises a prompt's rewards, `group_mean` centres them, "
-         "and `leave_one_out` subtracts the others' mean. `return` is the discounted return."),
-     CHOICES("gae", "group", "group_mean", "leave_one_out", "return"), .tasks = RL,
-     .aliases = "adv_estimator advantage_estimator"},
+         "How rewards become advantages." ADVANTAGES(ADVANTAGE_HELP)),
+     .choices = advantage_names, .tasks = RL, .aliases = "adv_estimator advantage_estimator"},
     {KEY(config_algorithm, average, CHOICE, NULL,
          "The summed loss is divided by the tokens (`token`), the samples (`sequence_sum`) or "
          "samples × `max_new_tokens` (`constant`). `sequence` averages each sample's mean."),

@@ -6,9 +6,11 @@
 #include "common/base/number.h"
 #include "coordinator/config/loader.h"
 
-static bool compares_groups(const struct config *config) {
-    enum config_advantage advantage = config->algorithm.advantage;
-    return task_is_rl(config->task) && advantage != ADVANTAGE_GAE && advantage != ADVANTAGE_RETURN;
+#define ADVANTAGE_GROUPS(constant, name, groups, help) groups,
+
+bool config_compares_groups(const struct config *config) {
+    static const bool compares[] = {ADVANTAGES(ADVANTAGE_GROUPS)};
+    return task_is_rl(config->task) && compares[config->algorithm.advantage];
 }
 
 static int64_t largest_pass_at(const struct config *config) {
@@ -42,7 +44,7 @@ static void settle_defaults(struct config *config) {
     if (*samples == CONFIG_AUTO && config->task == TASK_GENERATE)
         *samples = largest_pass_at(config);
     if (*samples == CONFIG_AUTO)
-        *samples = compares_groups(config) ? 8 : 1;
+        *samples = config_compares_groups(config) ? 8 : 1;
     if (config->eval.generation.samples_per_prompt == CONFIG_AUTO)
         config->eval.generation.samples_per_prompt =
             config->task == TASK_GENERATE ? *samples : largest_pass_at(config);
@@ -76,7 +78,7 @@ static bool check_job(const struct config *config, struct error *error) {
     const struct config_training *training = &config->training;
     const struct config_algorithm *algorithm = &config->algorithm;
     const struct config_loss_scale *scale = &training->loss_scale;
-    bool has_rewards = config->rewards.count > 0, groups = compares_groups(config);
+    bool has_rewards = config->rewards.count > 0, groups = config_compares_groups(config);
     const struct rule rules[] = {
         {!config->model.path && !(config->task == TASK_SCORE && has_rewards), "model is missing",
          "add a folder or a hub name, as \"model\" or as model.path"},

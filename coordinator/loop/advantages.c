@@ -1,4 +1,4 @@
-// The advantage estimators. To add one, write its function and give it a row in `estimators`.
+// The advantage estimators. Each of ADVANTAGES in config.h has a row in `estimators`.
 #include "coordinator/loop/advantages.h"
 
 #include <math.h>

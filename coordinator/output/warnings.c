@@ -62,11 +62,9 @@ static json_t *kl_stays_negative(const struct watch *watch) {
 
 // Groups that are flat because the policy has learnt the task are no fault.
 static json_t *groups_are_flat(const struct watch *watch) {
-    enum config_advantage advantage = watch->config->algorithm.advantage;
     double share = mean(watch->recent, "flat_fraction");
     double gain = mean(watch->recent, "reward") - mean(watch->first, "reward");
-    if (!task_is_rl(watch->config->task) || advantage == ADVANTAGE_GAE ||
-        advantage == ADVANTAGE_RETURN || !(share > 0.8) ||
+    if (!config_compares_groups(watch->config) || !(share > 0.8) ||
         !(gain <= mean(watch->first, "reward_std") / 2))
         return NULL;
     return json_sprintf("%.0f%% of groups are flat: their samples all get the same reward, and "
