@@ -1,4 +1,5 @@
 // Fills a config's fields from JSON, checking each value against its row of the table.
+#include <float.h>
 #include <math.h>
 #include <string.h>
 
@@ -29,6 +30,13 @@ static const char *nearest_choice(const struct key *key, const char *text) {
     return best;
 }
 
+// Kernels get a number in fp32, where one that is near 0 or an open bound must not land on it.
+static bool is_lost_in_fp32(const struct key *key, const json_t *value) {
+    double number = json_number_value(value);
+    return (number != 0 && fabs(number) < FLT_MIN) ||
+           (key->below_high && number < key->high && (float)fmax(number, 0) == key->high);
+}
+
 static bool refuse_value(struct loader *loader, const struct slot *slot, struct error *error) {
     const struct key *key = slot->key;
     struct buffer takes = {0};
@@ -39,6 +47,14 @@ static bool refuse_value(struct loader *loader, const struct slot *slot, struct 
               takes.data, document_excerpt(slot->value).text);
     buffer_free(&takes);
 
+    const json_t *numbers[] = {slot->value, json_array_get(slot->value, 0),
+                               json_array_get(slot->value, 1)};
+    for (size_t i = 0; i < COUNT_OF(numbers); i++)
+        if (is_lost_in_fp32(key, numbers[i]))
+            return error_hint(error,
+                              "in fp32, %.15g is as good as %g: choose a number further from that",
+                              json_number_value(numbers[i]),
+                              json_number_value(numbers[i]) < FLT_MIN ? 0 : key->high);
     const char *text = json_string_value(slot->value);
     if (text && !text[0])
         return error_hint(error, "it cannot be empty; null stands for the default");
@@ -54,7 +70,8 @@ static bool refuse_value(struct loader *loader, const struct slot *slot, struct 
 
 static bool is_in_range(const struct key *key, const json_t *value, bool whole) {
     double number = json_number_value(value), high = key_high(key);
-    return json_is_number(value) && (!whole || number == floor(number)) &&
+    return json_is_number(value) && !is_lost_in_fp32(key, value) &&
+           (!whole || number == floor(number)) &&
            (key->above_low ? number > key->low : number >= key->low) &&
            (key->below_high ? number < high : number <= high);
 }
