@@ -126,6 +126,17 @@ bool folder_make(const char *path, struct error *error) {
     return ok;
 }
 
+bool folder_check_writable(const char *path, struct error *error) {
+    char *copy = text_copy(path), *nearest = copy;
+    while (access(nearest, F_OK) != 0 && errno == ENOENT && strlen(nearest) > 1)
+        nearest = dirname(nearest);
+    char *inside = path_join(nearest, ".");
+    bool ok = access(inside, W_OK) == 0 || error_system(error, "cannot write in %s", nearest);
+    free(inside);
+    free(copy);
+    return ok;
+}
+
 static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk) {
     (void)status, (void)kind, (void)walk;
     return remove(path);

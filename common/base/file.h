@@ -28,5 +28,8 @@ bool file_write_json(const char *path, const json_t *value, struct error *error)
 bool folder_make(const char *path, struct error *error);   // and its parents; it may exist
 bool folder_remove(const char *path, struct error *error); // and its contents; it may be missing
 
+// Whether folder_make, and then writing there, may be expected to work. It makes nothing.
+bool folder_check_writable(const char *path, struct error *error);
+
 // Renames `from` to `to`, and returns once the rename is on the disk.
 bool path_commit(const char *from, const char *to, struct error *error);

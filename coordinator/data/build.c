@@ -1,6 +1,5 @@
 // Opens a job's data sets: copies the files' rows to a spool, chooses among them, and has those
 // prepared on all cores. The result does not depend on the number of cores.
-#include <glob.h>
 #include <inttypes.h>
 #include <math.h>
 #include <pthread.h>
@@ -8,7 +7,6 @@
 #include <stdatomic.h>
 #include <string.h>
 
-#include "common/base/file.h"
 #include "coordinator/data/columns.h"
 #include "coordinator/data/prepare.h"
 #include "coordinator/data/shuffle.h"
@@ -39,7 +37,7 @@ struct builder {
     const struct recipe *recipe;
     struct corpus *corpus;
     struct dataset *main, *held_out;
-    ARRAY(char *) paths;
+    struct source_paths paths;
     ARRAY(struct found_row) rows;
     int64_t held_out_rows;
     struct error first_too_long;
@@ -55,22 +53,6 @@ static bool report(const struct builder *builder, int64_t done, int64_t total,
     return !request->progress ||
            request->progress(request->context, builder->recipe->key, done, total) ||
            error_set(error, "%s: reading was interrupted", builder->recipe->key);
-}
-
-static bool find_files(struct builder *builder, const char *pattern, struct error *error) {
-    if (path_exists(pattern)) {
-        ARRAY_PUSH(&builder->paths, text_copy(pattern));
-        return true;
-    }
-    glob_t found;
-    bool ok = glob(pattern, GLOB_BRACE, NULL, &found) == 0;
-    for (size_t i = 0; ok && i < found.gl_pathc; i++)
-        ARRAY_PUSH(&builder->paths, text_copy(found.gl_pathv[i]));
-    globfree(&found);
-    if (ok)
-        return true;
-    error_set(error, "%s: no file matches %s", builder->recipe->key, pattern);
-    return error_hint(error, "a relative path starts at the folder of the configuration file");
 }
 
 // A wrong column name should not wait for the rest of a large file.
@@ -102,8 +84,8 @@ static bool take_row(struct source *source, const char *json, size_t bytes, int6
 static bool read_files(struct builder *builder, struct error *error) {
     const struct recipe *recipe = builder->recipe;
     for (size_t i = 0; i < recipe->patterns.count; i++)
-        if (!find_files(builder, recipe->patterns.items[i], error))
-            return false;
+        if (!source_find(recipe->patterns.items[i], &builder->paths, error))
+            return error_context(error, "%s", recipe->key);
     json_t *known = columns_known(recipe->renames);
     struct source source = {.known_columns = known, .take = take_row, .context = builder};
     bool ok = true;
@@ -268,26 +250,9 @@ static bool build(const struct dataset_request *request, const struct recipe *re
     *main = builder.main;
     if (held_out)
         *held_out = builder.held_out;
-    for (size_t i = 0; i < builder.paths.count; i++)
-        free(builder.paths.items[i]);
-    ARRAY_FREE(&builder.paths);
+    source_paths_free(&builder.paths);
     ARRAY_FREE(&builder.rows);
     return ok;
-}
-
-static enum row_use use_of(enum task task) {
-    switch (task) {
-    case TASK_SFT:
-        return USE_SFT;
-    case TASK_REWARD:
-        return USE_REWARD;
-    case TASK_DPO:
-        return USE_DPO;
-    case TASK_SCORE:
-        return USE_SCORE;
-    default:
-        return USE_PROMPT;
-    }
 }
 
 bool datasets_open(const struct dataset_request *request, struct datasets *datasets,
@@ -299,7 +264,7 @@ bool datasets_open(const struct dataset_request *request, struct datasets *datas
     struct recipe eval = {
         .key = "data.eval",
         .patterns = data->eval,
-        .rules = {use_of(task),
+        .rules = {row_use_of(task),
                   data->chat == SWITCH_AUTO && !has_template ? SWITCH_OFF : data->chat,
                   data->system},
         .renames = data->columns,

@@ -42,6 +42,10 @@ struct datasets {
     struct dataset *pretrain; // from data.pretrain, with the samples of an sft job, or NULL
 };
 
+// Checks that the local files are there, and that each key's first row has the task's columns. It
+// needs no model, so these faults need not wait for one to be downloaded.
+bool datasets_glance(const struct config *config, struct error *error);
+
 // Every fault in the data is found here. After a failure there is nothing to close. The
 // tokenizer, and what the configuration points to, must outlive the data sets.
 bool datasets_open(const struct dataset_request *request, struct datasets *datasets,

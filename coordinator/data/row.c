@@ -11,6 +11,21 @@
 // How Anthropic's hh-rlhf, and the data sets modelled on it, mark turns in a string.
 static const char human_mark[] = "\n\nHuman:", assistant_mark[] = "\n\nAssistant:";
 
+enum row_use row_use_of(enum task task) {
+    switch (task) {
+    case TASK_SFT:
+        return USE_SFT;
+    case TASK_REWARD:
+        return USE_REWARD;
+    case TASK_DPO:
+        return USE_DPO;
+    case TASK_SCORE:
+        return USE_SCORE;
+    default:
+        return USE_PROMPT;
+    }
+}
+
 static void replace(json_t **place, json_t *value) {
     json_decref(*place);
     *place = value;
@@ -142,6 +157,10 @@ static const struct shape *find_shape(const json_t *columns, enum row_use use,
     columns_missing(columns, needed.data, error);
     buffer_free(&needed);
     return NULL;
+}
+
+bool row_has_shape(const json_t *columns, enum row_use use, struct error *error) {
+    return find_shape(columns, use, error) != NULL;
 }
 
 static bool read_columns(const json_t *columns, const struct shape *shape,

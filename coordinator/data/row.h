@@ -6,6 +6,8 @@
 // What a task wants of a row.
 enum row_use { USE_SFT, USE_REWARD, USE_DPO, USE_PROMPT, USE_SCORE };
 
+enum row_use row_use_of(enum task task);
+
 struct row_rules {
     enum row_use use;
     enum config_switch chat; // SWITCH_AUTO refuses string prompts
@@ -21,6 +23,9 @@ struct row {
     json_t *variables;  // of a conversation, for the chat template; may be NULL
     json_t *prompt_ids; // an array, in place of all the above
 };
+
+// Whether there are the columns of some shape that the task takes.
+bool row_has_shape(const json_t *columns, enum row_use use, struct error *error);
 
 // On failure too, the caller frees `row`.
 bool row_read(const json_t *columns, const struct row_rules *rules, struct row *row,

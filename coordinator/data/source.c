@@ -1,12 +1,35 @@
-// Chooses a file's format, reads plain text, and holds what the formats share.
+// Finds files, chooses their format, reads plain text, and holds what the formats share.
 #include "coordinator/data/source.h"
 
 #include <fnmatch.h>
+#include <glob.h>
 #include <inttypes.h>
 #include <string.h>
 
 #include "common/base/file.h"
 #include "coordinator/data/stream.h"
+
+bool source_find(const char *pattern, struct source_paths *paths, struct error *error) {
+    if (path_exists(pattern)) {
+        ARRAY_PUSH(paths, text_copy(pattern));
+        return true;
+    }
+    glob_t found;
+    bool ok = glob(pattern, GLOB_BRACE, NULL, &found) == 0;
+    for (size_t i = 0; ok && i < found.gl_pathc; i++)
+        ARRAY_PUSH(paths, text_copy(found.gl_pathv[i]));
+    globfree(&found);
+    if (ok)
+        return true;
+    error_set(error, "no file matches %s", pattern);
+    return error_hint(error, "a relative path starts at the folder of the configuration file");
+}
+
+void source_paths_free(struct source_paths *paths) {
+    for (size_t i = 0; i < paths->count; i++)
+        free(paths->items[i]);
+    ARRAY_FREE(paths);
+}
 
 static bool read_lines(struct source *source, struct error *error) {
     struct stream stream;

@@ -20,6 +20,16 @@ struct source {
     bool satisfied; // set by `take` when it wants no more rows
 };
 
+// Empty when zeroed.
+struct source_paths {
+    char **items;
+    size_t count, capacity;
+};
+
+// Adds the file of that name, or else those that the glob matches, of which there must be some.
+bool source_find(const char *pattern, struct source_paths *paths, struct error *error);
+void source_paths_free(struct source_paths *paths);
+
 // Picks the format by the file's extension.
 bool source_read(struct source *source, struct error *error);
 

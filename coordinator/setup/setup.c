@@ -1,9 +1,10 @@
-// The order of preparation: hardware, models, limits, data, plan, rewards.
+// The order of preparation: hardware, paths, models, limits, data, plan, rewards.
 #include "coordinator/setup/setup.h"
 
 #include <math.h>
 #include <string.h>
 
+#include "common/base/file.h"
 #include "common/base/number.h"
 #include "common/checkpoint/checkpoint.h"
 #include "coordinator/engine/signals.h"
@@ -48,6 +49,13 @@ static bool awaits_data(const struct casting *casting) {
             if (casting_owner(casting, lists[list].items[i]))
                 return true;
     return false;
+}
+
+// These come before the models, which may take minutes to download.
+static bool check_paths(const struct casting *casting, bool imagined, struct error *error) {
+    if (!imagined && !folder_check_writable(casting->config->output_dir, error))
+        return error_context(error, "output_dir");
+    return awaits_data(casting) || datasets_glance(casting->config, error);
 }
 
 static bool open_data(struct setup *setup, const struct casting *casting, struct error *error) {
@@ -170,6 +178,7 @@ struct setup *setup_open(const struct config_jobs *jobs, size_t index, enum setu
                               &hub_progress};
 
     if (hardware_choose(config, imagined, &setup->job, &setup->request, error) &&
+        check_paths(&casting, imagined, error) &&
         cast_open(&setup->cast, &casting, &setup->job, error) &&
         extent_settle_limits(config, &setup->job, &setup->cast, error) &&
         open_data(setup, &casting, error) && make_plan(setup, error) && open_rewards(setup, error))

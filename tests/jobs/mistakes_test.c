@@ -119,6 +119,13 @@ MISTAKE(no_pairs_for_dpo, "chosen", SET("task=dpo"))
 MISTAKE(chat_without_a_template, "template", SET("data.chat=true"))
 MISTAKE(rows_that_are_all_too_long, "max_tokens", SET("data.max_tokens=4"))
 
+// These are told before any model is fetched.
+#define UNFETCHED "model=owner/name "
+MISTAKE(a_missing_file_and_a_model_to_fetch, "no file matches", SET(UNFETCHED "data.eval=gone.csv"))
+MISTAKE(a_missing_column_and_a_model_to_fetch, "\"rejected\"", SET(UNFETCHED "task=dpo"))
+MISTAKE(a_bad_output_folder_and_a_model_to_fetch, "cannot write in",
+        SET(UNFETCHED "output_dir=rows.jsonl/a/b"))
+
 // Rewards
 MISTAKE(rl_without_rewards, "rewards", SET("task=ppo"))
 MISTAKE(groups_of_one, "samples_per_prompt", SET(GRPO "generation.samples_per_prompt=1"))

@@ -1,0 +1,58 @@
+// Looks for the faults in a job's data that show at once and with no tokenizer.
+#include <sys/stat.h>
+
+#include "coordinator/data/columns.h"
+#include "coordinator/data/dataset.h"
+#include "coordinator/data/row.h"
+#include "coordinator/data/source.h"
+
+struct glance {
+    const char *key;
+    struct config_texts patterns;
+    enum row_use use;
+    const json_t *renames;
+};
+
+static bool take_first_row(struct source *source, const char *json, size_t bytes, int64_t place,
+                           struct error *error) {
+    const struct glance *glance = source->context;
+    json_t *columns = source_parse(json, bytes, error);
+    bool ok = columns && columns_rename(columns, glance->renames, error) &&
+              row_has_shape(columns, glance->use, error);
+    json_decref(columns);
+    source->satisfied = true;
+    return ok || source_blame(source->path, place, error);
+}
+
+// A pipe can be read only once.
+static bool check_first_row(struct glance *glance, const char *path, struct error *error) {
+    struct stat status;
+    if (stat(path, &status) == 0 && !S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode))
+        return true;
+    json_t *known = columns_known(glance->renames);
+    struct source source = {path, known, take_first_row, glance, false};
+    bool ok = source_read(&source, error);
+    json_decref(known);
+    return ok;
+}
+
+static bool check_files(struct glance glance, struct error *error) {
+    struct source_paths paths = {0};
+    bool ok = true;
+    for (size_t i = 0; ok && i < glance.patterns.count; i++) {
+        const char *pattern = glance.patterns.items[i];
+        if (pattern[0] == '/') // any other is an address on the hub
+            ok = source_find(pattern, &paths, error) || error_context(error, "%s", glance.key);
+    }
+    ok = ok && (paths.count == 0 || check_first_row(&glance, paths.items[0], error));
+    source_paths_free(&paths);
+    return ok;
+}
+
+bool datasets_glance(const struct config *config, struct error *error) {
+    const struct config_data *data = &config->data;
+    enum row_use use = row_use_of(config->task);
+    return check_files((struct glance){"data.train", data->train, use, data->columns}, error) &&
+           check_files((struct glance){"data.eval", data->eval, use, data->columns}, error) &&
+           check_files((struct glance){"data.pretrain", data->pretrain, USE_SFT, NULL}, error);
+}
