@@ -79,7 +79,7 @@ def test_renders_as_transformers_does(peer, path):
     cases = [(messages, prompt) for messages in CONVERSATIONS for prompt in (False, True)]
     rendered = 0
     for settings in SETTINGS:
-        opening = dict(open=peer.name_or_path, chat_template=path, chat_template_kwargs=settings)
+        opening = dict(open=peer.name_or_path, chat_template=source, chat_template_kwargs=settings)
         replies = ask(opening, *[dict(messages=messages, prompt=end) for messages, end in cases])
         for (messages, prompt), reply in zip(cases, replies[1:], strict=True):
             options = dict(chat_template=source, add_generation_prompt=prompt, **settings)
@@ -118,7 +118,8 @@ FIRST, SECOND = TWO_TURNS[1]["content"], TWO_TURNS[3]["content"]
     ],
 )
 def test_finds_the_assistant_turns(template, folder, end, messages, settings, bodies):
-    opening = dict(open=TOKENIZERS / folder, chat_template=TEMPLATES / f"{template}.jinja")
+    source = (TEMPLATES / f"{template}.jinja").read_text()
+    opening = dict(open=TOKENIZERS / folder, chat_template=source)
     _, reply = ask(opening | dict(chat_template_kwargs=settings), dict(messages=messages))
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZERS / folder)
     turns = [tokenizer.decode(reply["ids"][start:stop]) for _, start, stop in reply["turns"]]
@@ -129,7 +130,8 @@ def test_finds_the_assistant_turns(template, folder, end, messages, settings, bo
 def test_transformers_loads_what_is_saved(folder, tmp_path):
     texts = json.loads((FIXTURES / "texts.json").read_text())
     end = {"qwen2": "<|im_end|>", "opt": "<unk>"}.get(folder.name)
-    opening = dict(open=folder, eos_token=end, chat_template=TEMPLATES / "qwen3.jinja")
+    source = (TEMPLATES / "qwen3.jinja").read_text()
+    opening = dict(open=folder, eos_token=end, chat_template=source)
     _, _, chat, *replies = ask(
         opening | dict(chat_template_kwargs=SETTINGS[1]),
         dict(save=tmp_path),
