@@ -1,5 +1,5 @@
 page = custom_target('page', input: 'page.html', output: 'page.inc', capture: true,
-  command: [find_program('../rewards/embed.sh'), '@INPUT@'])
+  command: [find_program('../embed.sh'), '@INPUT@'])
 
 terminal_needs = [base, utf8proc]
 terminal = declare_dependency(
