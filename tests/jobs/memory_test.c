@@ -1,7 +1,9 @@
 // What the processes of a rank really hold, as the kernel counts it.
 #include <glob.h>
+#include <limits.h>
 #include <math.h>
 #include <signal.h>
+#include <stdio.h>
 #include <sys/stat.h>
 
 #include "common/base/number.h"
@@ -12,7 +14,26 @@ enum { LAYERS = 32, HIDDEN = 192, FEED_FORWARD = 768, RANKS = 3 };
 // One fp32 copy of the layers, beside which the embeddings and the processes themselves are small.
 static const double COPY_BYTES = 4.0 * LAYERS * HIDDEN * (4 * HIDDEN + 3 * FEED_FORWARD);
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+
+// ASan keeps a byte of its own for every eight of the address space, all in one range.
+static bool is_shadow(uintptr_t address) {
+    size_t scale, offset;
+    __asan_get_shadow_mapping(&scale, &offset);
+    return address >= offset && address <= offset + ((uintptr_t)&scale >> scale);
+}
+#else
+static bool is_shadow(uintptr_t address) {
+    (void)address;
+    return false;
+}
+#endif
+
 static struct job *deep_job(const char *name, const char *keys) {
+    // ASan would hold on to what the job has freed.
+    const char *options = getenv("ASAN_OPTIONS");
+    setenv("ASAN_OPTIONS", formatted("%s:quarantine_size_mb=0", options ? options : ""), 1);
     model_copy("models/llama", "deep");
     scratch_file("deep/config.json",
                  formatted("{\"model_type\": \"llama\", \"num_hidden_layers\": %d,"
@@ -57,12 +78,27 @@ static double shared_bytes(pid_t owner) {
     return bytes;
 }
 
+static double private_bytes(pid_t pid) {
+    FILE *maps = fopen(formatted("/proc/%d/smaps", pid), "re");
+    cr_assert(maps);
+    double bytes = 0;
+    bool counts = false;
+    for (char line[PATH_MAX + 128], *end; fgets(line, sizeof line, maps);) {
+        uintptr_t start = strtoull(line, &end, 16);
+        if (*end == '-')
+            counts = !is_shadow(start);
+        else if (counts && strstr(line, "Anonymous:") == line)
+            bytes += KIB * number_after(line, "Anonymous:");
+    }
+    fclose(maps);
+    return bytes;
+}
+
 static double held_bytes(struct rank rank) {
     double bytes = shared_bytes(rank.pids[0]);
     for (size_t i = 0; i < COUNT_OF(rank.pids); i++)
         if (rank.pids[i])
-            bytes += KIB * number_after(file_text(formatted("/proc/%d/status", rank.pids[i])),
-                                        "RssAnon:");
+            bytes += private_bytes(rank.pids[i]);
     return bytes;
 }
 
