@@ -139,17 +139,15 @@ static int run_job(struct resumption *resumption, const char *config_path, struc
     return resume_record(resumption, error) ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
-int conduct_job(const struct setup *setup, const struct config_jobs *jobs, const char *config_path,
-                struct error *error) {
+int conduct_job(const struct setup *setup, const char *config_path, struct error *error) {
     const char *output_dir = setup->config.output_dir;
     int lock = resume_check_folder(output_dir, error) ? status_lock(output_dir, error) : -1;
     if (lock < 0)
         return EXIT_BAD_INPUT;
     status_clear_remains(output_dir);
     struct resumption resumption;
-    int status = resume_open(&resumption, setup, jobs->items, error)
-                     ? run_job(&resumption, config_path, error)
-                     : EXIT_BAD_INPUT;
+    int status = resume_open(&resumption, setup, error) ? run_job(&resumption, config_path, error)
+                                                        : EXIT_BAD_INPUT;
     resume_close(&resumption);
     close(lock);
     return status;

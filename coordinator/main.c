@@ -94,7 +94,7 @@ static int run_jobs(const struct config_jobs *jobs, const struct arguments *argu
     int status = EXIT_SUCCESS;
     for (size_t i = 0; !only_plan && status == EXIT_SUCCESS && i < jobs->count; i++) {
         struct setup *setup = setup_open(jobs, i, SETUP_TO_RUN, error);
-        status = setup ? conduct_job(setup, jobs, arguments->path, error) : EXIT_BAD_INPUT;
+        status = setup ? conduct_job(setup, arguments->path, error) : EXIT_BAD_INPUT;
         setup_close(setup);
     }
     return status;

@@ -37,19 +37,22 @@ static bool check_record(struct resumption *resumption, const char *path, struct
     const json_t *steps = json_object_get(own, "finished_steps");
     resumption->finished_steps = json_is_integer(steps) ? json_integer_value(steps) : NONE;
     step_list saved = checkpoint_list(config->output_dir, "");
+    json_t *resolved = config_to_json(config);
+    struct config_start before = {record, json_object_get(own, "given"),
+                                  json_object_get(own, "inputs")};
+    struct config_start now = {resolved, config->given, resumption->inputs};
     bool ok = (resumption->finished_steps == NONE && saved.count == 0) ||
-              (config_check_resume(path, config, error) &&
-               inputs_check(json_object_get(own, "inputs"), resumption->inputs, config->output_dir,
-                            error));
+              config_check_resume(&before, &now, error) ||
+              error_context(error, "%s", config->output_dir);
+    json_decref(resolved);
     ARRAY_FREE(&saved);
     json_decref(record);
     return ok;
 }
 
-bool resume_open(struct resumption *resumption, const struct setup *setup,
-                 const struct config *pipeline, struct error *error) {
+bool resume_open(struct resumption *resumption, const struct setup *setup, struct error *error) {
     resumption->setup = setup;
-    resumption->inputs = inputs_digest(setup, pipeline, error);
+    resumption->inputs = inputs_digest(setup, error);
     resumption->finished_steps = NONE;
     resumption->warnings = json_array();
     char *path = path_join(setup->config.output_dir, RECORD);
@@ -75,8 +78,8 @@ bool resume_record(const struct resumption *resumption, struct error *error) {
     json_t *steps =
         resumption->finished_steps == NONE ? NULL : json_integer(resumption->finished_steps);
     json_object_set_new(record, "resume",
-                        json_pack("{si sO so*}", "format", RECORD_FORMAT, "inputs",
-                                  resumption->inputs, "finished_steps", steps));
+                        json_pack("{si sO sO so*}", "format", RECORD_FORMAT, "given", config->given,
+                                  "inputs", resumption->inputs, "finished_steps", steps));
     char *path = path_join(config->output_dir, RECORD);
     bool ok = file_write_json(path, record, error);
     free(path);
@@ -114,8 +117,12 @@ static bool adopt(struct resumption *resumption, const struct checkpoint *checkp
         job->versions[model] = saved->version;
     }
     snprintf(job->checkpoint, sizeof job->checkpoint, "%s", checkpoint->folder);
-    return inputs_check(json_object_get(checkpoint->manifest, "inputs"), resumption->inputs,
-                        config->output_dir, error);
+    const char *changed =
+        inputs_changed(json_object_get(checkpoint->manifest, "inputs"), resumption->inputs);
+    if (!changed)
+        return true;
+    error_set(error, "%s has changed since %s was written", changed, checkpoint->folder);
+    return error_hint(error, "restore the files to resume, or choose another output_dir");
 }
 
 // The job will write that step again. The folder is kept, since its damage may be mendable.

@@ -1,8 +1,8 @@
 // What an output folder holds of an earlier start, and whether this job may go on from it.
 //
-// resume.json marks a folder as a job's. It has the job's resolved keys, the digests of its inputs,
-// and its length once it has finished. Nothing binds a folder to that job until there is something
-// to lose: a checkpoint, or a result.
+// resume.json marks a folder as a job's. It has the job's keys, resolved and as given, the digests
+// of its inputs, and its length once it has finished. Nothing binds a folder to that job until
+// there is something to lose: a checkpoint, or a result.
 #pragma once
 
 #include "coordinator/loop/run.h"
@@ -21,10 +21,9 @@ struct resumption {
 // Refuses a folder that is not a job's, and has files that a job would overwrite.
 bool resume_check_folder(const char *output_dir, struct error *error);
 
-// Refuses a job that is not the one to which the folder is bound. `pipeline` is the list of jobs
-// that `config.reads` counts through. Whatever it returns, call resume_close.
-bool resume_open(struct resumption *resumption, const struct setup *setup,
-                 const struct config *pipeline, struct error *error);
+// Refuses a job that is not the one to which the folder is bound. Whatever it returns, call
+// resume_close.
+bool resume_open(struct resumption *resumption, const struct setup *setup, struct error *error);
 void resume_close(struct resumption *resumption);
 
 bool resume_is_finished(const struct resumption *resumption);

@@ -2,7 +2,9 @@
 #include "common/checkpoint/source.h"
 
 #include <string.h>
+#include <xxhash.h>
 
+#include "common/base/number.h"
 #include "common/weights/architecture.h"
 #include "common/weights/reader.h"
 
@@ -106,6 +108,31 @@ bool source_read_unit(const struct source *source, int32_t unit, enum dtype dtyp
         move_head(source, saved, dtype, to);
     free(saved);
     return ok;
+}
+
+static bool digest_unit(const struct source *source, int32_t unit, uint64_t *digest,
+                        struct error *error) {
+    enum { PIECE_VALUES = 1 << 22 };
+    const struct checkpoint *checkpoint = source->checkpoint;
+    int64_t elements = layout_unit_elements(&source->saved, unit);
+    float *values = NEW(float, smaller(elements, PIECE_VALUES));
+    bool ok = true;
+    for (int64_t at = 0; ok && at < elements; at += PIECE_VALUES) {
+        struct saved_range range = {SAVED_WEIGHTS, unit, at, smaller(elements - at, PIECE_VALUES)};
+        ok = checkpoint_read(checkpoint, &checkpoint->models[0], range, values, error);
+        *digest = XXH3_64bits_withSeed(values, range.count * sizeof(float), *digest);
+    }
+    free(values);
+    return ok;
+}
+
+bool source_digest(const struct source *source, uint64_t *digest, struct error *error) {
+    if (source->reader)
+        return weights_digest(source->reader, digest, error);
+    for (int32_t unit = 0; unit < source->saved.units; unit++)
+        if (!digest_unit(source, unit, digest, error))
+            return error_hint(error, "restore it from a copy, or use another checkpoint");
+    return true;
 }
 
 void source_close(struct source *source) {

@@ -15,4 +15,6 @@ struct source *source_open_adapter(const char *folder, const struct model_shape 
 bool source_has_scalar_head(const struct source *source); // takes NULL
 bool source_read_unit(const struct source *source, int32_t unit, enum dtype dtype, void *to,
                       struct error *error);
+// A checkpoint's weights are all read, and so checked against their own digests.
+bool source_digest(const struct source *source, uint64_t *digest, struct error *error);
 void source_close(struct source *source); // takes NULL

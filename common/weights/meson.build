@@ -1,4 +1,4 @@
-weights_needs = [base, model, libzip, threads]
+weights_needs = [base, model, libzip, threads, xxhash]
 weights = declare_dependency(
   link_with: static_library('weights', 'adapter.c', 'architecture.c', 'architecture_table.c', 'catalog.c',
     'initial.c', 'model_config.c', 'pickle.c', 'reader.c', 'safetensors.c', 'settings.c',

@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <pthread.h>
 #include <string.h>
+#include <xxhash.h>
 
 #include "common/base/number.h"
 #include "common/base/text.h"
@@ -312,6 +313,31 @@ bool weights_read_unit(const struct weights_reader *reader, int32_t unit, enum d
         ok &= readings[i].ok;
     }
     return ok;
+}
+
+static bool digest_tensor(const struct stored_tensor *tensor, uint64_t *digest,
+                          struct error *error) {
+    enum { PLACES = 4, PLACE_BYTES = 1 << 16 };
+    int64_t bytes = stored_elements(tensor) * dtype_bytes(tensor->dtype);
+    int64_t stride = divide_up(bytes, PLACES);
+    for (int64_t at = 0; at < bytes; at += stride) {
+        char sample[PLACE_BYTES];
+        int64_t taken = smaller(smaller(stride, bytes - at), PLACE_BYTES);
+        if (!stored_read(tensor->file, tensor->offset + at, taken, sample, error))
+            return error_context(error, "%s", tensor->file->path);
+        *digest = XXH3_64bits_withSeed(sample, taken, *digest);
+    }
+    return true;
+}
+
+bool weights_digest(const struct weights_reader *reader, uint64_t *digest, struct error *error) {
+    for (int32_t unit = 0; unit < reader->layout.units; unit++) {
+        const struct unit_source *source = &reader->units[unit];
+        for (int32_t i = 0; i < source->slices.count; i++)
+            if (source->tensors[i] && !digest_tensor(source->tensors[i], digest, error))
+                return false;
+    }
+    return true;
 }
 
 void weights_close(struct weights_reader *reader) {

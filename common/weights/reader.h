@@ -25,4 +25,8 @@ bool weights_have_scalar_head(const struct weights_reader *reader);
 bool weights_read_unit(const struct weights_reader *reader, int32_t unit, enum dtype dtype,
                        void *to, struct error *error);
 
+// Folds every tensor into `digest`: all of one up to 256 KiB, and that much of a larger one, from
+// four places. How the tensors are divided among files makes no difference.
+bool weights_digest(const struct weights_reader *reader, uint64_t *digest, struct error *error);
+
 void weights_close(struct weights_reader *reader); // takes NULL

@@ -254,7 +254,7 @@ struct config {
     struct config_cluster cluster;
 
     const char *name; // in a pipeline; otherwise NULL
-    uint64_t reads;   // bit i: this job reads the output of the pipeline's job i
+    json_t *given;    // the keys as the user has written them
     struct config_batch_rule batch_rule;
 };
 
@@ -282,9 +282,17 @@ bool config_set_ranks(struct config *config, int64_t ranks, struct error *error)
 // written as "auto", and so is `epochs` once `steps` is set. The caller releases it.
 json_t *config_to_json(const struct config *config);
 
-// Refuses, by key name, a difference from the run.json at `stored_path` that would make `config`
-// another experiment. Call it with the auto fields filled in.
-bool config_check_resume(const char *stored_path, const struct config *config, struct error *error);
+// What one start of a job was given.
+struct config_start {
+    const json_t *resolved; // from config_to_json, with the auto fields filled in
+    const json_t *given;
+    const json_t *digests; // by key; files that have one are compared by it, and not by their names
+};
+
+// Refuses a difference that would make it another experiment, by the name of the key that caused
+// it.
+bool config_check_resume(const struct config_start *before, const struct config_start *now,
+                         struct error *error);
 
 // Whether the job trains on how each sample compares with the others of its prompt.
 bool config_compares_groups(const struct config *config);

@@ -57,6 +57,7 @@ static bool load_job(struct loader *loader, json_t *inherited, json_t *own, cons
         return error_context(error, "%s", loader->where);
     jobs->output_dir = config->output_dir;
     config->name = name;
+    config->given = document;
     if (name)
         config->output_dir = loader_keep(loader, path_join(jobs->output_dir, name));
     jobs->count++;

@@ -47,7 +47,6 @@ static bool resolve_job(struct loader *loader, const char *text, const char **pa
             return error_hint(error, "name a job that trains, or a file: @%s/samples.jsonl",
                               job->name);
         }
-        loader->config->reads |= (uint64_t)1 << i;
         *path = loader_keep(loader, path_join(job->output_dir, inside ? inside : "final"));
         return true;
     }

@@ -1,7 +1,6 @@
-// Writes a config back as JSON, and compares it with the one that a job was started with.
+// Writes a config back as JSON.
 #include <string.h>
 
-#include "coordinator/config/document.h"
 #include "coordinator/config/keys.h"
 
 static json_t *section_to_json(const struct key *keys, const void *section, enum task task,
@@ -98,74 +97,4 @@ json_t *config_to_json(const struct config *config) {
     if (written.training.steps != CONFIG_AUTO)
         written.training.epochs = CONFIG_AUTO;
     return section_to_json(config_keys, &written, config->task, NULL);
-}
-
-static bool refuse_change(const struct key *key, const char *path, const json_t *before,
-                          const json_t *now, struct error *error) {
-    if (key->type == KEY_REWARDS)
-        error_set(error, "the job was started with %zu %s, and now has %zu",
-                  json_array_size(before), path, json_array_size(now));
-    else
-        error_set(error, "the job was started with %s %s, and it is now %s", path,
-                  document_excerpt(before).text, document_excerpt(now).text);
-    return error_hint(error, "%s; restore it to resume, or choose another output_dir",
-                      key->change == CHANGE_UPWARD ? "a job can only be made longer"
-                                                   : "that would be another experiment");
-}
-
-static bool check_section(const struct key *keys, const char *path, const json_t *before,
-                          const json_t *now, struct error *error);
-
-static bool check_value(const struct key *key, const char *path, const json_t *before,
-                        const json_t *now, struct error *error) {
-    bool allowed = key->change == CHANGE_FREELY;
-    if (key->change == CHANGE_UPWARD) // the other of steps and epochs is "auto"
-        allowed = !json_is_number(now) || json_number_value(now) >= json_number_value(before);
-    if (allowed || document_same(before, now))
-        return true;
-    if (key->keys && json_is_object(before))
-        return check_section(key->keys, path, before, now, error);
-    if (key->type != KEY_REWARDS || json_array_size(before) != json_array_size(now))
-        return refuse_change(key, path, before, now, error);
-    bool ok = true;
-    for (size_t i = 0; ok && i < json_array_size(now); i++) {
-        char *item = text_format("%s.%zu", path, i);
-        ok = check_section(key->keys, item, json_array_get(before, i), json_array_get(now, i),
-                           error);
-        free(item);
-    }
-    return ok;
-}
-
-// A key that the stored file lacks came with a later version, and cannot be compared. A reward's
-// form is the exception, as it shows in which keys there are.
-static bool check_section(const struct key *keys, const char *path, const json_t *before,
-                          const json_t *now, struct error *error) {
-    bool ok = true;
-    for (const struct key *key = keys; ok && key->name; key++) {
-        const json_t *old = json_object_get(before, key->name),
-                     *new = json_object_get(now, key->name);
-        if (!old)
-            continue;
-        char *name = key_join(path, key->name);
-        if (new)
-            ok = check_value(key, name, old, new, error);
-        else if (key->forms)
-            ok = refuse_change(key, name, old, json_null(), error);
-        free(name);
-    }
-    return ok;
-}
-
-bool config_check_resume(const char *stored_path, const struct config *config,
-                         struct error *error) {
-    json_t *before = document_read(stored_path, error);
-    if (!before)
-        return false;
-    json_t *now = config_to_json(config);
-    bool ok = check_section(config_keys, "", before, now, error) ||
-              error_context(error, "%s", stored_path);
-    json_decref(now);
-    json_decref(before);
-    return ok;
 }

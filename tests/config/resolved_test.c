@@ -56,6 +56,19 @@ Test(resolved, keeps_what_the_caller_filled_in) {
               config->data.chat == SWITCH_OFF);
 }
 
+static bool may_resume_with(const char *setting, struct error *error) {
+    const struct config *config = load(RICH, NULL);
+    json_t *stored = json_load_file(store(config), 0, NULL), *given = json_incref(config->given);
+    config = load(RICH, SETTINGS(setting));
+    json_t *resolved = config_to_json(config);
+    bool ok = config_check_resume(&(struct config_start){stored, given, NULL},
+                                  &(struct config_start){resolved, config->given, NULL}, error);
+    json_decref(stored);
+    json_decref(given);
+    json_decref(resolved);
+    return ok;
+}
+
 Test(resolved, allows_the_same_experiment) {
     static const char *const changes[] = {
         "seed=0",
@@ -76,9 +89,8 @@ Test(resolved, allows_the_same_experiment) {
         "rewards.3.url=http://localhost:9/",
     };
     struct error error;
-    const char *stored = store(load(RICH, NULL));
     for (size_t i = 0; i < COUNT_OF(changes); i++)
-        assert_ok(config_check_resume(stored, load(RICH, SETTINGS(changes[i])), &error));
+        assert_ok(may_resume_with(changes[i], &error));
 }
 
 Test(resolved, refuses_another_experiment_by_key) {
@@ -91,17 +103,18 @@ Test(resolved, refuses_another_experiment_by_key) {
         {"model.lora.rank=3", "model.lora.rank"},
         {"model.chat_template_kwargs.think=true", "model.chat_template_kwargs"},
         {"data.train=other", "data.train"},
-        {"data.eval=held", "data.eval_fraction"}, // which puts the held-out rows back into training
+        // This puts the held-out rows back into training.
+        {"data.eval=held",
+         "data.eval_fraction 0.1, and it is now 0.0, after a change to data.eval"},
+        {"algorithm.advantage=group", "with algorithm.advantage"},
         {"algorithm.kl_coef=0", "algorithm.kl_coef"},
         {"rewards.1.kwargs.k=1", "rewards.1.kwargs"},
         {"rewards.3={\"builtin\": \"exact\"}", "rewards.3.url"},
         {"rewards.5.builtin=exact", "5 rewards, and now has 6"},
     };
     struct error error;
-    const char *stored = store(load(RICH, NULL));
     for (size_t i = 0; i < COUNT_OF(changes); i++)
-        assert_refused(config_check_resume(stored, load(RICH, SETTINGS(changes[i][0])), &error),
-                       changes[i][1]);
+        assert_refused(may_resume_with(changes[i][0], &error), changes[i][1]);
 }
 
 Test(resolved, the_schema_in_docs_is_current) {

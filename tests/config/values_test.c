@@ -177,8 +177,6 @@ Test(values, pipeline) {
     cr_assert_str_eq(reward->output_dir, resolved_path("out/reward"));
     cr_assert_str_eq(ppo->rewards.items[0].model.path, resolved_path("out/reward/final"));
     cr_assert_str_eq(jobs->items[3].model.path, resolved_path("out/ppo/checkpoints/step-5"));
-    cr_assert(sft->reads == 0 && reward->reads == 1 && ppo->reads == 3 &&
-              jobs->items[3].reads == 4);
     cr_assert(sft->model.lora.rank == 4 && reward->model.lora.rank == 0);
     cr_assert(reward->data.train.count == 1 && reward->data.limit == 9 &&
               ppo->data.train.count == 2);

@@ -1,5 +1,6 @@
 // The named fault points, failed one after another, and a disk that really refuses a write.
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 #include "tests/recovery/trial.h"
 
@@ -55,6 +56,33 @@ static void kill_at_each_hand_over(int turn) {
 
 TEST_WITH(kill_at_each_hand_over, of_generation, 5)
 TEST_WITH(kill_at_each_hand_over, of_training, 7)
+
+// The first of the step's two updates is then in the weights, and must not be in what resumes.
+Test(faults, a_coordinator_that_is_killed_between_two_updates_repeats_the_step) {
+    struct job *job = saving_job("job");
+    arm("version-5.applied", SIGKILL);
+    job_fails(job, 128 + SIGKILL, "");
+    assert_same_result(job_run(saving_job("whole")), job_run(job));
+}
+
+static bool waits_for_the_disk(const struct job *job) {
+    return strstr(kept(json_dumps(job_inspect(job), 0)), "the disk");
+}
+
+// The shard is a pipe that no one reads.
+Test(faults, only_the_next_update_waits_for_a_slow_disk) {
+    arm("step-1.manifest", SIGSTOP);
+    struct job *job = job_start(saving_job("job"));
+    await_sigstop(job);
+    cr_assert(mkfifo(job_path(job, "checkpoints/step-1.partial/policy.0.shard"), 0600) == 0);
+    cr_assert(kill(job->pid, SIGCONT) == 0);
+    await(waits_for_the_disk(job));
+    cr_assert_str_eq(text_at(job_inspect(job), "phase"), "train"); // step 2 has its samples
+    assert_checkpoints(job, "step-1.partial");
+    cr_assert(kill(job->pid, SIGKILL) == 0);
+    job_wait(job);
+    assert_same_result(job_run(saving_job("whole")), job_run(job));
+}
 
 static void a_refused_write_is_a_clear_error(int every, const char *text, const char *left) {
     arm("step-4.begin", SIGSTOP);

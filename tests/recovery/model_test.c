@@ -62,14 +62,45 @@ Test(model, a_lora_checkpoint_trains_on_and_follows_a_base_that_has_moved) {
     assert_same_weights("lora/final", "copy/final");
 }
 
-Test(model, a_damaged_checkpoint_is_named_at_once) {
-    job_run(quick_job("job", 1));
+static struct job *scores_by(const char *name, const char *model) {
+    return job_new(name,
+                   "{'task': 'score', 'data': {'train': 'data/answers.jsonl'},"
+                   " 'rewards': [{'model': %s}]}",
+                   model);
+}
+
+// OpenRLHF 682. The head of `models/llama` is not a reward model's, so it can only be the saved
+// one.
+Test(model, a_lora_reward_model_from_stage_3_scores_alike_in_every_saved_form) {
+    job_run(job_set(quick_job("judge", 2),
+                    REWARD " model.lora.rank=3 ranks_per_node=2 sharding.stage=3"));
+    json_t *merged = job_lines(job_run(scores_by("merged", "'judge/final'")), "samples");
+    const char *forms[] = {"'judge/checkpoints/step-2'",
+                           "{'path': 'models/llama', 'adapter': 'judge/final-adapter'}"};
+    cr_assert_gt(json_array_size(merged), 1);
+    for (size_t i = 0; i < COUNT_OF(forms); i++) {
+        json_t *lines = job_lines(job_run(scores_by(formatted("form%zu", i), forms[i])), "samples");
+        for (size_t row = 0; row < json_array_size(merged); row++)
+            cr_assert_float_eq(number_at(json_array_get(lines, row), "reward"),
+                               number_at(json_array_get(merged, row), "reward"), ROUNDING);
+    }
+    job_run(job_set(quick_job("headless", 1), "model.lora.rank=3"));
+    job_fails(scores_by("wrong", "{'path': 'models/llama', 'adapter': 'headless/final-adapter'}"),
+              EXIT_BAD_INPUT, "has no score head");
+}
+
+static void a_damaged_checkpoint_is_refused_before_any_work(const char *settings) {
+    job_run(job_set(quick_job("job", 1), "%s", settings));
     const char *manifest = "job/checkpoints/step-1/checkpoint.json";
     scratch_file(manifest, formatted("%s\n", file_text(scratch_path(manifest))));
     struct job *job = export_job("copy", "'job/checkpoints/step-1'");
-    job_fails(job, 1, "policy.0.shard does not match its digest");
-    cr_assert(!strstr(job_stderr(job), "starting the job again"));
+    job_fails(job, EXIT_BAD_INPUT, "policy.0.shard does not match its digest");
+    assert_said(job, "error: model: ");
+    cr_assert(!path_exists(job_path(job, "run.json")) && !path_exists(job_path(job, "logs")));
 }
+
+TEST_WITH(a_damaged_checkpoint_is_refused_before_any_work, of_a_model, "")
+TEST_WITH(a_damaged_checkpoint_is_refused_before_any_work, of_adapters, "model.lora.rank=2")
 
 // It is step 1 of the job below, on two ranks. A warm-up gives that step a learning rate of 0, so
 // it has the starting weights, and real moments. Never write it anew.

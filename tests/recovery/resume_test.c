@@ -131,19 +131,6 @@ TEST_WITH(damage_falls_back, missing_shard, "policy.0.shard", MISSING)
 TEST_WITH(damage_falls_back, flipped_manifest, "checkpoint.json", FLIPPED_BIT)
 TEST_WITH(damage_falls_back, cut_manifest, "checkpoint.json", CUT_OFF)
 
-static const char *contents_of(const struct job *job) {
-    return formatted("%s%s%s%s%s", checkpoint_names(job), file_text(job_path(job, "run.json")),
-                     file_text(job_path(job, "resume.json")),
-                     file_text(job_path(job, "metrics.jsonl")),
-                     file_text(job_path(job, "events.jsonl")));
-}
-
-static void assert_refused_unharmed(struct job *job, const char *text) {
-    const char *before = contents_of(job);
-    job_fails(job, EXIT_BAD_INPUT, text);
-    cr_assert_str_eq(contents_of(job), before);
-}
-
 Test(resume, is_refused_when_no_checkpoint_is_whole_or_the_newest_is_from_a_later_release) {
     struct job *job = job_run(quick_job("job", 1));
     spoil(job_path(job, "checkpoints/step-1/policy.0.shard"), FLIPPED_BIT);
@@ -176,7 +163,7 @@ Test(resume, is_refused_when_an_earlier_job_of_the_pipeline_has_changed) {
     struct job *job = job_run(pipeline(1));
     assert_said(job_run(job), "two is finished already");
     const char *events = file_text(job_path(job, "two/events.jsonl"));
-    job_fails(pipeline(2), EXIT_BAD_INPUT, "@one/final has changed");
+    job_fails(pipeline(2), EXIT_BAD_INPUT, "model.path has changed");
     cr_assert_str_eq(file_text(job_path(job, "two/events.jsonl")), events);
 }
 

@@ -95,3 +95,16 @@ size_t count_events(const struct job *job, const char *event) {
         count += strcmp(text_at(json_array_get(lines, i), "event"), event) == 0;
     return count;
 }
+
+static const char *contents_of(const struct job *job) {
+    return formatted("%s%s%s%s%s", checkpoint_names(job), file_text(job_path(job, "run.json")),
+                     file_text(job_path(job, "resume.json")),
+                     file_text(job_path(job, "metrics.jsonl")),
+                     file_text(job_path(job, "events.jsonl")));
+}
+
+void assert_refused_unharmed(struct job *job, const char *text) {
+    const char *before = contents_of(job);
+    job_fails(job, EXIT_BAD_INPUT, text);
+    cr_assert_str_eq(contents_of(job), before);
+}

@@ -27,3 +27,6 @@ const char *checkpoint_names(const struct job *job);
 void assert_checkpoints(const struct job *job, const char *names);
 void assert_said(const struct job *job, const char *text); // on standard error
 size_t count_events(const struct job *job, const char *event);
+
+// Runs the job, which must exit with 2 and `text`, and leave its folder as it was.
+void assert_refused_unharmed(struct job *job, const char *text);

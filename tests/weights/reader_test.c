@@ -19,6 +19,22 @@ static const struct {
     {"deepspeed-chat", "opt-350m-reward", DTYPE_FP16},
 };
 
+static uint64_t digest_of(const char *folder, const struct model_shape *shape) {
+    struct error error;
+    uint64_t digest = 0;
+    struct weights_reader *reader = weights_open(folder, shape, &error);
+    assert_ok(reader && weights_digest(reader, &digest, &error));
+    weights_close(reader);
+    return digest;
+}
+
+Test(reader, the_digest_is_of_the_tensors_and_not_of_their_files) {
+    struct model_shape shape = model_shape("bloom");
+    uint64_t whole = digest_of(model_folder("bloom"), &shape);
+    cr_assert_eq(digest_of(weights_folder("zip-shards"), &shape), whole);
+    cr_assert_neq(digest_of(weights_folder("merged-bloom"), &shape), whole);
+}
+
 Test(reader, every_form_of_file_gives_the_same_units) {
     for (size_t i = 0; i < COUNT_OF(saved); i++) {
         struct model_shape shape = model_shape(saved[i].model);
