@@ -1,5 +1,6 @@
 // Scoring and sampling.
 #include <math.h>
+#include <sys/mman.h>
 
 #include "common/base/random.h"
 #include "tests/ops/rig.h"
@@ -264,4 +265,42 @@ static void check_sampling(struct rig *rig) {
 ON_EACH_DEVICE(tokens) {
     check_cases(kind, CASES(run_score, score_cases));
     check_each(kind, check_sampling);
+}
+
+// Rows lie 2^30 values apart in memory that is hardly touched, so the last starts at value 2^32.
+// test_gpu.c fills such a range.
+static void check_far_rows(struct rig *rig) {
+    enum { ROWS = 5, WIDTH = 16, VOCABULARY = 256 };
+    const int64_t stride = GIB, bytes = ((ROWS - 1) * stride + VOCABULARY) * 4;
+    float *logits = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
+                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (logits == MAP_FAILED)
+        cr_skip_test("this host lends no 16 GiB of addresses");
+    struct backend *b = rig->backend;
+    void *x = rig_random(rig, rig->dtype, (int64_t)ROWS * WIDTH, 1);
+    void *weight = rig_random(rig, rig->dtype, (int64_t)VOCABULARY * WIDTH, 1);
+    const int32_t *tokens = rig_upload(rig, (int32_t[ROWS]){1, 2, 3, 4, 5}, ROWS * 4L);
+    struct token_score *scores = rig_garbage(rig, DTYPE_FP32, 3L * ROWS);
+    b->linear(b, &(struct linear){ROWS, WIDTH, VOCABULARY, x, weight, .scale = 1, .y = logits,
+                                  .y_stride = stride, .wide = true});
+    b->score_tokens(b,
+                    &(struct score_tokens){{ROWS, VOCABULARY, stride, logits, 1}, tokens, scores});
+
+    float *alone = rig_garbage(rig, DTYPE_FP32, VOCABULARY);
+    struct token_score *score = rig_garbage(rig, DTYPE_FP32, 3);
+    for (int64_t row = 0; row < ROWS; row++) {
+        rig_label(rig, "row %lld of a wide head", (long long)row);
+        b->linear(b, &(struct linear){1, WIDTH, VOCABULARY,
+                                      skip_elements(x, rig->dtype, row * WIDTH), weight, .scale = 1,
+                                      .y = alone, .y_stride = VOCABULARY, .wide = true});
+        b->score_tokens(
+            b, &(struct score_tokens){{1, VOCABULARY, VOCABULARY, alone, 1}, tokens + row, score});
+        expect_same(rig, "logits", logits + row * stride, alone, VOCABULARY * 4L);
+        expect_same(rig, "scores", scores + row, score, sizeof *score);
+    }
+    munmap(logits, bytes);
+}
+
+Test(cpu, large_offsets) {
+    check_each(DEVICE_CPU, check_far_rows);
 }
