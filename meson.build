@@ -34,5 +34,7 @@ subdir('tools')
 subdir('tests')
 
 documents = get_option('datadir') / 'doc' / 'baton'
-install_data('LICENSE', install_dir: documents)
-install_subdir('docs', install_dir: documents, strip_directory: true)
+install_data('LICENSE', 'README.md', install_dir: documents)
+install_subdir('docs', install_dir: documents)
+install_subdir('examples', install_dir: documents,
+  exclude_directories: ['sentiment/data', 'sentiment/runs'])
