@@ -65,7 +65,13 @@ static int parse_arguments(int argc, char **argv, struct arguments *arguments) {
     }
     if (arguments->path && optind == argc)
         return NONE;
-    fputs(usage, stderr);
+    struct error error;
+    if (optind < argc)
+        error_set(&error, "%s has no option before it", argv[optind]);
+    else
+        error_set(&error, "--config is missing");
+    error_hint(&error, "write: coordinator --config run.json --set KEY.PATH=VALUE; see --help");
+    terminal_error(&error);
     return EXIT_BAD_INPUT;
 }
 

@@ -81,7 +81,11 @@ static bool resolve_source(struct loader *loader, const char *folder, const char
     if (text[0] == '@' || path_exists(*source))
         return true;
     if (!hub_name_is_valid(text)) {
-        error_set(error, "there is no folder %s", strstr(text, "://") ? text : *source);
+        bool is_address = strstr(text, "://");
+        error_set(error, "there is no folder %s", is_address ? text : *source);
+        if (is_address)
+            return error_hint(error,
+                              "a model on the hub is OWNER/NAME, without its page's address");
         return error_hint(error, "give a folder, relative to %s, or a hub name: OWNER/NAME",
                           folder);
     }

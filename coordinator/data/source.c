@@ -22,7 +22,8 @@ bool source_find(const char *pattern, struct source_paths *paths, struct error *
     if (ok)
         return true;
     error_set(error, "no file matches %s", pattern);
-    return error_hint(error, "a relative path starts at the folder of the configuration file");
+    return error_hint(error, "a relative path starts at the folder of the configuration file; a "
+                             "file on the hub is hf://datasets/OWNER/NAME/FILE");
 }
 
 void source_paths_free(struct source_paths *paths) {

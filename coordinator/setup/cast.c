@@ -135,10 +135,12 @@ static bool describe_folder(const struct casting *casting, struct part_to_play p
     bool pending = stand_in(casting, &part.model), has_head = false;
     store->random = part.model.init == INIT_RANDOM;
     bool with_weights = !store->random && !pending && !casting->without_weights;
-    if (!find_folder(casting, part.model.path, with_weights, store->folder, error) ||
+    // The shape comes first, so that no weights are downloaded for a model that is then refused.
+    if (!find_folder(casting, part.model.path, false, store->folder, error) ||
         !shape_read(store->folder, part.head, &store->shape, error) ||
         (with_weights &&
-         !check_files(source_open(store->folder, &store->shape, error), &has_head)) ||
+         !(find_folder(casting, part.model.path, true, store->folder, error) &&
+           check_files(source_open(store->folder, &store->shape, error), &has_head))) ||
         !describe_adapters(casting, &part.model, store, &has_head, error))
         return false;
     if (part.head == HEAD_LOGITS || part.trained || has_head || !with_weights)

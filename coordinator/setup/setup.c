@@ -1,4 +1,4 @@
-// The order of preparation: hardware, paths, models, limits, data, plan, rewards.
+// The order of preparation: hardware, paths, models, limits, rewards, data, plan.
 #include "coordinator/setup/setup.h"
 
 #include <math.h>
@@ -147,7 +147,7 @@ static bool make_plan(struct setup *setup, struct error *error) {
 static bool check_first_row(const struct setup *setup, const struct dataset *dataset,
                             struct error *error) {
     struct example_text text;
-    if (!dataset)
+    if (!dataset || !setup->rewards)
         return true;
     if (!dataset_text(dataset, 0, &text, error))
         return false;
@@ -162,8 +162,7 @@ static bool open_rewards(struct setup *setup, struct error *error) {
         !(task_is_rl(task) || task == TASK_GENERATE || task == TASK_SCORE))
         return true;
     setup->rewards = rewards_open(&setup->config, error);
-    return setup->rewards && check_first_row(setup, setup->data.train, error) &&
-           check_first_row(setup, setup->data.eval, error);
+    return setup->rewards != NULL;
 }
 
 struct setup *setup_open(const struct config_jobs *jobs, size_t index, enum setup_aim aim,
@@ -181,7 +180,9 @@ struct setup *setup_open(const struct config_jobs *jobs, size_t index, enum setu
         check_paths(&casting, imagined, error) &&
         cast_open(&setup->cast, &casting, &setup->job, error) &&
         extent_settle_limits(config, &setup->job, &setup->cast, error) &&
-        open_data(setup, &casting, error) && make_plan(setup, error) && open_rewards(setup, error))
+        open_rewards(setup, error) && open_data(setup, &casting, error) &&
+        check_first_row(setup, setup->data.train, error) &&
+        check_first_row(setup, setup->data.eval, error) && make_plan(setup, error))
         return setup;
     if (config->name)
         error_context(error, "job \"%s\"", config->name);

@@ -39,7 +39,8 @@ bool chat_template_load(struct chat_template *chat, const struct tokenizer_files
                         struct error *error) {
     if (!files->template_source) {
         error_set(&chat->fault, "the tokenizer in %s has no chat template", files->origin);
-        error_hint(&chat->fault, "set model.chat_template, or give the data as plain strings");
+        error_hint(&chat->fault,
+                   "set model.chat_template, or give the rows as strings, with data.chat false");
         return true;
     }
     chat->now = time(NULL);

@@ -72,6 +72,11 @@ MISTAKE(a_setting_without_a_value, "training.steps", SET("training.steps"))
 MISTAKE(a_missing_deepspeed_config, "ds_config.json", SET("deepspeed=ds_config.json"))
 MISTAKE(an_unknown_job, "@stf", SET("pipeline=[{'name':'sft'},{'name':'more','model':'@stf'}]"))
 
+Test(mistake, a_setting_without_its_option) {
+    struct job *job = job_argument(job_new("run", "{}"), "training.steps=3");
+    job_fails(job, 2, "training.steps=3 has no option before it\nhint: ");
+}
+
 // The machine
 MISTAKE(too_little_memory, "are missing", SET("memory_gb=0.01"))
 MISTAKE(too_many_ranks, "ranks_per_node", SET("ranks_per_node=4096"))
@@ -87,6 +92,12 @@ MISTAKE(a_file_for_a_folder, "not a folder", SET("model=" WEIGHTS))
 MISTAKE(no_config, "config.json", .file = CONFIG)
 MISTAKE(a_cut_off_config, "config.json", .file = CONFIG, .bytes = 100)
 MISTAKE(an_unsupported_architecture, "mamba", REPLACE(CONFIG, "\"llama\"", "\"mamba\""))
+#define COMMIT "0123456789abcdef0123456789abcdef01234567"
+MISTAKE(an_unsupported_architecture_with_weights_to_fetch, "mamba", SET("model=owner/name@" COMMIT),
+        WRITE("hub/hub/models--owner--name/snapshots/" COMMIT "/config.json",
+              "{\"model_type\": \"mamba\"}"))
+MISTAKE(a_page_for_a_model, "without its page's address",
+        SET("model=https://huggingface.co/owner/name"))
 MISTAKE(a_quantized_model, "quantiz",
         REPLACE(CONFIG, "{", "{\"quantization_config\": {\"quant_method\": \"gptq\"},"))
 MISTAKE(another_models_config, "layers.2",
@@ -137,6 +148,8 @@ MISTAKE(a_language_model_as_reward, "head", REWARD("{'model':'model'}"))
 MISTAKE(no_answers_to_compare_with, "answer", REWARD("{'builtin':'number'}"))
 MISTAKE(a_broken_pattern, "pattern", REWARD("{'builtin':'regex','pattern':'(a'}"))
 MISTAKE(a_missing_python_file, "judge.py", REWARD("{'python':'judge.py:score'}"))
+MISTAKE(a_missing_python_file_and_rows_to_tokenize, "judge.py",
+        REWARD("{'python':'judge.py:score'}"), WRITE("rows.jsonl", ROW "{\n"))
 MISTAKE(a_misspelt_function, "scor", REWARD("{'python':'judge.py:scor'}"),
         WRITE("judge.py", "def score(completions, **rest): ...\n"))
 MISTAKE(a_missing_import, "not_installed", REWARD("{'python':'judge.py:score'}"),
