@@ -80,8 +80,16 @@ static long double boxed_number(const struct matcher *matcher, struct view text)
     return count == 1 ? value : NAN;
 }
 
-// What the last "#### N" or "\boxed{N}" says, or else the last number.
-static long double final_number(const struct matcher *matcher, struct view text) {
+static bool has_words(struct view text) {
+    for (const char *at = text.start; at + 1 < text.end; at++)
+        if (isspace((unsigned char)at[0]) && isalpha((unsigned char)at[1]))
+            return true;
+    return false;
+}
+
+// What the last "#### N" or "\boxed{N}" says, or else the last number. An answer such as "2,5" or
+// "1 203" has none: it is one value in a notation of its own, of which the end would be wrong.
+static long double final_number(const struct matcher *matcher, struct view text, bool is_answer) {
     for (size_t offset = text.end - text.start; offset-- > 0;) {
         const char *at = text.start + offset;
         if (strncmp(at, "\\boxed{", 7) == 0)
@@ -91,7 +99,8 @@ static long double final_number(const struct matcher *matcher, struct view text)
             return matched_value(matcher, text);
     }
     int count;
-    return last_number(matcher, text, &count);
+    long double value = last_number(matcher, text, &count);
+    return is_answer && count > 1 && !has_words(text) ? NAN : value;
 }
 
 static struct view trim(struct view text) {
@@ -105,8 +114,8 @@ static struct view trim(struct view text) {
 // 1 or 0; NaN if the answer cannot judge.
 static double judge(const struct scorer *scorer, struct view said, struct view answer) {
     if (scorer->reward->builtin == BUILTIN_NUMBER) {
-        long double right = final_number(scorer->state, answer);
-        return isnan(right) ? NAN : (double)(final_number(scorer->state, said) == right);
+        long double right = final_number(scorer->state, answer, true);
+        return isnan(right) ? NAN : (double)(final_number(scorer->state, said, false) == right);
     }
     said = trim(said);
     answer = trim(answer);

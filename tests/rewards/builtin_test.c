@@ -32,6 +32,11 @@ Test(builtin, number_reads_the_final_answer) {
         {"4", "[3, '4']", "1"},
         {"4", "'unknown'", "nan"},
         {"4", "null", "nan"},
+        {"5", "'2,5'", "nan"},
+        {"0", "'1.203,00'", "nan"},
+        {"203", "'1 203'", "nan"},
+        {"3", "'2\\\\sqrt{3}'", "nan"},
+        {"72", "'48 and 24 make 72'", "1"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++)
         assert_totals(cases[i].value, "{'builtin': 'number'}",
