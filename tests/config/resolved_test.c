@@ -135,7 +135,8 @@ Test(resolved, the_reference_in_docs_is_current) {
 }
 
 Test(resolved, the_examples_in_docs_load) {
-    static const char *const pages[] = {"docs/configuration.md", "docs/from-deepspeed.md"};
+    static const char *const pages[] = {"README.md", "docs/configuration.md",
+                                        "docs/from-deepspeed.md", "docs/from-trl.md"};
     int examples = 0;
     scratch_file("ds_config.json", "{}");
     for (size_t i = 0; i < COUNT_OF(pages); i++) {
@@ -145,5 +146,5 @@ Test(resolved, the_examples_in_docs_load) {
             load(formatted("%.*s", (int)(strstr(start, "```") - start), start), NULL);
         }
     }
-    cr_assert_geq(examples, 4);
+    cr_assert_geq(examples, 6);
 }
