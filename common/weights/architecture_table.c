@@ -194,7 +194,6 @@ static const struct module llama_family_modules[] = {
     .keys = llama_family_keys, .prefix = "model.", .layer_prefix = "layers.", \
     .modules = llama_family_modules
 
-// Checkpoints store a row's number, so a new row goes last.
 // clang-format off
 const struct architecture architectures[] = {
     {.model_type = "opt", .class_name = "OPT",

@@ -71,7 +71,6 @@ struct preset {
 extern const struct preset config_presets[];
 
 const struct key *key_find(const struct key *keys, const char *name);
-size_t key_choice_count(const struct key *key);
 bool key_takes_auto(const struct key *key);
 double key_high(const struct key *key);
 

@@ -18,13 +18,6 @@ char *key_join(const char *section, const char *name) {
     return text_format("%s%s%s", section, section[0] ? "." : "", name);
 }
 
-size_t key_choice_count(const struct key *key) {
-    size_t count = 0;
-    while (key->choices[count])
-        count++;
-    return count;
-}
-
 bool key_takes_auto(const struct key *key) {
     return key->fallback && strcmp(key->fallback, "auto") == 0;
 }

@@ -13,7 +13,8 @@ struct dataset *dataset_new(struct corpus *corpus) {
     return dataset;
 }
 
-void dataset_close(struct dataset *dataset) {
+// The last one closes the corpus.
+static void dataset_close(struct dataset *dataset) {
     if (!dataset)
         return;
     if (--dataset->corpus->users == 0) {

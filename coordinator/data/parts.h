@@ -28,7 +28,6 @@ struct dataset {
 };
 
 struct dataset *dataset_new(struct corpus *corpus);
-void dataset_close(struct dataset *dataset); // the last one closes the corpus; NULL is fine
 
 // Parses a row and finds its parts. Returns its columns; the caller frees `row` either way.
 json_t *corpus_read_row(const struct corpus *corpus, const char *json, size_t bytes,

@@ -1,4 +1,4 @@
-// Conversations as text and as tokens, through a tokenizer's chat template.
+// Conversations as tokens, through a tokenizer's chat template.
 //
 // `messages` is a JSON array of objects with at least a "role", and is only read. Any number of
 // threads may call these at once.
@@ -15,11 +15,6 @@ enum chat_ending {
     CHAT_COMPLETE, // the messages alone
     CHAT_PROMPT,   // and then the header of an assistant turn: add_generation_prompt
 };
-
-// Appends what transformers' apply_chat_template gives. The text spells out its own special tokens,
-// so it is encoded without ENCODE_ADD_SPECIAL. Having no template is an error.
-bool chat_render(const struct tokenizer *tokenizer, const json_t *messages, enum chat_ending ending,
-                 struct buffer *text, struct error *error);
 
 // Tokens [start, end) are what the assistant says in messages[message]: after the turn's header, up
 // to and including the token that ends the turn.

@@ -33,7 +33,8 @@ bool chat_template_load(struct chat_template *chat, const struct tokenizer_files
                         struct error *error);
 void chat_template_free(struct chat_template *chat);
 
-// As chat_render, but with the generation blocks, and replacing the contents of `output`.
+// Replaces `output` with what transformers' apply_chat_template gives. The text spells out its own
+// special tokens, so it is encoded without ENCODE_ADD_SPECIAL. Having no template is an error.
 bool chat_template_render(const struct tokenizer *tokenizer, const json_t *messages,
                           const json_t *own_variables, enum chat_ending ending,
                           struct jinja_output *output, struct error *error);

@@ -1,5 +1,6 @@
 // Finding the assistant's turns under templates of each shape.
 #include "tests/text/fixtures.h"
+#include "tests/text/render.h"
 
 #define EACH(body) "{% for m in messages %}" body "{% endfor %}"
 #define PROMPT(header) "{% if add_generation_prompt %}" header "{% endif %}"

@@ -9,6 +9,7 @@
 #include <stdio.h>
 
 #include "coordinator/text/chat.h"
+#include "tests/text/render.h"
 
 static const char *get_string(const json_t *request, const char *key) {
     return json_string_value(json_object_get(request, key));

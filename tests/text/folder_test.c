@@ -1,5 +1,6 @@
 // Opening folders as people have them, and refusing what is broken or unsupported.
 #include "tests/text/fixtures.h"
+#include "tests/text/render.h"
 
 #define MODEL "\"model\": {\"vocab\": {\"a\": 0, \"b\": 1, \"ab\": 2}, \"merges\": [\"a b\"]}"
 #define SPLIT(regex)                                                                             \
