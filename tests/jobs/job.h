@@ -13,7 +13,12 @@
 #include "common/base/memory.h"
 #include "tests/support/support.h"
 
-enum { DEADLINE_SECONDS = 120 }; // tells a hang from a slow machine; it measures nothing
+// Tells a hang from a slow machine; it measures nothing.
+#ifdef __SANITIZE_ADDRESS__
+enum { DEADLINE_SECONDS = 600 };
+#else
+enum { DEADLINE_SECONDS = 120 };
+#endif
 
 // Polls until `condition` holds.
 #define await(condition)                                                                \

@@ -1,9 +1,7 @@
 // What the processes of a rank really hold, as the kernel counts it.
 #include <glob.h>
-#include <limits.h>
 #include <math.h>
 #include <signal.h>
-#include <stdio.h>
 #include <sys/stat.h>
 
 #include "common/base/number.h"
@@ -11,24 +9,8 @@
 
 enum { LAYERS = 32, HIDDEN = 192, FEED_FORWARD = 768, RANKS = 3 };
 
-// One fp32 copy of the layers, beside which the embeddings and the processes themselves are small.
+// One fp32 copy of the layers, beside which the embeddings are small.
 static const double COPY_BYTES = 4.0 * LAYERS * HIDDEN * (4 * HIDDEN + 3 * FEED_FORWARD);
-
-#ifdef __SANITIZE_ADDRESS__
-#include <sanitizer/asan_interface.h>
-
-// ASan keeps a byte of its own for every eight of the address space, all in one range.
-static bool is_shadow(uintptr_t address) {
-    size_t scale, offset;
-    __asan_get_shadow_mapping(&scale, &offset);
-    return address >= offset && address <= offset + ((uintptr_t)&scale >> scale);
-}
-#else
-static bool is_shadow(uintptr_t address) {
-    (void)address;
-    return false;
-}
-#endif
 
 static struct job *deep_job(const char *name, const char *keys) {
     // ASan would hold on to what the job has freed.
@@ -78,37 +60,17 @@ static double shared_bytes(pid_t owner) {
     return bytes;
 }
 
-static double private_bytes(pid_t pid) {
-    FILE *maps = fopen(formatted("/proc/%d/smaps", pid), "re");
-    cr_assert(maps);
+static double private_bytes(struct rank rank) {
     double bytes = 0;
-    bool counts = false;
-    for (char line[PATH_MAX + 128], *end; fgets(line, sizeof line, maps);) {
-        uintptr_t start = strtoull(line, &end, 16);
-        if (*end == '-')
-            counts = !is_shadow(start);
-        else if (counts && strstr(line, "Anonymous:") == line)
-            bytes += KIB * number_after(line, "Anonymous:");
-    }
-    fclose(maps);
+    for (size_t i = 0; i < COUNT_OF(rank.pids); i++)
+        if (rank.pids[i])
+            bytes += KIB * number_after(file_text(formatted("/proc/%d/status", rank.pids[i])),
+                                        "RssAnon:");
     return bytes;
 }
 
 static double held_bytes(struct rank rank) {
-    double bytes = shared_bytes(rank.pids[0]);
-    for (size_t i = 0; i < COUNT_OF(rank.pids); i++)
-        if (rank.pids[i])
-            bytes += private_bytes(rank.pids[i]);
-    return bytes;
-}
-
-// The allowance is for activations, the layers in transit and the processes themselves.
-static void assert_each_rank_holds(const struct job *job, double copies) {
-    for (int rank = 0; rank < RANKS; rank++) {
-        double held = held_bytes(rank_of(job, rank)) / COPY_BYTES;
-        cr_assert(held >= copies && held <= copies + 0.5, "%s: rank %d holds %.2f copies, not %.2f",
-                  job->name, rank, held, copies);
-    }
+    return shared_bytes(rank.pids[0]) + private_bytes(rank);
 }
 
 static void stop(struct job *job) {
@@ -117,6 +79,26 @@ static void stop(struct job *job) {
 }
 
 #define ENDLESS "'training': {'steps': 100000}, 'checkpoint': {'every': 0}"
+
+// What a rank's processes take for themselves, which a sanitizer multiplies.
+static double own_bytes(void) {
+    struct job *job = job_new("tiny", "{'task': 'sft', 'model': 'models/llama',"
+                                      " 'data': {'train': 'rows.jsonl'}, " ENDLESS "}");
+    job_await_step(job_start(job), 1);
+    double bytes = private_bytes(rank_of(job, 0));
+    stop(job);
+    return bytes;
+}
+
+// The allowance is for activations and the layers in transit.
+static void assert_each_rank_holds(const struct job *job, double copies) {
+    double own = own_bytes();
+    for (int rank = 0; rank < RANKS; rank++) {
+        double held = (held_bytes(rank_of(job, rank)) - own) / COPY_BYTES;
+        cr_assert(held >= copies && held <= copies + 0.5, "%s: rank %d holds %.2f copies, not %.2f",
+                  job->name, rank, held, copies);
+    }
+}
 
 // In fp32 there are four copies: weights, gradients, and Adam's two moments.
 static void memory_falls_as_zero_predicts(int stage, double sharded_copies) {
