@@ -19,6 +19,7 @@
 enum { AGAIN = -1 }; // in place of an exit status
 
 struct starts {
+    struct outposts *outposts;
     int32_t count;
     int64_t furthest_step, failures; // the latter since a start has got that far
 };
@@ -80,7 +81,7 @@ static int judge(const struct run *run, struct starts *starts, struct error *err
         return 128 + signals_stop();
     }
     if (run->at.step > starts->furthest_step)
-        *starts = (struct starts){starts->count, run->at.step, 0};
+        *starts = (struct starts){starts->outposts, starts->count, run->at.step, 0};
     if (!run->engine.restartable || ++starts->failures > run->config->cluster.restarts)
         return EXIT_FAILURE;
     journal_warning(run->journal, "%s; starting the job again from step %lld", error->message,
@@ -102,7 +103,9 @@ static int start(const struct resumption *resumption, struct starts *starts, str
     announce(resumption, run.journal, starts->count == 0);
     run.checkpoints = checkpoints_open(&run, resumption->inputs);
     struct engine_options options = {.job = &resumption->job,
-                                     .needs_traind = setup->request.demand.passes,
+                                     .request = &setup->request,
+                                     .outposts = starts->outposts,
+                                     .allow_mixed = config->cluster.allow_mixed,
                                      .output_dir = config->output_dir,
                                      .journal = run.journal,
                                      .timeout_seconds = config->cluster.timeout_seconds,
@@ -119,7 +122,8 @@ static int start(const struct resumption *resumption, struct starts *starts, str
     return status;
 }
 
-static int run_job(struct resumption *resumption, const char *config_path, struct error *error) {
+static int run_job(struct resumption *resumption, const char *config_path,
+                   struct outposts *outposts, struct error *error) {
     const struct config *config = &resumption->setup->config;
     if (resume_is_finished(resumption)) {
         terminal_line("%s is finished already", config->output_dir);
@@ -128,7 +132,7 @@ static int run_job(struct resumption *resumption, const char *config_path, struc
     if (!resume_find(resumption, error) || !resume_record(resumption, error) ||
         !write_resolved(config, config_path, error))
         return EXIT_BAD_INPUT;
-    struct starts starts = {0};
+    struct starts starts = {.outposts = outposts};
     int status;
     while ((status = start(resumption, &starts, error)) == AGAIN)
         if (!resume_find(resumption, error))
@@ -139,15 +143,17 @@ static int run_job(struct resumption *resumption, const char *config_path, struc
     return resume_record(resumption, error) ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
-int conduct_job(const struct setup *setup, const char *config_path, struct error *error) {
+int conduct_job(const struct setup *setup, const char *config_path, struct outposts *outposts,
+                struct error *error) {
     const char *output_dir = setup->config.output_dir;
     int lock = resume_check_folder(output_dir, error) ? status_lock(output_dir, error) : -1;
     if (lock < 0)
         return EXIT_BAD_INPUT;
     status_clear_remains(output_dir);
     struct resumption resumption;
-    int status = resume_open(&resumption, setup, error) ? run_job(&resumption, config_path, error)
-                                                        : EXIT_BAD_INPUT;
+    int status = resume_open(&resumption, setup, error)
+                     ? run_job(&resumption, config_path, outposts, error)
+                     : EXIT_BAD_INPUT;
     resume_close(&resumption);
     close(lock);
     return status;

@@ -2,6 +2,7 @@
 #include <getopt.h>
 #include <stdio.h>
 
+#include "coordinator/cluster.h"
 #include "coordinator/conduct.h"
 #include "coordinator/engine/signals.h"
 #include "coordinator/output/terminal.h"
@@ -90,20 +91,37 @@ static bool check_job(const struct config_jobs *jobs, size_t index, bool only_pl
     return setup != NULL;
 }
 
-static int run_jobs(const struct config_jobs *jobs, const struct arguments *arguments,
-                    struct error *error) {
-    bool only_plan = arguments->only_plan;
-    // A mistake in a pipeline's last job is found before its first has run.
-    for (size_t i = 0; (only_plan || jobs->count > 1) && i < jobs->count; i++)
+static bool check_jobs(const struct config_jobs *jobs, bool only_plan, struct error *error) {
+    for (size_t i = 0; i < jobs->count; i++)
         if (!check_job(jobs, i, only_plan, error))
-            return EXIT_BAD_INPUT;
-    int status = EXIT_SUCCESS;
-    for (size_t i = 0; !only_plan && status == EXIT_SUCCESS && i < jobs->count; i++) {
+            return false;
+    return true;
+}
+
+static int run_jobs(const struct config_jobs *jobs, const char *config_path,
+                    struct outposts *outposts, struct error *error) {
+    // A mistake in a pipeline's last job is found before its first has run.
+    int status = jobs->count == 1 || check_jobs(jobs, false, error) ? EXIT_SUCCESS : EXIT_BAD_INPUT;
+    for (size_t i = 0; status == EXIT_SUCCESS && i < jobs->count; i++) {
         struct setup *setup = setup_open(jobs, i, SETUP_TO_RUN, error);
-        status = setup ? conduct_job(setup, arguments->path, error) : EXIT_BAD_INPUT;
+        status = setup ? conduct_job(setup, config_path, outposts, error) : EXIT_BAD_INPUT;
         setup_close(setup);
     }
     return status;
+}
+
+static int run_node(struct config_jobs *jobs, const struct arguments *arguments,
+                    struct outposts *outposts, struct error *error) {
+    struct cluster cluster;
+    if (!cluster_settle(&cluster, jobs, arguments->only_plan, error))
+        return EXIT_BAD_INPUT;
+    if (arguments->only_plan)
+        return check_jobs(jobs, true, error) ? EXIT_SUCCESS : EXIT_BAD_INPUT;
+    if (cluster.node > 0)
+        return cluster_follow(&cluster, error);
+    return cluster_lead(&cluster, jobs, outposts, error)
+               ? run_jobs(jobs, arguments->path, outposts, error)
+               : EXIT_BAD_INPUT;
 }
 
 int main(int argc, char **argv) {
@@ -111,19 +129,21 @@ int main(int argc, char **argv) {
     int status = parse_arguments(argc, argv, &arguments);
     if (status == NONE) {
         struct config_jobs jobs;
+        struct outposts outposts = {0};
         struct error error;
         signals_install();
         status = EXIT_BAD_INPUT;
         if (config_load(arguments.path, arguments.settings.items, arguments.settings.count, &jobs,
                         &error)) {
             terminal_text(jobs.notices.data ? jobs.notices.data : "");
-            status = run_jobs(&jobs, &arguments, &error);
+            status = run_node(&jobs, &arguments, &outposts, &error);
             config_jobs_free(&jobs);
         }
         if (status != EXIT_SUCCESS)
             terminal_error(&error);
         if (status == EXIT_BAD_INPUT && signals_stop()) // the preparation was cut short
             status = 128 + signals_stop();
+        outposts_close(&outposts, status, status == EXIT_SUCCESS ? NULL : &error);
     }
     ARRAY_FREE(&arguments.settings);
     return status;

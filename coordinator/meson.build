@@ -9,12 +9,12 @@ subdir('text')
 subdir('data')
 subdir('rewards')
 subdir('output')
-subdir('engine')
 subdir('plan')
+subdir('engine')
 subdir('setup')
 subdir('loop')
 
-coordinator = executable('coordinator', 'conduct.c', 'inputs.c', 'main.c', 'resume.c',
-  dependencies: loop,
+coordinator = executable('coordinator', 'cluster.c', 'conduct.c', 'inputs.c', 'main.c',
+  'resume.c', dependencies: loop,
   build_rpath: program_build_rpath, install_rpath: program_install_rpath, install: true,
 )

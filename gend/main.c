@@ -1,4 +1,7 @@
 // gend: turns prefixes of tokens into samples, for as long as it holds a lease.
+#include <string.h>
+
+#include "gend/attach.h"
 #include "gend/runner.h"
 
 struct gend {
@@ -104,5 +107,6 @@ int main(int argc, char **argv) {
                                        .has_work = has_work,
                                        .work = work,
                                        .stop = stop};
-    return worker_main(&gend, argc, argv);
+    bool supervised = argc > 1 && strncmp(argv[1], "--job", strlen("--job")) == 0;
+    return supervised ? worker_main(&gend, argc, argv) : attach_main(argc, argv);
 }

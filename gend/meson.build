@@ -3,7 +3,7 @@ scheduler = declare_dependency(
   dependencies: base,
 )
 
-gend = executable('gend', 'main.c', 'runner.c',
-  dependencies: [control, backend, scheduler],
+gend = executable('gend', 'attach.c', 'main.c', 'runner.c',
+  dependencies: [outpost, scheduler],
   build_rpath: program_build_rpath, install_rpath: program_install_rpath, install: true,
 )

@@ -3,7 +3,6 @@
 
 #include <string.h>
 
-#include "common/job/partition.h"
 #include "common/model/pass.h"
 
 bool runner_open(struct runner *runner, struct worker *worker, struct error *error) {
@@ -40,15 +39,9 @@ void runner_close(struct runner *runner) {
 }
 
 // A unit of the whole copy that a generation lease guarantees.
-static const void *whole_unit(const struct worker *worker, int32_t index, int32_t unit) {
-    if (index == NONE)
-        return NULL;
-    const struct job *job = &worker->job;
-    const struct store *store = &job->stores[index];
-    struct placement gathered = {.region = REGION_GATHER, .offset = job_gather_offset(job, index)};
-    struct partition partition = partition_of(store, job->ranks, worker->id.rank);
-    return regions_at(&worker->regions, store_is_resident(store) ? store->weights : gathered) +
-           partition_unit_at(&partition, false, unit) * dtype_bytes(job->dtype);
+static const void *whole_unit(const struct worker *worker, int32_t store, int32_t unit) {
+    return store == NONE ? NULL
+                         : regions_at(&worker->regions, job_whole_unit(&worker->job, store, unit));
 }
 
 void runner_begin_turn(struct runner *runner) {

@@ -5,6 +5,7 @@
 #include "shardd/checkpoint.h"
 #include "shardd/export.h"
 #include "shardd/load.h"
+#include "shardd/replica.h"
 #include "shardd/update.h"
 
 struct shardd {
@@ -16,6 +17,7 @@ struct shardd {
     struct turn turn;
     struct saver *saver; // NULL unless a checkpoint is being written
     uint64_t save_request;
+    struct copied copied; // a replica's
 };
 
 static void stop(void *state) {
@@ -30,7 +32,8 @@ static void *start(struct worker *worker, struct error *error) {
     struct shardd *shardd = NEW(struct shardd, 1);
     shardd->worker = worker;
     memcpy(shardd->versions, worker->job.versions, sizeof shardd->versions);
-    if (holdings_open(&shardd->holdings, worker, error) && load_stores(&shardd->holdings, error))
+    if (holdings_open(&shardd->holdings, worker, error) &&
+        (worker->job.replica || load_stores(&shardd->holdings, error)))
         return shardd;
     stop(shardd);
     return NULL;
@@ -41,11 +44,9 @@ static void gather_store(struct shardd *shardd, int32_t store) {
     if (store == NONE || store_is_resident(&worker->job.stores[store]))
         return;
     const struct holding *holding = &shardd->holdings.stores[store];
-    char *copy = worker->regions.mapped[REGION_GATHER] + job_gather_offset(&worker->job, store);
     for (int32_t unit = 0; unit < holding->partition.layout.units; unit++)
         holding_gather(holding, unit, false,
-                       copy + partition_unit_at(&holding->partition, false, unit) *
-                                  dtype_bytes(worker->job.dtype));
+                       regions_at(&worker->regions, job_whole_unit(&worker->job, store, unit)));
 }
 
 // Replies only once the device has done all that was queued.
@@ -85,6 +86,10 @@ static bool open_turn(struct shardd *shardd, const struct message *message, stru
     const struct turn *turn = message->parts[0].items;
     if (shardd->open)
         return worker_refuse(message, "a turn is open already", error);
+    if (job->replica && shardd->copied.count < pieces_count(job))
+        return worker_refuse(message, "this replica lacks some of the weights", error);
+    if (job->replica)
+        shardd->versions[job->generator] = shardd->copied.version;
     if (memcmp(turn->versions, shardd->versions, sizeof shardd->versions) != 0)
         return worker_refuse(message, "this rank holds another version", error);
     shardd->open = true;
@@ -120,6 +125,7 @@ static bool close_turn(struct shardd *shardd, const struct message *message, str
 
 static bool handle(void *state, const struct message *message, struct error *error) {
     struct shardd *shardd = state;
+    struct worker *worker = shardd->worker;
     switch (message->type) {
     case MESSAGE_OPEN:
         return open_turn(shardd, message, error);
@@ -139,6 +145,14 @@ static bool handle(void *state, const struct message *message, struct error *err
         return true;
     case MESSAGE_FLUSH:
         return finish_save(shardd, error);
+    case MESSAGE_READ:
+        if (!shardd->open || shardd->turn.purpose != PURPOSE_GENERATE)
+            return worker_refuse(message, "the model is not gathered", error);
+        return replica_read(worker, shardd->versions[worker->job.generator], message, error);
+    case MESSAGE_PIECE:
+        if (shardd->open || !worker->job.replica)
+            return worker_refuse(message, "these weights may not be written", error);
+        return replica_store(worker, &shardd->copied, message, error);
     default:
         return worker_refuse(message, "it is not for a shardd", error);
     }

@@ -13,7 +13,7 @@
 static const uint64_t BOARD_FORMAT = 0x4452414f42000000 + 1; // "BOARD", and the version
 
 static size_t board_bytes(int32_t worker_count) {
-    return sizeof(struct board) + worker_count * sizeof((struct board *)0)->workers[0];
+    return sizeof(struct board) + worker_count * sizeof(struct board_worker);
 }
 
 static struct board *map(int descriptor, size_t bytes, enum access access) {
@@ -77,9 +77,10 @@ static json_t *model_to_json(const struct board *board, int32_t index, bool runn
             json_array_append_new(leases, json_string(process_name(id.role, id.rank).text));
     }
     for (int32_t rank = 0; rank < overview->ranks; rank++) {
-        json_t *place = overview->device == DEVICE_CPU || model->on_host
-                            ? json_string("cpu")
-                            : json_sprintf("cuda:%d", rank % overview->devices);
+        json_t *place =
+            overview->device == DEVICE_CPU || model->on_host
+                ? json_string("cpu")
+                : json_sprintf("cuda:%d", rank % overview->node_ranks % overview->devices);
         json_array_append_new(shards, json_pack("{si sI sI so}", "rank", rank, "bytes",
                                                 (json_int_t)model->bytes, "gathered_bytes",
                                                 (json_int_t)model->gathered_bytes, "place", place));
@@ -88,10 +89,10 @@ static json_t *model_to_json(const struct board *board, int32_t index, bool runn
                      "version", (json_int_t)model->version, "leases", leases, "shards", shards);
 }
 
-static json_t *process_to_json(struct process_id id, struct board_process process) {
-    return json_pack("{ss ss si si sb si}", "name", process_name(id.role, id.rank).text, "role",
-                     role_name(id.role), "rank", id.rank, "pid", process.pid, "attached", false,
-                     "restarts", process.restarts);
+static json_t *process_to_json(struct process_id id, struct board_process process, bool attached) {
+    return json_pack("{ss ss si si sb si so?}", "name", process_name(id.role, id.rank).text, "role",
+                     role_name(id.role), "rank", id.rank, "pid", process.pid, "attached", attached,
+                     "restarts", process.restarts, "host", TEXT(process.host));
 }
 
 static json_t *memory_to_json(const struct board_overview *overview) {
@@ -107,13 +108,16 @@ json_t *board_to_json(const struct board *board, bool running) {
     json_t *models = json_array(), *processes = json_array();
     for (int32_t i = 0; i < overview->model_count; i++)
         json_array_append_new(models, model_to_json(board, i, running));
-    json_array_append_new(processes, process_to_json((struct process_id){.role = ROLE_COORDINATOR},
-                                                     (struct board_process){.pid = overview->pid}));
+    json_array_append_new(processes,
+                          process_to_json((struct process_id){.role = ROLE_COORDINATOR},
+                                          (struct board_process){.pid = overview->pid}, false));
     for (int32_t i = 0; i < board->worker_count; i++) {
         const struct board_slot *slot = &board->workers[i].slot;
         if (!board->workers[i].process.pid && !board->workers[i].process.restarts)
             continue; // the job has no use for it
-        json_t *process = process_to_json(worker_numbered(i), board->workers[i].process);
+        struct process_id id = worker_numbered(i);
+        json_t *process =
+            process_to_json(id, board->workers[i].process, id.rank >= overview->ranks);
         json_object_set_new(process, "activity", TEXT(slot->activity));
         json_object_set_new(process, "waiting_for", TEXT(slot->waiting_for));
         json_object_set_new(process, "beats", json_integer((json_int_t)slot->beats));

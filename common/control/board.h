@@ -9,12 +9,14 @@
 #include "common/control/process.h"
 #include "common/job/requests.h"
 
-// Written by the worker.
+enum { NOTE_BYTES = 32 };
+
+// Written by the worker; or by the coordinator, from the reports of an outpost that runs it.
 struct board_slot {
-    _Atomic uint64_t beats;    // the process is running, if only to wait
-    _Atomic uint64_t progress; // it is getting work done
-    char activity[32];         // empty while it has no work
-    char waiting_for[32];      // empty unless it is blocked
+    _Atomic uint64_t beats;       // the process is running, if only to wait
+    _Atomic uint64_t progress;    // it is getting work done
+    char activity[NOTE_BYTES];    // empty while it has no work
+    char waiting_for[NOTE_BYTES]; // empty unless it is blocked
     model_set leased;
     struct error failure; // why it exited, if it chose to
 };
@@ -23,6 +25,12 @@ struct board_slot {
 struct board_process {
     int32_t pid; // 0 while there is none
     int32_t restarts;
+    char host[HOST_BYTES]; // empty on the coordinator's
+};
+
+struct board_worker {
+    struct board_process process;
+    struct board_slot slot;
 };
 
 struct board_model {
@@ -36,7 +44,7 @@ struct board_overview {
     int32_t pid;
     char task[16], phase[16];
     int64_t step, steps;
-    int32_t ranks, devices;
+    int32_t ranks, node_ranks, devices;
     enum device_kind device;
     int32_t model_count;
     struct board_model models[MAX_MODELS];
@@ -47,10 +55,7 @@ struct board {
     uint64_t format;
     int32_t worker_count;
     struct board_overview overview;
-    struct {
-        struct board_process process;
-        struct board_slot slot;
-    } workers[]; // by worker_number
+    struct board_worker workers[]; // by worker_number
 };
 
 struct board *board_create(const char *name, int32_t ranks, struct error *error);

@@ -10,6 +10,8 @@ enum { PROTOCOL = 0x4e544200 + 1 }; // "BTN", and the version
 struct header {
     uint32_t protocol, type;
     uint64_t request;
+    struct process_id worker;
+    int32_t zero;
     int64_t counts[MAX_PARTS];
 };
 
@@ -27,7 +29,7 @@ static const struct {
     struct part_form parts[MAX_PARTS];
 } forms[MESSAGE_TYPES] = {
     [MESSAGE_HELLO]     = {.name = "hello"},
-    [MESSAGE_CONFIGURE] = {"configure", {A(struct job)}},
+    [MESSAGE_CONFIGURE] = {"configure", {A(struct job), A(struct seat)}},
     [MESSAGE_READY]     = {"ready", {A(struct group_id)}},
     [MESSAGE_JOIN]      = {"join", {A(struct group_id)}},
     [MESSAGE_JOINED]    = {.name = "joined"},
@@ -49,6 +51,20 @@ static const struct {
     [MESSAGE_SAVE]      = {"save", {A(struct save_request)}},
     [MESSAGE_FLUSH]     = {.name = "flush"},
     [MESSAGE_WRITTEN]   = {"written", {MANY(struct error)}},
+    [MESSAGE_READ]      = {"read", {A(struct piece_label)}},
+    [MESSAGE_PIECE]     = {"piece", {A(struct piece_label), MANY(char)}},
+    [MESSAGE_STORED]    = {.name = "stored"},
+    [MESSAGE_INTRODUCE] = {"introduce", {A(struct introduction)}},
+    [MESSAGE_POST]      = {"post", {A(struct posting)}},
+    [MESSAGE_POSTED]    = {.name = "posted"},
+    [MESSAGE_START]     = {.name = "start"},
+    [MESSAGE_KILL]      = {.name = "kill"},
+    [MESSAGE_ENDED]     = {"ended", {A(struct ending)}},
+    [MESSAGE_PING]      = {.name = "ping"},
+    [MESSAGE_VITALS]    = {"vitals", {MANY(struct vitals)}},
+    [MESSAGE_SIGNAL]    = {"signal", {A(int32_t)}},
+    [MESSAGE_RELIEVE]   = {"relieve", {A(double)}},
+    [MESSAGE_DISMISS]   = {"dismiss", {A(struct farewell)}},
 };
 // clang-format on
 
@@ -63,7 +79,7 @@ static bool count_fits(struct part_form form, int64_t count) {
 }
 
 void message_encode(const struct message *message, struct buffer *bytes) {
-    struct header header = {PROTOCOL, message->type, message->request, {0}};
+    struct header header = {PROTOCOL, message->type, message->request, message->worker, 0, {0}};
     for (int i = 0; i < MAX_PARTS; i++)
         header.counts[i] = message->parts[i].count;
     buffer_append(bytes, &header, sizeof header);
@@ -98,7 +114,10 @@ bool message_decode(const void *data, size_t bytes, struct message *message, str
         return error_set(error, "a %s message has a bad length", forms[header.type].name);
 
     char *storage = memory_copy(data, bytes); // for the alignment
-    *message = (struct message){.type = header.type, .request = header.request, .storage = storage};
+    *message = (struct message){.type = header.type,
+                                .request = header.request,
+                                .worker = header.worker,
+                                .storage = storage};
     for (int i = 0; i < MAX_PARTS; i++)
         message->parts[i] = (struct part){storage + offsets[i], header.counts[i]};
     return true;

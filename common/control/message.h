@@ -3,12 +3,12 @@
 #pragma once
 
 #include "common/base/memory.h"
-#include "common/job/requests.h"
+#include "common/control/posting.h"
 
 enum message_type {
     // Start-up: HELLO, CONFIGURE, READY, and where there are collectives JOIN, JOINED.
     MESSAGE_HELLO,
-    MESSAGE_CONFIGURE, // job
+    MESSAGE_CONFIGURE, // job, seat
     MESSAGE_READY,     // group_id, which means something from rank 0
     MESSAGE_JOIN,      // group_id
     MESSAGE_JOINED,
@@ -32,6 +32,22 @@ enum message_type {
     MESSAGE_SAVE,    // save_request
     MESSAGE_FLUSH,   // do nothing else until the save is written
     MESSAGE_WRITTEN, // error[]: one if the export or the save has failed
+    // From a job's shardd to a replica's, by way of the coordinator.
+    MESSAGE_READ,  // piece_label
+    MESSAGE_PIECE, // piece_label, its bytes[]
+    MESSAGE_STORED,
+    // An outpost's own. It passes all those above on, to or from their `worker`.
+    MESSAGE_INTRODUCE, // introduction
+    MESSAGE_POST,      // posting
+    MESSAGE_POSTED,
+    MESSAGE_START, // the `worker`
+    MESSAGE_KILL,
+    MESSAGE_ENDED, // ending
+    MESSAGE_PING,
+    MESSAGE_VITALS,  // vitals[]
+    MESSAGE_SIGNAL,  // its number
+    MESSAGE_RELIEVE, // the posting is over; the seconds that its workers have to exit
+    MESSAGE_DISMISS, // farewell
     MESSAGE_TYPES
 };
 
@@ -56,7 +72,8 @@ struct part {
 
 struct message {
     enum message_type type;
-    uint64_t request; // a reply repeats its request's
+    uint64_t request;         // a reply repeats its request's
+    struct process_id worker; // on the way between an outpost and its leader
     struct part parts[MAX_PARTS];
     void *storage; // of a decoded message's parts
 };

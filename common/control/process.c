@@ -1,7 +1,14 @@
-// The names of processes.
+// The names of processes and hosts.
 #include "common/control/process.h"
 
 #include <stdio.h>
+#include <unistd.h>
+
+struct host_name host_name(void) {
+    struct host_name name = {""};
+    gethostname(name.text, sizeof name.text - 1);
+    return name;
+}
 
 const char *role_name(enum role role) {
     static const char *const names[ROLE_COUNT] = {"coordinator", "shardd", "gend", "traind"};

@@ -31,7 +31,8 @@ bool rendezvous_find(struct rendezvous *rendezvous, const char *folder, struct e
         strlen(folder) >= sizeof rendezvous->folder)
         return error_set(error, "%s is not the socket folder of a job", folder);
     snprintf(rendezvous->folder, sizeof rendezvous->folder, "%s", folder);
-    snprintf(rendezvous->control, sizeof rendezvous->control, "%s/control", rendezvous->folder);
+    snprintf(rendezvous->control, sizeof rendezvous->control, "ipc://%s/control",
+             rendezvous->folder);
     snprintf(rendezvous->board, sizeof rendezvous->board, "%s", name);
     return true;
 }

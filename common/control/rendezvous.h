@@ -8,8 +8,8 @@
 #include "common/control/process.h"
 
 struct rendezvous {
-    char folder[80]; // leaves room in a socket's address for the names below
-    char control[96];
+    char folder[80];   // leaves room in a socket's address for the names below
+    char control[104]; // an endpoint
     char board[32];
 };
 

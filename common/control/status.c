@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "common/base/file.h"
@@ -34,7 +35,7 @@ int status_lock(const char *output_dir, struct error *error) {
     return -1;
 }
 
-static bool is_locked(const char *output_dir) {
+bool status_is_running(const char *output_dir) {
     int descriptor = open_lock(output_dir, O_RDONLY);
     if (descriptor < 0)
         return false;
@@ -75,7 +76,7 @@ json_t *status_read(const char *output_dir, struct error *error) {
     json_t *status = read_file(output_dir, error);
     struct rendezvous rendezvous;
     struct board *board = NULL;
-    if (find_rendezvous(status, &rendezvous) && is_locked(output_dir))
+    if (find_rendezvous(status, &rendezvous) && status_is_running(output_dir))
         board = board_open(rendezvous.board, ACCESS_READ, &(struct error){0});
     if (board) {
         json_decref(status);
@@ -86,10 +87,23 @@ json_t *status_read(const char *output_dir, struct error *error) {
     return status;
 }
 
-void status_clear_remains(const char *output_dir) {
+bool status_is_finished(const char *output_dir) {
     json_t *status = read_file(output_dir, &(struct error){0});
-    struct rendezvous rendezvous;
-    if (find_rendezvous(status, &rendezvous))
-        rendezvous_remove(&rendezvous);
+    const char *phase = json_string_value(json_object_get(status, "phase"));
+    bool finished = phase && strcmp(phase, "finished") == 0;
     json_decref(status);
+    return finished;
+}
+
+bool status_find_rendezvous(const char *output_dir, struct rendezvous *rendezvous) {
+    json_t *status = read_file(output_dir, &(struct error){0});
+    bool found = find_rendezvous(status, rendezvous);
+    json_decref(status);
+    return found;
+}
+
+void status_clear_remains(const char *output_dir) {
+    struct rendezvous rendezvous;
+    if (status_find_rendezvous(output_dir, &rendezvous))
+        rendezvous_remove(&rendezvous);
 }

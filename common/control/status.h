@@ -16,5 +16,10 @@ bool status_write(const char *output_dir, const struct board *board,
 // The job as it is now: from the live board if it is running, and else as it was left.
 json_t *status_read(const char *output_dir, struct error *error);
 
+bool status_is_running(const char *output_dir);
+bool status_is_finished(const char *output_dir);
+// Where the job's workers meet, or met if they were all killed.
+bool status_find_rendezvous(const char *output_dir, struct rendezvous *rendezvous);
+
 // Removes the meeting place of an earlier job whose every process was killed. Needs the lock.
 void status_clear_remains(const char *output_dir);

@@ -2,10 +2,13 @@
 #include "common/control/worker.h"
 
 #include <getopt.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/prctl.h>
 #include <unistd.h>
+
+#include "common/base/number.h"
 
 static const double BEAT_SECONDS = 0.1;
 
@@ -92,14 +95,22 @@ static bool connect_to_job(struct worker *worker, struct error *error) {
     return true;
 }
 
-static bool open_device(struct worker *worker, struct error *error) {
+// A rank's three processes take turns, so each can have all of the rank's cores.
+static int share_of_cores(const struct job *job) {
+    cpu_set_t cores;
+    int count = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+    return (int)larger(count / job->node_ranks, 1);
+}
+
+static bool open_device(struct worker *worker, const struct seat *seat, struct error *error) {
     const struct job *job = &worker->job;
     struct backend_options options = {.kind = job->device,
                                       .dtype = job->dtype,
-                                      .device = worker->id.rank % job->devices,
-                                      .shared_device = job->ranks > job->devices,
+                                      .device = seat->device,
+                                      .shared_device = seat->shared_device,
+                                      .networked = seat->networked,
                                       .portable = job->portable,
-                                      .threads = job->threads,
+                                      .threads = share_of_cores(job),
                                       .on_wait = wait_for_backend,
                                       .context = worker};
     worker->backend = backend_open(&options, error);
@@ -119,10 +130,11 @@ struct loop {
     bool stopped;
 };
 
-static bool configure(struct loop *loop, const struct job *job, struct error *error) {
+static bool configure(struct loop *loop, const struct message *message, struct error *error) {
     struct worker *worker = &loop->worker;
+    const struct job *job = message->parts[0].items;
     worker->job = *job;
-    if (!open_device(worker, error))
+    if (!open_device(worker, message->parts[1].items, error))
         return false;
     loop->state = loop->daemon->start(worker, error);
     if (!loop->state)
@@ -173,7 +185,7 @@ static bool dispatch(struct loop *loop, const struct message *message, struct er
 
     switch (message->type) {
     case MESSAGE_CONFIGURE:
-        return configure(loop, message->parts[0].items, error);
+        return configure(loop, message, error);
     case MESSAGE_JOIN:
         return join(worker, message->parts[0].items, error);
     case MESSAGE_GRANT:
@@ -206,7 +218,7 @@ static bool serve(struct loop *loop, struct error *error) {
             worker->slot->activity[0] = worker->slot->waiting_for[0] = '\0';
             worker->slot->beats++;
             int listener = loop->state ? worker->listener : -1;
-            if (channel_wait(&worker->channel, &listener, 1, BEAT_SECONDS))
+            if (channel_wait(&worker->channel, NULL, listener, BEAT_SECONDS))
                 regions_serve(&worker->regions, listener);
         }
     }

@@ -55,3 +55,13 @@ int64_t job_gather_offset(const struct job *job, int32_t store) {
     }
     return offset;
 }
+
+struct placement job_whole_unit(const struct job *job, int32_t store, int32_t unit) {
+    struct placement whole = job->stores[store].weights;
+    if (!store_is_resident(&job->stores[store]))
+        whole =
+            (struct placement){.region = REGION_GATHER, .offset = job_gather_offset(job, store)};
+    struct partition partition = partition_of(&job->stores[store], job->ranks, 0);
+    whole.offset += partition_unit_at(&partition, false, unit) * dtype_bytes(job->dtype);
+    return whole;
+}

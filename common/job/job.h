@@ -6,7 +6,8 @@
 
 #include "common/model/model.h"
 
-enum { MAX_RANKS = 1024, MAX_MODELS = 8, MAX_STORES = 2 * MAX_MODELS, NAME_BYTES = 64, NONE = -1 };
+enum { MAX_RANKS = 1024, MAX_REPLICAS = 64 };
+enum { MAX_MODELS = 8, MAX_STORES = 2 * MAX_MODELS, NAME_BYTES = 64, NONE = -1 };
 
 // A rank's memory. `shardd` creates each region once and frees none while the job runs. The lent
 // ones lie side by side in this order, in every process, so that neighbours can serve as one range:
@@ -65,11 +66,13 @@ struct plan {
 
 struct job {
     enum device_kind device;
+    char device_name[sizeof((struct device_info *)0)->name];
     enum dtype dtype;
     int32_t ranks;
-    int32_t devices; // rank r uses device r % devices
-    int32_t threads; // for each process, on the CPU
-    bool portable;   // see backend_options
+    int32_t node_ranks; // on each host
+    int32_t devices;    // on each host, which its ranks take in turn
+    bool replica;       // this is an attachment's copy of a job's generator, and reads no files
+    bool portable;      // see backend_options
     uint64_t seed;
 
     int32_t model_count, store_count;
@@ -96,3 +99,10 @@ bool store_is_resident(const struct store *store);
 // Where a store of the generator lies in REGION_GATHER, if it is not resident. Asked about NONE, it
 // gives the end of both.
 int64_t job_gather_offset(const struct job *job, int32_t store);
+
+// Where a unit of such a store lies, whole, during a turn of generation.
+struct placement job_whole_unit(const struct job *job, int32_t store, int32_t unit);
+
+static inline int32_t job_device(const struct job *job, int32_t rank) {
+    return rank % job->node_ranks % job->devices;
+}

@@ -3,6 +3,12 @@
 
 #include "common/job/job.h"
 
+// Where on its host a worker computes.
+struct seat {
+    int32_t device;
+    bool shared_device, networked; // see backend_options
+};
+
 // A turn is one lending of a rank's memory, to its `gend` or to its `traind`.
 enum purpose { PURPOSE_GENERATE, PURPOSE_TRAIN };
 
@@ -67,6 +73,12 @@ struct save_request {
 
 #define HINT_CANNOT_SAVE \
     "make room on that disk, and run the same command again; earlier checkpoints are unharmed"
+
+// See common/job/pieces.h.
+struct piece_label {
+    int64_t version, number;
+    uint64_t digest;
+};
 
 // Generation. The sampling is the same for every sequence of a turn.
 struct sampling {

@@ -220,6 +220,9 @@ struct config_log {
 };
 
 struct config_cluster {
+    const char *listen, *leader, *key_file; // NULL unless given
+    int64_t nodes, node;
+    bool allow_mixed;
     double timeout_seconds;
     int64_t restarts;
 };

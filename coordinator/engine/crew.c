@@ -6,17 +6,17 @@ static enum standing *standing_of(const struct crew *crew, enum role role, int32
 }
 
 static struct child *child_of(const struct crew *crew, enum role role, int32_t rank) {
-    return &crew->supervisor->children[worker_number(role, rank)];
+    return &crew->supervisor->children[worker_number(role, crew->first_rank + rank)];
 }
 
 static bool forms_group(const struct crew *crew, enum role role) {
     return role != ROLE_GEND && crew->job->ranks > 1;
 }
 
-void crew_init(struct crew *crew, const struct job *job, bool needs_traind, struct channel *channel,
+void crew_init(struct crew *crew, const struct job *job, int32_t first_rank, bool needs_traind,
                struct supervisor *supervisor) {
     *crew = (struct crew){.job = job,
-                          .channel = channel,
+                          .first_rank = first_rank,
                           .supervisor = supervisor,
                           .standings = NEW(enum standing, job->ranks * WORKER_ROLES)};
     bool needed[ROLE_COUNT] = {
@@ -30,20 +30,29 @@ void crew_free(struct crew *crew) {
     crew->standings = NULL;
 }
 
-bool crew_knows(const struct crew *crew, struct process_id sender) {
-    if (sender.role < ROLE_SHARDD || sender.role >= ROLE_COUNT || sender.rank < 0 ||
-        sender.rank >= crew->job->ranks)
-        return false;
-    const struct child *child = child_of(crew, sender.role, sender.rank);
-    return child->pid && !child->verdict[0] && child->id.incarnation == sender.incarnation;
-}
-
 void crew_send(const struct crew *crew, enum role role, int32_t rank,
                const struct message *message) {
-    channel_send(crew->channel, &child_of(crew, role, rank)->id, message);
+    supervisor_send(crew->supervisor, child_of(crew, role, rank), message);
 }
 
-bool crew_receive(struct crew *crew, struct process_id sender, const struct message *message) {
+enum message_type crew_command(const struct crew *crew, const struct machine *machine,
+                               const struct closing *closing, struct command command) {
+    static const enum message_type types[] = {[COMMAND_OPEN] = MESSAGE_OPEN,
+                                              [COMMAND_GRANT] = MESSAGE_GRANT,
+                                              [COMMAND_RECALL] = MESSAGE_RECALL,
+                                              [COMMAND_CLOSE] = MESSAGE_CLOSE};
+    struct message message = {.type = types[command.kind], .request = machine->ticket};
+    if (command.kind == COMMAND_CLOSE)
+        message.parts[0] = ONE(closing);
+    else if (command.kind != COMMAND_RECALL)
+        message.parts[0] = ONE(&machine->turn);
+    crew_send(crew, command.role, command.rank, &message);
+    return message.type;
+}
+
+// Returns whether the message has made the sender SERVING.
+static bool take_greeting(struct crew *crew, struct process_id sender,
+                          const struct message *message) {
     enum standing *standing = standing_of(crew, sender.role, sender.rank);
     if (message->type == MESSAGE_HELLO && *standing == STANDING_STARTED) {
         *standing = STANDING_GREETED;
@@ -57,6 +66,26 @@ bool crew_receive(struct crew *crew, struct process_id sender, const struct mess
         return false;
     }
     return *standing == STANDING_SERVING;
+}
+
+bool crew_receive(struct crew *crew, struct process_id sender, const struct message *message,
+                  struct event *event) {
+    sender.rank -= crew->first_rank;
+    *event = (struct event){.role = sender.role, .rank = sender.rank, .ticket = message->request};
+    switch (message->type) {
+    case MESSAGE_OPENED:
+        event->kind = EVENT_OPENED;
+        return true;
+    case MESSAGE_RETURNED:
+        event->kind = EVENT_RETURNED;
+        return true;
+    case MESSAGE_CLOSED:
+        event->kind = EVENT_CLOSED;
+        return true;
+    default:
+        event->kind = EVENT_JOINED;
+        return take_greeting(crew, sender, message);
+    }
 }
 
 void crew_lose(struct crew *crew, struct process_id id) {
@@ -76,9 +105,16 @@ static bool all_stand(const struct crew *crew, enum role role, enum standing sta
 
 static bool all_reaped(const struct crew *crew, enum role role) {
     for (int32_t rank = 0; rank < crew->job->ranks; rank++)
-        if (child_of(crew, role, rank)->pid)
+        if (child_of(crew, role, rank)->running)
             return false;
     return true;
+}
+
+static void configure(const struct crew *crew, enum role role, int32_t rank) {
+    struct seat seat = crew->seat;
+    seat.device += job_device(crew->job, rank);
+    crew_send(crew, role, rank,
+              &(struct message){.type = MESSAGE_CONFIGURE, .parts = {ONE(crew->job), ONE(&seat)}});
 }
 
 bool crew_advance(struct crew *crew, struct error *error) {
@@ -93,8 +129,7 @@ bool crew_advance(struct crew *crew, struct error *error) {
                 *standing = STANDING_STARTED;
             } else if (*standing == STANDING_GREETED &&
                        *standing_of(crew, ROLE_SHARDD, rank) >= STANDING_GREETED) {
-                crew_send(crew, role, rank,
-                          &(struct message){.type = MESSAGE_CONFIGURE, .parts = {ONE(crew->job)}});
+                configure(crew, role, rank);
                 *standing = STANDING_CONFIGURED;
             } else if (may_join) {
                 crew_send(

@@ -1,4 +1,5 @@
-// Keeps the job's workers there: takes each through its start-up, and replaces those that die.
+// Keeps the workers of a job or a replica there: takes each through its start-up, and replaces
+// those that die.
 //
 //   STARTED -hello-> GREETED -configure-> CONFIGURED -ready-> READY -join-> JOINING -joined->
 //   SERVING
@@ -7,7 +8,7 @@
 // of a role that has collectives join when all are ready, and start again together when one dies.
 #pragma once
 
-#include "common/control/channel.h"
+#include "coordinator/engine/machine.h"
 #include "coordinator/engine/supervisor.h"
 
 enum standing {
@@ -23,21 +24,24 @@ enum standing {
 
 struct crew {
     const struct job *job;
-    struct channel *channel;
+    int32_t first_rank; // what the supervisor calls its rank 0
+    struct seat seat;   // of that rank
     struct supervisor *supervisor;
     enum standing *standings; // by worker_number
     struct group_id groups[ROLE_COUNT];
 };
 
-void crew_init(struct crew *crew, const struct job *job, bool needs_traind, struct channel *channel,
+void crew_init(struct crew *crew, const struct job *job, int32_t first_rank, bool needs_traind,
                struct supervisor *supervisor);
 void crew_free(struct crew *crew);
 
-// Whether the sender is the living incarnation of a worker.
-bool crew_knows(const struct crew *crew, struct process_id sender);
+// Takes a start-up message or a reply. Returns whether that makes an event for the state machine.
+bool crew_receive(struct crew *crew, struct process_id sender, const struct message *message,
+                  struct event *event);
 
-// Takes a start-up message. Returns whether it has made the sender SERVING.
-bool crew_receive(struct crew *crew, struct process_id sender, const struct message *message);
+// Sends one of the state machine's commands, and returns the type of its message.
+enum message_type crew_command(const struct crew *crew, const struct machine *machine,
+                               const struct closing *closing, struct command command);
 
 // Notes that a worker has been reaped, and kills those that cannot go on without it.
 void crew_lose(struct crew *crew, struct process_id id);

@@ -2,91 +2,54 @@
 #include "coordinator/engine/engine.h"
 
 #include <math.h>
-#include <stdio.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "common/base/clock.h"
 #include "common/base/file.h"
 #include "common/control/fault.h"
-#include "common/job/partition.h"
+#include "coordinator/engine/guests.h"
+#include "coordinator/engine/overview.h"
 #include "coordinator/engine/signals.h"
 
 static const double CHECK_SECONDS = 0.05, GOODBYE_SECONDS = 10;
 
-static void show_states(struct engine *engine) {
-    const struct job *job = engine->options.job;
-    for (int32_t model = 0; model < job->model_count; model++) {
-        struct board_model *shown = &engine->board->overview.models[model];
-        enum model_state state = machine_state(&engine->machine, model);
-        shown->version = engine->machine.turn.versions[model];
-        snprintf(shown->state, sizeof shown->state, "%s", model_state_name(state));
-        if (state != engine->shown[model])
-            journal_event(engine->options.journal, "state",
-                          json_pack("{ss ss sI}", "model", shown->name, "state", shown->state,
-                                    "version", (json_int_t)shown->version));
-        engine->shown[model] = state;
-    }
+static struct child *child_of(const struct engine *engine, enum role role, int32_t rank) {
+    return &engine->supervisor.children[worker_number(role, rank)];
 }
 
-// Each message of a turn is a fault point of the worker that gets or sends it.
-static void pass_point(const struct engine *engine, enum role role, int32_t rank,
-                       const struct message *message) {
-    fault_point(engine->supervisor.children[worker_number(role, rank)].pid, "turn-%llu.%s",
-                (unsigned long long)message->request, message_name(message->type));
+// Each message of a turn is a fault point of the worker that gets or sends it, if that is a child.
+static void pass_point(const struct engine *engine, enum role role, int32_t rank, uint64_t ticket,
+                       enum message_type type) {
+    pid_t pid = child_of(engine, role, rank)->pid;
+    if (pid)
+        fault_point(pid, "turn-%llu.%s", (unsigned long long)ticket, message_name(type));
 }
 
 static void step_machine(struct engine *engine, struct event event) {
-    static const enum message_type types[] = {[COMMAND_OPEN] = MESSAGE_OPEN,
-                                              [COMMAND_GRANT] = MESSAGE_GRANT,
-                                              [COMMAND_RECALL] = MESSAGE_RECALL,
-                                              [COMMAND_CLOSE] = MESSAGE_CLOSE};
     struct machine *machine = &engine->machine;
     struct commands commands;
     machine_step(machine, event, &commands);
-    show_states(engine);
+    overview_show_states(&engine->board->overview, machine, engine->options.journal);
     engine->closing.commit = machine->commit;
     for (int32_t i = 0; i < commands.count; i++) {
         struct command command = commands.items[i];
-        struct message message = {.type = types[command.kind], .request = machine->ticket};
-        if (command.kind == COMMAND_CLOSE)
-            message.parts[0] = ONE(&engine->closing);
-        else if (command.kind != COMMAND_RECALL)
-            message.parts[0] = ONE(&machine->turn);
-        crew_send(&engine->crew, command.role, command.rank, &message);
-        pass_point(engine, command.role, command.rank, &message);
+        enum message_type type = crew_command(&engine->crew, machine, &engine->closing, command);
+        pass_point(engine, command.role, command.rank, machine->ticket, type);
     }
-}
-
-static json_t *describe(const struct engine *engine, struct process_id id) {
-    return json_pack("{ss si}", "process", process_name(id.role, id.rank).text, "restarts",
-                     engine->board->workers[worker_number(id.role, id.rank)].process.restarts);
 }
 
 // Returns whether the message is work, for the caller.
 static bool route(struct engine *engine, struct process_id sender, const struct message *message) {
-    struct event event = {.role = sender.role, .rank = sender.rank, .ticket = message->request};
-    switch (message->type) {
-    case MESSAGE_HELLO:
-    case MESSAGE_READY:
-    case MESSAGE_JOINED:
-        if (!crew_receive(&engine->crew, sender, message))
-            return false;
-        journal_event(engine->options.journal, "join", describe(engine, sender));
-        event.kind = EVENT_JOINED;
-        break;
-    case MESSAGE_OPENED:
-        event.kind = EVENT_OPENED;
-        break;
-    case MESSAGE_RETURNED:
-        event.kind = EVENT_RETURNED;
-        break;
-    case MESSAGE_CLOSED:
-        event.kind = EVENT_CLOSED;
-        break;
-    default:
-        return true;
-    }
-    pass_point(engine, sender.role, sender.rank, message);
+    if (sender.rank >= engine->options.job->ranks || message->type == MESSAGE_PIECE)
+        return guests_route(engine, sender, message);
+    struct event event;
+    if (!crew_receive(&engine->crew, sender, message, &event))
+        return message->type > MESSAGE_CLOSED;
+    if (event.kind == EVENT_JOINED)
+        journal_event(engine->options.journal, "join",
+                      supervisor_describe(&engine->supervisor, sender));
+    pass_point(engine, sender.role, sender.rank, message->request, message->type);
     step_machine(engine, event);
     return false;
 }
@@ -97,10 +60,8 @@ static bool mourn(struct engine *engine, const struct child *child, const struct
     struct process_id id = child->id;
     enum standing standing = engine->crew.standings[worker_number(id.role, id.rank)];
     bool expected = standing == STANDING_ABSENT;
-    bool hopeless = child->gave_up && standing < STANDING_READY && !engine->options.earlier_starts;
-    json_t *details = describe(engine, id);
-    json_object_set_new(details, "cause", json_string(cause->message));
-    journal_event(engine->options.journal, "death", details);
+    bool hopeless =
+        WIFEXITED(child->status) && standing < STANDING_READY && !engine->options.earlier_starts;
     crew_lose(&engine->crew, id);
     step_machine(engine, (struct event){.kind = EVENT_REAPED, .role = id.role, .rank = id.rank});
     if (!expected &&
@@ -111,7 +72,7 @@ static bool mourn(struct engine *engine, const struct child *child, const struct
     }
     if (!expected)
         journal_warning(engine->options.journal, "%s; starting it again", cause->message);
-    journal_event(engine->options.journal, "restart", describe(engine, id));
+    journal_event(engine->options.journal, "restart", supervisor_describe(&engine->supervisor, id));
     return true;
 }
 
@@ -119,9 +80,16 @@ static bool watch_workers(struct engine *engine, struct error *error) {
     if (clock_now() - engine->supervisor.checked < CHECK_SECONDS)
         return true;
     supervisor_check(&engine->supervisor);
-    for (struct child *child; (child = supervisor_reap(&engine->supervisor, error));)
-        if (!mourn(engine, child, error))
+    guests_attend(engine);
+    for (struct child *child; (child = supervisor_reap(&engine->supervisor, error));) {
+        json_t *details = supervisor_describe(&engine->supervisor, child->id);
+        json_object_set_new(details, "cause", json_string(error->message));
+        journal_event(engine->options.journal, "death", details);
+        if (child->id.rank >= engine->options.job->ranks)
+            guests_mourn(engine, child, error);
+        else if (!mourn(engine, child, error))
             return false;
+    }
     return true;
 }
 
@@ -139,20 +107,43 @@ static bool take_written(struct engine *engine, const struct arrival *arrival,
     return false;
 }
 
+// Only a worker of this host's can end the job with a message that is unreadable.
+static bool receive(struct engine *engine, struct channel *channel, struct arrival *arrival,
+                    struct error *error) {
+    struct message *message = &arrival->message;
+    struct outposts *outposts = engine->options.outposts;
+    enum receipt receipt = channel_receive(channel, &arrival->sender, message, error);
+    if (receipt == RECEIVED_NOTHING)
+        return true;
+    const struct outpost *outpost = NULL;
+    if (channel == &outposts->door || arrival->sender.role == ROLE_OUTPOST) {
+        outpost = outposts_receive(outposts, channel, arrival->sender,
+                                   receipt == RECEIVED_MESSAGE ? message : NULL);
+        if (!outpost || !guests_receive(engine, outpost, message))
+            return true;
+        arrival->sender = message->worker;
+    } else if (receipt == RECEIVED_ERROR) {
+        return false;
+    }
+    arrival->came = supervisor_knows(&engine->supervisor, outpost, arrival->sender) &&
+                    route(engine, arrival->sender, message);
+    return true;
+}
+
 bool engine_poll(struct engine *engine, int descriptor, struct arrival *arrival,
                  struct error *error) {
     *arrival = (struct arrival){0};
     if (signals_stop() && !engine->steadfast)
         return error_set(error, "stopped by signal %d", signals_stop());
-    if (!watch_workers(engine, error) || !crew_advance(&engine->crew, error))
+    if (!watch_workers(engine, error) || (engine->assembled && !crew_advance(&engine->crew, error)))
         return false;
-    channel_wait(&engine->channel, &descriptor, 1, CHECK_SECONDS);
-    enum receipt receipt =
-        channel_receive(&engine->channel, &arrival->sender, &arrival->message, error);
-    arrival->came = receipt == RECEIVED_MESSAGE && crew_knows(&engine->crew, arrival->sender) &&
-                    route(engine, arrival->sender, &arrival->message);
-    bool ok = receipt != RECEIVED_ERROR && take_written(engine, arrival, error) &&
+    struct channel *door = &engine->options.outposts->door;
+    channel_wait(&engine->channel, door, descriptor, CHECK_SECONDS);
+    engine->door_next = door->socket && !engine->door_next;
+    bool ok = receive(engine, engine->door_next ? door : &engine->channel, arrival, error) &&
+              take_written(engine, arrival, error) &&
               engine->options.attend(engine->options.context, error);
+    guests_follow(engine);
     arrival->came &= ok;
     if (!arrival->came)
         message_free(&arrival->message);
@@ -220,33 +211,33 @@ bool engine_await_shardds(struct engine *engine, struct error *error) {
     return true;
 }
 
-int32_t engine_holder(const struct engine *engine, int32_t rank) {
-    enum role role = machine_borrower(engine->machine.turn.purpose);
-    if (!engine->machine.ranks[rank].leased)
-        return NONE;
-    return engine->supervisor.children[worker_number(role, rank)].id.incarnation;
+struct sampler engine_sampler(const struct engine *engine, int32_t rank) {
+    const struct job *job = engine->options.job;
+    bool leased, expected = true;
+    if (rank < job->ranks) {
+        leased = engine->machine.ranks[rank].leased;
+    } else {
+        const struct replica *replica = engine->replicas[rank - job->ranks];
+        if (!replica || !replica->outpost)
+            return (struct sampler){.holder = NONE};
+        job = &replica->job;
+        leased = replica_serves(replica);
+        expected = leased || replica->punctual;
+    }
+    return (struct sampler){leased ? child_of(engine, ROLE_GEND, rank)->id.incarnation : NONE,
+                            expected, job->plan.decode_rows};
 }
 
-static void show_job(struct board_overview *overview, const struct job *job) {
-    overview->pid = getpid();
-    overview->ranks = job->ranks;
-    overview->devices = job->devices;
-    overview->device = job->device;
-    overview->model_count = job->model_count;
-    memcpy(overview->region_bytes, job->plan.region_bytes, sizeof overview->region_bytes);
-    for (int32_t i = 0; i < job->model_count; i++) {
-        struct board_model *shown = &overview->models[i];
-        int32_t stores[] = {job->models[i].base, job->models[i].adapters};
-        memcpy(shown->name, job->models[i].name, sizeof shown->name);
-        for (int part = 0; part < 2 && stores[part] != NONE; part++) {
-            const struct store *store = &job->stores[stores[part]];
-            struct partition partition = partition_of(store, job->ranks, 0);
-            int64_t size = dtype_bytes(job->dtype);
-            shown->bytes += partition_held(&partition, store->weights.sharded) * size;
-            shown->gathered_bytes += partition_held(&partition, false) * size;
-            shown->on_host = region_place(store->weights.region) == PLACE_HOST;
-        }
-    }
+void engine_send(const struct engine *engine, enum role role, int32_t rank,
+                 const struct message *message) {
+    supervisor_send(&engine->supervisor, child_of(engine, role, rank), message);
+}
+
+bool engine_reject(struct engine *engine, int32_t rank, const struct error *cause) {
+    if (rank < engine->options.job->ranks)
+        return false;
+    outpost_dismiss(child_of(engine, ROLE_GEND, rank)->outpost, EXIT_FAILURE, cause);
+    return true;
 }
 
 bool engine_create(struct engine *engine, const struct engine_options *options,
@@ -256,35 +247,60 @@ bool engine_create(struct engine *engine, const struct engine_options *options,
         (struct engine){.options = *options, .log_folder = path_join(options->output_dir, "logs")};
     if (!folder_make(engine->log_folder, error) || !rendezvous_create(&engine->rendezvous, error))
         return false;
-    engine->board = board_create(engine->rendezvous.board, job->ranks, error);
-    if (!engine->board || !channel_listen(&engine->channel, engine->rendezvous.control, error))
+    engine->board = board_create(engine->rendezvous.board,
+                                 job->ranks + (job->generator == NONE ? 0 : MAX_REPLICAS), error);
+    if (!engine->board ||
+        !channel_listen(&engine->channel, engine->rendezvous.control, NULL, error))
         return false;
     machine_init(&engine->machine, job->ranks, job->versions);
-    show_job(&engine->board->overview, job);
-    show_states(engine);
-    supervisor_init(&engine->supervisor, &engine->rendezvous, engine->board, engine->log_folder,
-                    options->timeout_seconds, options->earlier_starts);
-    crew_init(&engine->crew, job, options->needs_traind, &engine->channel, &engine->supervisor);
+    overview_show_job(&engine->board->overview, job);
+    engine->supervisor = (struct supervisor){.rendezvous = &engine->rendezvous,
+                                             .board = engine->board,
+                                             .channel = &engine->channel,
+                                             .log_folder = engine->log_folder,
+                                             .timeout_seconds = options->timeout_seconds};
+    supervisor_init(&engine->supervisor, options->earlier_starts);
+    crew_init(&engine->crew, job, 0, options->request->demand.passes, &engine->supervisor);
     return true;
 }
 
-bool engine_start(struct engine *engine, struct error *error) {
-    for (enum role role = ROLE_SHARDD; role < ROLE_COUNT; role++)
-        if (!wait_for_role(engine, role, error))
+static bool wait_for_nodes(struct engine *engine, struct error *error) {
+    double patience = NODE_PATIENCE * engine->options.timeout_seconds, began = clock_now();
+    for (int32_t node; (node = guests_missing_node(engine)) != NONE;) {
+        if (clock_now() - began > patience) {
+            error_set(error,
+                      "node %d has not come in %g seconds (%d times cluster.timeout_seconds)", node,
+                      patience, NODE_PATIENCE);
+            return error_hint(error, "run the same command on every node, each with its own "
+                                     "cluster.node, and see what that one says");
+        }
+        if (!poll_idly(engine, error))
             return false;
-    return true;
+    }
+    engine->crew.seat = guests_seat(engine);
+    return engine->assembled = true;
+}
+
+bool engine_start(struct engine *engine, struct error *error) {
+    bool ok = wait_for_nodes(engine, error);
+    for (enum role role = ROLE_SHARDD; ok && role < ROLE_COUNT; role++)
+        ok = wait_for_role(engine, role, error);
+    return ok;
 }
 
 void engine_stop(struct engine *engine, bool healthy) {
     for (int32_t i = 0; healthy && i < engine->board->worker_count; i++) {
         struct child *child = &engine->supervisor.children[i];
-        if (engine->crew.standings[i] == STANDING_SERVING)
-            channel_send(&engine->channel, &child->id, &(struct message){.type = MESSAGE_STOP});
+        if (child->id.rank < engine->options.job->ranks &&
+            engine->crew.standings[i] == STANDING_SERVING)
+            supervisor_send(&engine->supervisor, child, &(struct message){.type = MESSAGE_STOP});
         else
-            supervisor_kill(child, "was still starting when the job ended");
+            supervisor_kill(child, "was not needed to the end");
     }
-    supervisor_close(&engine->supervisor,
-                     healthy ? fmin(GOODBYE_SECONDS, engine->options.timeout_seconds) : 0);
+    double seconds = healthy ? fmin(GOODBYE_SECONDS, engine->options.timeout_seconds) : 0;
+    outposts_relieve(engine->options.outposts, seconds);
+    supervisor_close(&engine->supervisor, seconds);
+    guests_free(engine);
     crew_free(&engine->crew);
     channel_close(&engine->channel);
     board_close(engine->board);

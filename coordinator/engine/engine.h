@@ -4,13 +4,17 @@
 // Every wait goes through engine_poll, which keeps watching the workers, so none can hang.
 #pragma once
 
-#include "coordinator/engine/crew.h"
-#include "coordinator/engine/machine.h"
+#include "coordinator/engine/replica.h"
 #include "coordinator/output/journal.h"
+#include "coordinator/plan/planner.h"
+
+enum { NODE_PATIENCE = 5 }; // time-outs for which a leader and a node wait for each other
 
 struct engine_options {
     const struct job *job;
-    bool needs_traind;
+    const struct plan_request *request;
+    struct outposts *outposts;
+    bool allow_mixed;
     const char *output_dir;
     struct journal *journal;
     double timeout_seconds;
@@ -27,12 +31,14 @@ struct engine {
     struct rendezvous rendezvous;
     struct board *board;
     struct channel channel;
+    bool door_next; // the two sockets are read in turn
     struct supervisor supervisor;
     struct crew crew;
+    bool assembled; // every node has come, and the workers may start
+    struct replica *replicas[MAX_REPLICAS];
 
     struct machine machine;
     struct closing closing;
-    enum model_state shown[MAX_MODELS];
     uint64_t requests; // numbers the work that is sent
     int64_t failures[ROLE_COUNT];
 
@@ -46,7 +52,7 @@ struct engine {
 // Makes the meeting place and the board. Whatever it returns, call engine_stop.
 bool engine_create(struct engine *engine, const struct engine_options *options,
                    struct error *error);
-// Returns when all workers are serving.
+// Returns when all nodes have come and all workers are serving.
 bool engine_start(struct engine *engine, struct error *error);
 // Ends the workers, politely if the job is `healthy`, and removes all but the output.
 void engine_stop(struct engine *engine, bool healthy);
@@ -74,5 +80,17 @@ bool engine_poll(struct engine *engine, int descriptor, struct arrival *arrival,
 void engine_ask_shardds(struct engine *engine, struct message request);
 bool engine_await_shardds(struct engine *engine, struct error *error);
 
-// The incarnation of the borrower that holds this rank's lease, or NONE.
-int32_t engine_holder(const struct engine *engine, int32_t rank);
+// A gend, during a turn of generation. Replicas count as ranks after the job's own.
+struct sampler {
+    int32_t holder; // the incarnation that holds the lease, or NONE
+    bool expected;  // it has the lease, or will soon
+    int32_t decode_rows;
+};
+
+struct sampler engine_sampler(const struct engine *engine, int32_t rank);
+void engine_send(const struct engine *engine, enum role role, int32_t rank,
+                 const struct message *message);
+
+// For a worker that has said something impossible. A replica is dismissed; a worker of the job's
+// own is the end of it, and then this returns false.
+bool engine_reject(struct engine *engine, int32_t rank, const struct error *cause);

@@ -1,89 +1,148 @@
-// Child processes: spawning, watching and reaping.
+// The table of workers: starting, watching and reaping.
 #include "coordinator/engine/supervisor.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <libgen.h>
 #include <math.h>
 #include <signal.h>
-#include <spawn.h>
 #include <stdio.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "common/base/clock.h"
-#include "common/base/file.h"
+#include "common/control/spawner.h"
 
-void supervisor_init(struct supervisor *supervisor, const struct rendezvous *rendezvous,
-                     struct board *board, const char *log_folder, double timeout_seconds,
-                     int32_t first_incarnation) {
-    *supervisor = (struct supervisor){
-        rendezvous,  board, log_folder, timeout_seconds, NEW(struct child, board->worker_count),
-        clock_now(), 0};
-    for (int32_t i = 0; i < board->worker_count; i++) {
-        supervisor->children[i].id = worker_numbered(i);
-        supervisor->children[i].id.incarnation = first_incarnation;
+void supervisor_init(struct supervisor *supervisor, int32_t first_incarnation) {
+    supervisor->children = NEW(struct child, supervisor->board->worker_count);
+    supervisor->checked = clock_now();
+    for (int32_t i = 0; i < supervisor->board->worker_count; i++) {
+        struct process_id *id = &supervisor->children[i].id;
+        *id = worker_numbered(i);
+        id->incarnation = id->rank < supervisor->board->overview.ranks ? first_incarnation : 0;
     }
 }
 
-// Installed programs lie side by side; in a build tree each has a folder of its own.
-static char *find_program(const char *name) {
-    char self[PATH_MAX] = "";
-    INVARIANT(readlink("/proc/self/exe", self, sizeof self - 1) > 0);
-    const char *folder = dirname(self);
-    char *built = text_format("%s/../%s/%s", folder, name, name);
-    if (path_exists(built))
-        return built;
-    free(built);
-    return path_join(folder, name);
+static bool is_attached(const struct supervisor *supervisor, struct process_id id) {
+    return id.rank >= supervisor->board->overview.ranks;
 }
 
-static char *log_path(const struct supervisor *supervisor, struct process_id id) {
-    return text_format("%s/%s.log", supervisor->log_folder, process_name(id.role, id.rank).text);
+static struct board_worker *shown(const struct supervisor *supervisor, struct process_id id) {
+    return &supervisor->board->workers[worker_number(id.role, id.rank)];
+}
+
+void supervisor_assign(struct supervisor *supervisor, int32_t first_rank, int32_t ranks,
+                       struct outpost *outpost) {
+    const char *host = outpost->introduction.host;
+    for (int32_t i = first_rank * WORKER_ROLES; i < (first_rank + ranks) * WORKER_ROLES; i++) {
+        supervisor->children[i].outpost = outpost;
+        snprintf(supervisor->board->workers[i].process.host, HOST_BYTES, "%s",
+                 strcmp(host, host_name().text) == 0 ? "" : host);
+    }
+}
+
+void supervisor_lose(struct supervisor *supervisor, const struct outpost *outpost) {
+    const struct introduction *who = &outpost->introduction;
+    for (int32_t i = 0; i < supervisor->board->worker_count; i++) {
+        struct child *child = &supervisor->children[i];
+        if (child->outpost != outpost)
+            continue;
+        child->outpost = NULL;
+        if (!child->running || child->ended)
+            continue;
+        child->ended = true;
+        child->status = SIGKILL;
+        if (who->node == NONE)
+            snprintf(child->verdict, sizeof child->verdict,
+                     "was lost with its gend --attach on %s, which %s", who->host, outpost->loss);
+        else
+            snprintf(child->verdict, sizeof child->verdict, "was lost with node %d on %s, which %s",
+                     who->node, who->host, outpost->loss);
+    }
+}
+
+bool supervisor_vacate(struct supervisor *supervisor, int32_t rank) {
+    int32_t first = worker_number(ROLE_SHARDD, rank);
+    for (int32_t i = first; i < first + WORKER_ROLES; i++)
+        if (supervisor->children[i].running)
+            return false;
+    for (int32_t i = first; i < first + WORKER_ROLES; i++) {
+        supervisor->children[i] = (struct child){.id = worker_numbered(i)};
+        supervisor->board->workers[i] = (struct board_worker){0};
+    }
+    return true;
 }
 
 bool supervisor_start(struct supervisor *supervisor, struct child *child, struct error *error) {
-    struct process_id id = child->id;
-    char *program = find_program(role_name(id.role)), *log = log_path(supervisor, id);
-    char *arguments[] = {program,
-                         text_format("--job=%s", supervisor->rendezvous->folder),
-                         text_format("--rank=%d", id.rank),
-                         text_format("--incarnation=%d", id.incarnation),
-                         text_format("--parent=%d", getpid()),
-                         NULL};
-    posix_spawn_file_actions_t files;
-    posix_spawn_file_actions_init(&files);
-    posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-    posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, log, O_WRONLY | O_CREAT | O_APPEND,
-                                     0666);
-    posix_spawn_file_actions_adddup2(&files, STDOUT_FILENO, STDERR_FILENO);
-    // It starts with every signal blocked, until it has chosen which to ignore.
-    posix_spawnattr_t attributes;
-    sigset_t all;
-    sigfillset(&all);
-    posix_spawnattr_init(&attributes);
-    posix_spawnattr_setsigmask(&attributes, &all);
-    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
+    *child = (struct child){.id = child->id, .outpost = child->outpost};
+    if (child->outpost)
+        supervisor_send(supervisor, child, &(struct message){.type = MESSAGE_START});
+    else
+        child->pid = spawn_worker(supervisor->rendezvous, child->id, supervisor->log_folder, error);
+    shown(supervisor, child->id)->process.pid = child->pid;
+    shown(supervisor, child->id)->process.restarts = child->id.incarnation;
+    return child->running = child->outpost || child->pid;
+}
 
-    *child = (struct child){.id = id};
-    errno = posix_spawn(&child->pid, program, &files, &attributes, arguments, environ);
-    bool ok = errno == 0 || error_system(error, "cannot start %s", program);
-    supervisor->board->workers[worker_number(id.role, id.rank)].process =
-        (struct board_process){.pid = child->pid, .restarts = id.incarnation};
-
-    posix_spawnattr_destroy(&attributes);
-    posix_spawn_file_actions_destroy(&files);
-    for (char **argument = arguments; *argument; argument++)
-        free(*argument);
-    free(log);
-    return ok;
+void supervisor_send(const struct supervisor *supervisor, const struct child *child,
+                     const struct message *message) {
+    struct message addressed = *message;
+    addressed.worker = child->id;
+    if (child->outpost)
+        outpost_send(child->outpost, &addressed);
+    else
+        channel_send(supervisor->channel, &child->id, message);
 }
 
 void supervisor_kill(struct child *child, const char *verdict) {
-    if (!child->pid || child->verdict[0])
+    if (!child->running || child->ended || child->verdict[0])
         return;
     snprintf(child->verdict, sizeof child->verdict, "%s", verdict);
-    kill(child->pid, SIGKILL);
+    if (child->outpost)
+        outpost_send(child->outpost, &(struct message){.type = MESSAGE_KILL, .worker = child->id});
+    else
+        kill(child->pid, SIGKILL);
+}
+
+static struct child *find(const struct supervisor *supervisor, const struct outpost *outpost,
+                          struct process_id id) {
+    if (!worker_is_among(id, supervisor->board->worker_count / WORKER_ROLES))
+        return NULL;
+    struct child *child = &supervisor->children[worker_number(id.role, id.rank)];
+    bool alive = child->running && !child->ended;
+    return alive && child->outpost == outpost && child->id.incarnation == id.incarnation ? child
+                                                                                         : NULL;
+}
+
+bool supervisor_knows(const struct supervisor *supervisor, const struct outpost *outpost,
+                      struct process_id sender) {
+    const struct child *child = find(supervisor, outpost, sender);
+    return child && !child->verdict[0];
+}
+
+// An attached gend is shown as the process that its user started, and can stop.
+void supervisor_take_vitals(struct supervisor *supervisor, const struct outpost *outpost,
+                            const struct vitals *vitals) {
+    if (!find(supervisor, outpost, vitals->id))
+        return;
+    struct board_worker *worker = shown(supervisor, vitals->id);
+    bool attachment = is_attached(supervisor, vitals->id) && vitals->id.role == ROLE_GEND;
+    worker->process.pid = attachment ? outpost->introduction.pid : vitals->pid;
+    worker->slot.leased = vitals->leased;
+    worker->slot.beats = vitals->beats;
+    worker->slot.progress = vitals->progress;
+    memcpy(worker->slot.activity, vitals->activity, NOTE_BYTES);
+    memcpy(worker->slot.waiting_for, vitals->waiting_for, NOTE_BYTES);
+}
+
+void supervisor_take_ending(struct supervisor *supervisor, const struct outpost *outpost,
+                            struct process_id id, const struct ending *ending) {
+    struct child *child = find(supervisor, outpost, id);
+    if (!child)
+        return;
+    struct error *failure = &shown(supervisor, id)->slot.failure;
+    *failure = ending->failure;
+    TERMINATE(failure->message);
+    TERMINATE(failure->hint);
+    child->ended = true;
+    child->status = ending->status;
 }
 
 void supervisor_check(struct supervisor *supervisor) {
@@ -98,7 +157,7 @@ void supervisor_check(struct supervisor *supervisor) {
         struct child *child = &supervisor->children[i];
         const struct board_slot *slot = &supervisor->board->workers[i].slot;
         uint64_t beats = slot->beats, progress = slot->progress;
-        if (!child->pid)
+        if (!child->running)
             continue;
         child->silent_seconds = beats == child->beats ? child->silent_seconds + elapsed : 0;
         if (progress != child->progress)
@@ -124,12 +183,12 @@ void supervisor_check(struct supervisor *supervisor) {
     supervisor->stalled_seconds = 0;
 }
 
-static void explain(const struct supervisor *supervisor, const struct child *child, int status,
+static void explain(const struct supervisor *supervisor, const struct child *child,
                     struct error *cause) {
     struct process_id id = child->id;
     struct process_name name = process_name(id.role, id.rank);
-    const struct error *failure =
-        &supervisor->board->workers[worker_number(id.role, id.rank)].slot.failure;
+    const struct error *failure = &shown(supervisor, id)->slot.failure;
+    int status = child->status;
     if (child->verdict[0]) {
         error_set(cause, "%s %s", name.text, child->verdict);
     } else if (WIFSIGNALED(status)) {
@@ -141,8 +200,8 @@ static void explain(const struct supervisor *supervisor, const struct child *chi
     } else {
         error_set(cause, "%s exited with status %d", name.text, WEXITSTATUS(status));
     }
-    if (!cause->hint[0]) {
-        char *log = log_path(supervisor, id);
+    if (!cause->hint[0] && !is_attached(supervisor, id)) {
+        char *log = spawn_log_path(supervisor->log_folder, id);
         error_hint(cause, "its log is %s", log);
         free(log);
     }
@@ -151,16 +210,24 @@ static void explain(const struct supervisor *supervisor, const struct child *chi
 struct child *supervisor_reap(struct supervisor *supervisor, struct error *cause) {
     for (int32_t i = 0; i < supervisor->board->worker_count; i++) {
         struct child *child = &supervisor->children[i];
-        int status;
-        if (!child->pid || waitpid(child->pid, &status, WNOHANG) != child->pid)
+        if (child->pid)
+            child->ended = waitpid(child->pid, &child->status, WNOHANG) == child->pid;
+        if (!child->running || !child->ended)
             continue;
-        explain(supervisor, child, status, cause);
-        child->gave_up = WIFEXITED(status);
+        explain(supervisor, child, cause);
+        child->running = false;
         supervisor->board->workers[i].process.pid = child->pid = 0;
         child->id.incarnation++;
         return child;
     }
     return NULL;
+}
+
+json_t *supervisor_describe(const struct supervisor *supervisor, struct process_id id) {
+    const struct board_process *process = &shown(supervisor, id)->process;
+    return json_pack("{ss si sb ss*}", "process", process_name(id.role, id.rank).text, "restarts",
+                     process->restarts, "attached", is_attached(supervisor, id), "host",
+                     process->host[0] ? process->host : NULL);
 }
 
 void supervisor_close(struct supervisor *supervisor, double seconds) {
@@ -170,7 +237,7 @@ void supervisor_close(struct supervisor *supervisor, double seconds) {
         running = false;
         for (int32_t i = 0; i < count; i++) {
             struct child *child = &supervisor->children[i];
-            if (clock_now() >= deadline)
+            if (child->pid && clock_now() >= deadline)
                 supervisor_kill(child, "was stopped with the job");
             if (child->pid && waitpid(child->pid, NULL, WNOHANG) != 0)
                 child->pid = 0;

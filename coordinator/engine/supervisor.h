@@ -1,37 +1,59 @@
-// Starts the workers, and notices when one dies or falls silent. It knows nothing of what they do.
+// Starts the workers, here or through an outpost, and notices when one dies or falls silent. It
+// knows nothing of what they do.
 #pragma once
 
 #include <sys/types.h>
 
-#include "common/control/board.h"
 #include "common/control/rendezvous.h"
+#include "coordinator/engine/outposts.h"
 
 struct child {
     struct process_id id;
-    pid_t pid; // 0 when none is running
+    bool running;            // from its start until it is reaped
+    struct outpost *outpost; // that runs it, if one does
+    pid_t pid;               // if it runs on this host, as a child of this process
+    bool ended;              // and `status` says how
+    int status;
     uint64_t beats, progress;
     double silent_seconds;
-    bool gave_up;      // it ended with an error of its own
-    char verdict[128]; // why the supervisor killed it, if it did
+    char verdict[256]; // why the supervisor killed it or gave it up, if it did
 };
 
 struct supervisor {
     const struct rendezvous *rendezvous;
     struct board *board;
+    struct channel *channel;
     const char *log_folder;
     double timeout_seconds;
     struct child *children; // by worker_number
     double checked, stalled_seconds;
 };
 
-void supervisor_init(struct supervisor *supervisor, const struct rendezvous *rendezvous,
-                     struct board *board, const char *log_folder, double timeout_seconds,
-                     int32_t first_incarnation);
+// The first five fields must be set.
+void supervisor_init(struct supervisor *supervisor, int32_t first_incarnation);
+
+// Has an outpost run the workers of these ranks.
+void supervisor_assign(struct supervisor *supervisor, int32_t first_rank, int32_t ranks,
+                       struct outpost *outpost);
+// Its workers count as ended.
+void supervisor_lose(struct supervisor *supervisor, const struct outpost *outpost);
+// Forgets a replica's workers, unless one has yet to be reaped.
+bool supervisor_vacate(struct supervisor *supervisor, int32_t rank);
 
 // Each start of a worker is a new incarnation of it.
 bool supervisor_start(struct supervisor *supervisor, struct child *child, struct error *error);
+void supervisor_send(const struct supervisor *supervisor, const struct child *child,
+                     const struct message *message);
 // It is gone only once supervisor_reap has returned it.
 void supervisor_kill(struct child *child, const char *verdict);
+
+// Whether the sender is the living incarnation of a worker of that outpost, or of none.
+bool supervisor_knows(const struct supervisor *supervisor, const struct outpost *outpost,
+                      struct process_id sender);
+void supervisor_take_vitals(struct supervisor *supervisor, const struct outpost *outpost,
+                            const struct vitals *vitals);
+void supervisor_take_ending(struct supervisor *supervisor, const struct outpost *outpost,
+                            struct process_id id, const struct ending *ending);
 
 // Kills any child whose beats have stopped for the time-out. One that is waiting for another still
 // beats, so it is not blamed, unless nothing in the whole job has moved for twice as long.
@@ -40,5 +62,8 @@ void supervisor_check(struct supervisor *supervisor);
 // Returns a child that has ended, with the reason in `cause`, or NULL.
 struct child *supervisor_reap(struct supervisor *supervisor, struct error *cause);
 
-// Gives the children `seconds` to exit, kills the rest, and waits for all.
+// What events.jsonl says of a worker.
+json_t *supervisor_describe(const struct supervisor *supervisor, struct process_id id);
+
+// Gives this host's children `seconds` to exit, kills the rest, and waits for all.
 void supervisor_close(struct supervisor *supervisor, double seconds);

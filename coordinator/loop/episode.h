@@ -13,7 +13,7 @@ struct episode {
 
     bool finished;
     bool stopped;   // at an end token or a stop string, rather than at the limit
-    int32_t worker; // the rank that has it or finished it, or NONE
+    int32_t worker; // the rank that drew its last token, or NONE
 
     double reward;   // NaN if no reward gave a value
     double *rewards; // each one's own value

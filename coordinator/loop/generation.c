@@ -3,21 +3,18 @@
 
 #include <string.h>
 
+#include "common/base/clock.h"
 #include "common/base/random.h"
-
-struct hand {
-    int32_t holder; // the incarnation that was given its work, or NONE
-    size_t load;    // unfinished episodes
-};
+#include "coordinator/loop/dealer.h"
 
 struct dispatcher {
     const struct generation *generation;
     struct engine *engine;
     struct episodes *episodes;
     struct sampling sampling;
-    struct hand *hands; // by rank
-    size_t quota;       // the most that one has at a time
-    size_t next;        // no episode before it lacks a worker
+    struct dealer dealer;
+    int32_t *holders;         // by rank: the incarnation that was dealt its claims, or NONE
+    ARRAY(int32_t) positions; // by claim: where its next report must start
     size_t unfinished;
     size_t stop_bytes; // of the longest stop string
 };
@@ -26,66 +23,57 @@ float generation_inverse_temperature(const struct config_generation *settings) {
     return settings->temperature > 0 ? (float)(1 / settings->temperature) : 1;
 }
 
-static struct sequence_request request_for(const struct dispatcher *dispatcher, size_t index) {
+static struct sequence_request request_for(const struct dispatcher *dispatcher,
+                                           const struct episode *episode, size_t claim) {
     const struct generation *generation = dispatcher->generation;
-    const struct episode *episode = &dispatcher->episodes->items[index];
     uint64_t key = random_bits(dispatcher->engine->options.job->seed, RANDOM_SAMPLING);
     key =
         random_bits(random_bits(random_bits(key, generation->step), episode->row), episode->number);
-    return (struct sequence_request){.id = (int64_t)index,
+    return (struct sequence_request){.id = (int64_t)claim,
                                      .key = key,
                                      .token_count = (int32_t)episode->sample.tokens.count,
                                      .limit = episode->prompt_tokens +
                                               (int32_t)generation->settings->max_new_tokens};
 }
 
-// Whole groups go together, because they share their prompt's pages.
-static void top_up(struct dispatcher *dispatcher, int32_t rank) {
-    struct episodes *episodes = dispatcher->episodes;
-    struct hand *hand = &dispatcher->hands[rank];
+// Sends the claims that have just been dealt.
+static void send_claims(struct dispatcher *dispatcher, int32_t rank) {
+    const struct dealer *dealer = &dispatcher->dealer;
     ARRAY(struct sequence_request) requests = {0};
     ARRAY(int32_t) tokens = {0};
-    while (dispatcher->next < episodes->count &&
-           hand->load + episodes->group <= dispatcher->quota) {
-        for (size_t end = dispatcher->next + episodes->group; dispatcher->next < end;
-             dispatcher->next++) {
-            struct episode *episode = &episodes->items[dispatcher->next];
-            if (episode->worker != NONE)
-                continue;
-            episode->worker = rank;
-            hand->load++;
-            ARRAY_PUSH(&requests, request_for(dispatcher, dispatcher->next));
-            for (size_t i = 0; i < episode->sample.tokens.count; i++)
-                ARRAY_PUSH(&tokens, episode->sample.tokens.items[i]);
-        }
+    for (size_t claim = dispatcher->positions.count; claim < dealer->claims.count; claim++) {
+        const struct episode *episode =
+            &dispatcher->episodes->items[dealer->claims.items[claim].episode];
+        ARRAY_PUSH(&requests, request_for(dispatcher, episode, claim));
+        ARRAY_PUSH(&dispatcher->positions, (int32_t)episode->sample.tokens.count);
+        for (size_t i = 0; i < episode->sample.tokens.count; i++)
+            ARRAY_PUSH(&tokens, episode->sample.tokens.items[i]);
     }
     if (requests.count)
-        crew_send(&dispatcher->engine->crew, ROLE_GEND, rank,
-                  &(struct message){
-                      .type = MESSAGE_GENERATE,
-                      .parts = {ONE(&dispatcher->sampling), ALL_OF(requests), ALL_OF(tokens)}});
+        engine_send(dispatcher->engine, ROLE_GEND, rank,
+                    &(struct message){
+                        .type = MESSAGE_GENERATE,
+                        .parts = {ONE(&dispatcher->sampling), ALL_OF(requests), ALL_OF(tokens)}});
     ARRAY_FREE(&requests);
     ARRAY_FREE(&tokens);
 }
 
-static void take_back(struct dispatcher *dispatcher, int32_t rank) {
-    for (size_t i = 0; i < dispatcher->episodes->count; i++) {
-        struct episode *episode = &dispatcher->episodes->items[i];
-        if (episode->worker == rank && !episode->finished)
-            episode->worker = NONE;
-    }
-    dispatcher->hands[rank].load = dispatcher->next = 0;
-}
-
 static void deal(struct dispatcher *dispatcher) {
-    for (int32_t rank = 0; rank < dispatcher->engine->options.job->ranks; rank++) {
-        struct hand *hand = &dispatcher->hands[rank];
-        int32_t holder = engine_holder(dispatcher->engine, rank);
-        if (holder != hand->holder && hand->load)
-            take_back(dispatcher, rank);
-        hand->holder = holder;
-        if (holder != NONE)
-            top_up(dispatcher, rank);
+    struct dealer *dealer = &dispatcher->dealer;
+    int32_t workers = 0;
+    for (int32_t rank = 0; rank < dealer->ranks; rank++) {
+        struct sampler sampler = engine_sampler(dispatcher->engine, rank);
+        workers += sampler.expected;
+        if (sampler.holder != dispatcher->holders[rank])
+            dealer_take_back(dealer, rank);
+        dispatcher->holders[rank] = sampler.holder;
+    }
+    for (int32_t rank = 0; rank < dealer->ranks; rank++) {
+        if (dispatcher->holders[rank] == NONE)
+            continue;
+        int32_t decode_rows = engine_sampler(dispatcher->engine, rank).decode_rows;
+        dealer_deal(dealer, rank, dealer_quota(dealer, workers, decode_rows), clock_now());
+        send_claims(dispatcher, rank);
     }
 }
 
@@ -125,6 +113,43 @@ static void add_draw(const struct dispatcher *dispatcher, struct episode *episod
                         episode_length(episode) == dispatcher->generation->settings->max_new_tokens;
 }
 
+static void cancel(const struct dispatcher *dispatcher, int64_t claim) {
+    engine_send(dispatcher->engine, ROLE_GEND, dispatcher->dealer.claims.items[claim].rank,
+                &(struct message){.type = MESSAGE_CANCEL, .parts = {ONE(&claim)}});
+}
+
+// In a race, the one behind reports tokens that are known. They differ only if the job allows mixed
+// workers, and then what that one draws next would not follow from the episode.
+static void take_draws(struct dispatcher *dispatcher, struct sequence_progress report,
+                       const struct draw *draws, int64_t version) {
+    struct claim *claim = &dispatcher->dealer.claims.items[report.id];
+    struct episode *episode = &dispatcher->episodes->items[claim->episode];
+    int64_t known =
+        smaller(report.draw_count, (int64_t)episode->sample.tokens.count - report.position);
+    claim->drawn += report.draw_count;
+    for (int64_t i = 0; i < known; i++) {
+        if (draws[i].token != episode->sample.tokens.items[report.position + i]) {
+            dealer_drop(&dispatcher->dealer, report.id);
+            cancel(dispatcher, report.id);
+            return;
+        }
+    }
+    if (known == report.draw_count)
+        return;
+    for (int64_t i = known; i < report.draw_count && !episode->finished; i++)
+        add_draw(dispatcher, episode, draws[i], version);
+    episode->worker = claim->rank;
+    int64_t loser = dealer_advance(&dispatcher->dealer, report.id, episode->finished, clock_now());
+    if (loser != NONE)
+        cancel(dispatcher, loser);
+    if (!episode->finished)
+        return;
+    if (!report.finished)
+        cancel(dispatcher, report.id);
+    dispatcher->unfinished--;
+    dispatcher->generation->on_finished(dispatcher->generation->context, claim->episode);
+}
+
 static bool take_progress(struct dispatcher *dispatcher, int32_t rank,
                           const struct message *message, struct error *error) {
     const struct machine *machine = &dispatcher->engine->machine;
@@ -134,43 +159,27 @@ static bool take_progress(struct dispatcher *dispatcher, int32_t rank,
     if (version != machine->turn.versions[dispatcher->engine->options.job->generator])
         return error_set(error, "gend.%d sent samples of version %lld", rank, (long long)version);
 
+    const struct claim *claims = dispatcher->dealer.claims.items;
     const struct sequence_progress *reports = message->parts[1].items;
     const struct draw *draws = message->parts[2].items;
     int64_t draws_left = message->parts[2].count;
     for (int64_t i = 0; i < message->parts[1].count; draws += reports[i++].draw_count) {
         struct sequence_progress report = reports[i];
         draws_left -= report.draw_count;
-        if ((uint64_t)report.id >= dispatcher->episodes->count || report.draw_count < 0 ||
+        if ((uint64_t)report.id >= dispatcher->positions.count || claims[report.id].rank != rank ||
+            report.position != dispatcher->positions.items[report.id] || report.draw_count < 0 ||
             draws_left < 0)
             return error_set(error, "gend.%d sent a report that makes no sense", rank);
-        struct episode *episode = &dispatcher->episodes->items[report.id];
-        if (episode->finished || episode->worker != rank ||
-            report.position != (int64_t)episode->sample.tokens.count)
-            continue;
-        for (int32_t draw = 0; draw < report.draw_count && !episode->finished; draw++)
-            add_draw(dispatcher, episode, draws[draw], version);
-        if (!episode->finished)
-            continue;
-        if (!report.finished)
-            crew_send(&dispatcher->engine->crew, ROLE_GEND, rank,
-                      &(struct message){.type = MESSAGE_CANCEL, .parts = {ONE(&report.id)}});
-        dispatcher->hands[rank].load--;
-        dispatcher->unfinished--;
-        dispatcher->generation->on_finished(dispatcher->generation->context, report.id);
+        dispatcher->positions.items[report.id] += report.draw_count;
+        if (claims[report.id].live)
+            take_draws(dispatcher, report, draws, version);
     }
     return true;
 }
 
-// An even share, but no more than keeps a worker's batch full: the rest goes to whoever is first.
-static size_t quota_of(const struct job *job, const struct episodes *episodes) {
-    int64_t group = (int64_t)episodes->group, rows = job->plan.decode_rows;
-    int64_t share = divide_up((int64_t)episodes->count / group, job->ranks) * group;
-    return smaller(share, round_up(rows + rows / 4, group) + group);
-}
-
 bool generation_run(const struct generation *generation, struct error *error) {
     const struct config_generation *settings = generation->settings;
-    const struct job *job = generation->engine->options.job;
+    int32_t ranks = generation->engine->options.job->ranks + MAX_REPLICAS;
     struct dispatcher dispatcher = {
         .generation = generation,
         .engine = generation->engine,
@@ -180,9 +189,10 @@ bool generation_run(const struct generation *generation, struct error *error) {
                      .top_p = (float)settings->top_p,
                      .top_k = (int32_t)smaller(settings->top_k, INT32_MAX),
                      .stop_tokens = generation->end_tokens},
-        .hands = NEW(struct hand, job->ranks),
-        .quota = quota_of(job, generation->episodes),
+        .holders = NEW(int32_t, ranks),
         .unfinished = generation->episodes->count};
+    dealer_init(&dispatcher.dealer, generation->episodes->count, generation->episodes->group,
+                ranks);
     if (settings->ignore_eos)
         dispatcher.sampling.stop_tokens.count = 0;
     for (size_t i = 0; i < settings->stop.count; i++)
@@ -197,9 +207,12 @@ bool generation_run(const struct generation *generation, struct error *error) {
         deal(&dispatcher);
         ok = engine_poll(generation->engine, -1, &arrival, error) &&
              (!arrival.came ||
-              take_progress(&dispatcher, arrival.sender.rank, &arrival.message, error));
+              take_progress(&dispatcher, arrival.sender.rank, &arrival.message, error) ||
+              engine_reject(generation->engine, arrival.sender.rank, error));
         message_free(&arrival.message);
     }
-    free(dispatcher.hands);
+    dealer_free(&dispatcher.dealer);
+    free(dispatcher.holders);
+    ARRAY_FREE(&dispatcher.positions);
     return ok;
 }

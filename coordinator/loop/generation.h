@@ -1,7 +1,7 @@
 // Has the `gend`s complete episodes, during a turn that the caller has opened.
 //
-// Work is pulled: a worker is given more as it finishes what it has. Every token is reported as it
-// is drawn, so when a worker dies another continues its samples from where they stand.
+// Every token is reported as it is drawn, so when a worker dies or dawdles, another continues its
+// samples from where they stand.
 #pragma once
 
 #include "coordinator/engine/engine.h"

@@ -1,6 +1,6 @@
 loop_needs = [engine, sample, setup]
 loop = declare_dependency(
-  link_with: static_library('loop', 'advantages.c', 'checkpoints.c',
+  link_with: static_library('loop', 'advantages.c', 'checkpoints.c', 'dealer.c',
     'episode.c', 'generation.c', 'inference.c',
     'optimizer.c', 'packer.c', 'passes.c', 'reinforcement.c', 'results.c', 'rollout.c', 'run.c',
     'steps.c', 'summary.c', 'supervised.c',

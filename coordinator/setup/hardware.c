@@ -1,7 +1,7 @@
 // Looks at the host's devices.
 #include "coordinator/setup/hardware.h"
 
-#include <sched.h>
+#include <string.h>
 
 #include "common/base/number.h"
 
@@ -11,11 +11,6 @@ static const double GPU_SHARE = 0.98, HOST_SHARE = 0.9;
 bool hardware_is_described(const struct config *config) {
     return config->device != CONFIG_DEVICE_AUTO && config->ranks_per_node != CONFIG_AUTO &&
            config->memory_gb != CONFIG_AUTO;
-}
-
-static int32_t usable_cores(void) {
-    cpu_set_t cores;
-    return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
 
 static bool find_gpus(const struct config *config, bool imagined, struct device_info *gpus,
@@ -52,24 +47,26 @@ bool hardware_choose(struct config *config, bool imagined, struct job *job,
         return error_hint(error, "use \"bf16\" or \"fp16\", or set device to \"cpu\"");
     }
     int most = gpus.count ? MAX_RANKS : MAX_CPU_RANKS;
-    if (config->ranks_per_node > most) {
-        error_set(error, "ranks_per_node can be %d at most on this device", most);
+    int64_t nodes = config->cluster.nodes == CONFIG_AUTO ? 1 : config->cluster.nodes;
+    if (config->ranks_per_node * nodes > most) {
+        error_set(error, "ranks_per_node%s can be %d at most on this device",
+                  nodes > 1 ? " × cluster.nodes" : "", most);
         return error_hint(error, "one rank is enough to use all of a host's cores");
     }
 
     job->device = gpus.count ? DEVICE_CUDA : DEVICE_CPU;
     job->dtype = config->dtype;
     job->portable = config->portable_kernels;
-    job->ranks = (int32_t)config->ranks_per_node;
-    INVARIANT(job->ranks > 0);
+    memcpy(job->device_name, gpus.count ? gpus.name : host.name, sizeof job->device_name);
+    job->node_ranks = (int32_t)config->ranks_per_node;
+    INVARIANT(job->node_ranks > 0);
+    job->ranks = (int32_t)nodes * job->node_ranks;
     job->devices = (int32_t)larger(gpus.count, 1);
-    // A rank's three processes take turns, so each can have all of the rank's cores.
-    job->threads = (int32_t)larger(usable_cores() / job->ranks, 1);
 
-    request->host_bytes = (int64_t)(HOST_SHARE * (double)host.bytes) / job->ranks;
+    request->host_bytes = (int64_t)(HOST_SHARE * (double)host.bytes) / job->node_ranks;
     int64_t there = request->host_bytes;
     if (gpus.count)
-        there = (int64_t)(GPU_SHARE * (double)gpus.bytes) / divide_up(job->ranks, gpus.count);
+        there = (int64_t)(GPU_SHARE * (double)gpus.bytes) / divide_up(job->node_ranks, gpus.count);
     if (config->memory_gb == CONFIG_AUTO)
         config->memory_gb = (double)(there >> 20) / 1024;
     request->device_bytes = (int64_t)(config->memory_gb * (double)GIB);

@@ -15,7 +15,7 @@ struct model_shape shape_of(const char *folder) {
 struct job *job_of(struct model_shape shape, int32_t lora_rank) {
     struct error error;
     struct job *job = NEW(struct job, 1);
-    job->ranks = job->devices = job->threads = job->model_count = 1;
+    job->ranks = job->node_ranks = job->devices = job->model_count = 1;
     job->device = DEVICE_CPU;
     job->generator = NONE;
     job->models[0] = (struct job_model){"policy", 0, lora_rank ? 1 : NONE};

@@ -5,6 +5,7 @@
 struct header {
     uint32_t protocol, type;
     uint64_t request;
+    int32_t worker[4];
     int64_t counts[MAX_PARTS];
 };
 

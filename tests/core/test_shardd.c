@@ -32,7 +32,7 @@ static int next_message(struct stage *stage) {
             cr_assert(WIFEXITED(status) && WEXITSTATUS(status) == EXIT_FAILURE);
             return NONE;
         }
-        channel_wait(&stage->channel, NULL, 0, 0.01);
+        channel_wait(&stage->channel, NULL, -1, 0.01);
     }
     message_free(&message);
     return (int)message.type;
@@ -40,7 +40,9 @@ static int next_message(struct stage *stage) {
 
 static int ask(struct stage *stage, enum message_type type, uint64_t request, const void *body) {
     channel_send(&stage->channel, &stage->id,
-                 &(struct message){type, request, .parts = {{body, body != NULL}}});
+                 &(struct message){type, request,
+                                   .parts = {{body, body != NULL},
+                                             {&(struct seat){0}, type == MESSAGE_CONFIGURE}}});
     return next_message(stage);
 }
 
@@ -57,7 +59,7 @@ static struct stage start(void) {
                   "--incarnation", "0", "--parent", parent, NULL);
         _exit(127);
     }
-    assert_ok(channel_listen(&stage.channel, stage.rendezvous.control, &error));
+    assert_ok(channel_listen(&stage.channel, stage.rendezvous.control, NULL, &error));
     cr_assert_eq(next_message(&stage), MESSAGE_HELLO);
     return stage;
 }

@@ -50,7 +50,8 @@ bool vitals_add(json_t *status, const json_t *earlier, double seconds) {
     if (!json_is_true(json_object_get(status, "running")))
         return true;
     json_array_foreach(json_object_get(status, "processes"), i, process) {
-        ask_kernel(process);
+        if (!json_is_string(json_object_get(process, "host")))
+            ask_kernel(process);
         if (!json_object_get(process, "beats"))
             continue;
         const json_t *before = json_array_get(json_object_get(earlier, "processes"), i);

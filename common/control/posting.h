@@ -1,0 +1,51 @@
+// The bodies of the messages between a job's leader and its outposts.
+//
+// An outpost runs some of the job's workers where the leader cannot: it is the `coordinator` of a
+// further node, or a `gend --attach`. It starts and kills them as it is told, passes on their
+// messages, and reports how they are. It decides nothing.
+#pragma once
+
+#include "common/control/board.h"
+
+enum { BUILD_BYTES = 48 };
+
+struct introduction {
+    char build[BUILD_BYTES];
+    char host[HOST_BYTES];
+    int32_t pid;
+    int32_t node, nodes;           // NONE for an attachment
+    int32_t device;                // that an attachment was given, or ANY_DEVICE
+    struct device_info devices[2]; // by device_kind
+    struct error gpu_trouble;      // why it has none, if there is more to say than that
+};
+
+// An outpost's work for one start of one job.
+struct posting {
+    int32_t first_rank, ranks;
+    double timeout_seconds;
+    char log_folder[PATH_MAX]; // empty to leave the workers its own standard error
+};
+
+// A running worker's slot of the outpost's board.
+struct vitals {
+    struct process_id id;
+    int32_t pid;
+    model_set leased;
+    uint64_t beats, progress;
+    char activity[NOTE_BYTES], waiting_for[NOTE_BYTES];
+};
+
+struct ending {
+    int32_t status; // from waitpid
+    struct error failure;
+};
+
+enum { CALL_AGAIN = -1 }; // in place of an exit status
+
+struct farewell {
+    int32_t status;
+    struct error reason;
+};
+
+// Ends a text that has come from another process.
+#define TERMINATE(text) ((text)[sizeof(text) - 1] = '\0')

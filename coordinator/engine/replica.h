@@ -1,0 +1,32 @@
+// An attachment's copy of the generator, and the shardd and gend round it.
+//
+// It has a state machine of its own, which follows the job's and is never waited for. While the job
+// has lent its weights for generation, the replica is sent the pieces that it lacks, and then lends
+// its copy under the job's ticket. When the job's turn ends, so does the replica's.
+#pragma once
+
+#include "common/job/pieces.h"
+#include "coordinator/engine/crew.h"
+
+struct replica {
+    struct outpost *outpost; // NULL once it has been given up
+    uint64_t name;           // in its READs
+    struct job job;
+    struct crew crew;
+    struct machine machine;
+    struct copied asked;
+    int32_t unstored; // pieces on their way
+
+    uint64_t followed;      // the ticket of the job's turn of generation, or 0 outside one
+    double opened, granted; // when that was lent, and when the replica's lease followed
+    bool punctual;          // in the last such turn it came early enough for an even share
+};
+
+// `leader` and `machine` are the job's.
+void replica_follow(struct replica *replica, const struct crew *leader,
+                    const struct machine *machine);
+
+void replica_step(struct replica *replica, struct event event);
+
+// Whether its gend holds a lease on the weights that the job is generating with.
+bool replica_serves(const struct replica *replica);

@@ -1,0 +1,50 @@
+// Pieces of weights, and their digests.
+#include "shardd/replica.h"
+
+#include <xxhash.h>
+
+static char *address_of(const struct worker *worker, struct piece piece) {
+    return regions_at(&worker->regions, job_whole_unit(&worker->job, piece.store, piece.unit)) +
+           piece.offset;
+}
+
+// It covers the piece's place and version too.
+static uint64_t digest_of(struct piece_label label, const void *data, int64_t bytes) {
+    label.digest = 0;
+    return XXH3_64bits_withSeed(data, bytes, XXH3_64bits(&label, sizeof label));
+}
+
+bool replica_read(struct worker *worker, int64_t version, const struct message *message,
+                  struct error *error) {
+    struct piece_label label = *(const struct piece_label *)message->parts[0].items;
+    if (label.version != version || label.number < 0 || label.number >= pieces_count(&worker->job))
+        return worker_refuse(message, "this rank has no such piece", error);
+    struct piece piece = pieces_find(&worker->job, label.number);
+    char *data = NEW(char, piece.bytes);
+    bool ok = worker->backend->download(worker->backend, data, address_of(worker, piece),
+                                        piece.bytes, error);
+    label.digest = digest_of(label, data, piece.bytes);
+    if (ok)
+        worker_send(worker, (struct message){.type = MESSAGE_PIECE,
+                                             .request = message->request,
+                                             .parts = {ONE(&label), {data, piece.bytes}}});
+    free(data);
+    return ok;
+}
+
+bool replica_store(struct worker *worker, struct copied *copied, const struct message *message,
+                   struct error *error) {
+    const struct piece_label *label = message->parts[0].items;
+    struct part data = message->parts[1];
+    pieces_aim(&worker->job, copied, label->version);
+    if (label->number != copied->count || label->number == pieces_count(&worker->job))
+        return worker_refuse(message, "it is out of order", error);
+    struct piece piece = pieces_find(&worker->job, label->number);
+    if (data.count != piece.bytes || label->digest != digest_of(*label, data.items, data.count))
+        return worker_refuse(message, "it does not match its digest", error);
+    worker->backend->copy(worker->backend, LANE_COMPUTE, address_of(worker, piece), data.items,
+                          data.count);
+    copied->count++;
+    worker_send(worker, (struct message){.type = MESSAGE_STORED});
+    return true;
+}
