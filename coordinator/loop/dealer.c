@@ -19,6 +19,7 @@ void dealer_free(struct dealer *dealer) {
     free(dealer->holders);
     free(dealer->hands);
     ARRAY_FREE(&dealer->claims);
+    ARRAY_FREE(&dealer->cancelled);
 }
 
 size_t dealer_quota(const struct dealer *dealer, int32_t workers, int32_t decode_rows) {
@@ -33,18 +34,41 @@ static int64_t stake(struct dealer *dealer, size_t episode, int32_t rank, double
     return (int64_t)dealer->claims.count - 1;
 }
 
+static void end_claim(struct dealer *dealer, int64_t claim) {
+    struct claim *ended = &dealer->claims.items[claim];
+    struct holders *holders = &dealer->holders[ended->episode];
+    ended->live = false;
+    dealer->hands[ended->rank].load--;
+    if (holders->owner == claim)
+        holders->owner = holders->rival;
+    holders->rival = NONE;
+    if (holders->owner == NONE && !holders->finished)
+        dealer->next = 0;
+}
+
+void dealer_cancel(struct dealer *dealer, int64_t claim) {
+    if (claim == NONE)
+        return;
+    end_claim(dealer, claim);
+    ARRAY_PUSH(&dealer->cancelled, claim);
+}
+
 static double pace_of(const struct claim *claim, double now) {
     return (now - claim->since) / (claim->drawn + 1);
 }
 
-// The owner's claim, if a worker of this pace should race it.
+static bool is_slower(const struct dealer *dealer, int64_t claim, double pace, double now) {
+    return pace_of(&dealer->claims.items[claim], now) >= SLOW_FACTOR * pace;
+}
+
+// The owner's claim, if a worker of this pace should race it, in place of any other that does.
 static const struct claim *slow_claim(const struct dealer *dealer, size_t episode, double pace,
                                       double now) {
     struct holders holders = dealer->holders[episode];
-    if (holders.owner == NONE || holders.rival != NONE)
-        return NULL;
-    const struct claim *claim = &dealer->claims.items[holders.owner];
-    return pace_of(claim, now) >= SLOW_FACTOR * pace ? claim : NULL;
+    bool open = holders.rival == NONE || (pace > 0 && is_slower(dealer, holders.rival, pace, now));
+    return open && holders.owner != NONE && is_slower(dealer, holders.owner, pace, now)
+               ? &dealer->claims.items[holders.owner]
+               : NULL;
 }
 
 // Takes on the worker that has the most slow episodes, for the last of them, which it may not have
@@ -64,8 +88,10 @@ static void race(struct dealer *dealer, int32_t rank, size_t quota, double now) 
     free(slow);
     for (size_t episode = 0; wanted > 0 && left > 0; episode++) {
         const struct claim *claim = slow_claim(dealer, episode, pace, now);
-        if (claim && claim->rank == victim && left-- <= wanted)
-            dealer->holders[episode].rival = stake(dealer, episode, rank, now);
+        if (!claim || claim->rank != victim || left-- > wanted)
+            continue;
+        dealer_cancel(dealer, dealer->holders[episode].rival);
+        dealer->holders[episode].rival = stake(dealer, episode, rank, now);
     }
 }
 
@@ -85,34 +111,21 @@ void dealer_deal(struct dealer *dealer, int32_t rank, size_t quota, double now) 
     }
 }
 
-void dealer_drop(struct dealer *dealer, int64_t claim) {
-    struct claim *dropped = &dealer->claims.items[claim];
-    struct holders *holders = &dealer->holders[dropped->episode];
-    dropped->live = false;
-    dealer->hands[dropped->rank].load--;
-    if (holders->owner == claim)
-        holders->owner = holders->rival;
-    holders->rival = NONE;
-    if (holders->owner == NONE && !holders->finished)
-        dealer->next = 0;
-}
-
 void dealer_take_back(struct dealer *dealer, int32_t rank) {
     for (size_t i = 0; dealer->hands[rank].load && i < dealer->claims.count; i++)
         if (dealer->claims.items[i].live && dealer->claims.items[i].rank == rank)
-            dealer_drop(dealer, (int64_t)i);
+            end_claim(dealer, (int64_t)i);
 }
 
-int64_t dealer_advance(struct dealer *dealer, int64_t claim, bool finished, double now) {
+void dealer_advance(struct dealer *dealer, int64_t claim, bool finished, double now) {
     const struct claim *ahead = &dealer->claims.items[claim];
     struct holders *holders = &dealer->holders[ahead->episode];
-    int64_t loser = claim == holders->rival ? holders->owner : finished ? holders->rival : NONE;
     holders->finished = finished;
-    if (loser != NONE)
-        dealer_drop(dealer, loser);
-    if (finished) {
-        dealer->hands[ahead->rank].pace = pace_of(ahead, now);
-        dealer_drop(dealer, claim);
-    }
-    return loser;
+    if (claim == holders->rival)
+        dealer_cancel(dealer, holders->owner);
+    if (!finished)
+        return;
+    dealer->hands[ahead->rank].pace = pace_of(ahead, now);
+    dealer_cancel(dealer, holders->rival);
+    end_claim(dealer, claim);
 }

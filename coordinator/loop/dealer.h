@@ -35,7 +35,8 @@ struct dealer {
     struct holders *holders; // by episode
     struct hand *hands;      // by rank
     ARRAY(struct claim) claims;
-    size_t next; // no episode before it lacks an owner
+    ARRAY(int64_t) cancelled; // claims whose workers have yet to be told; the caller empties it
+    size_t next;              // no episode before it lacks an owner
 };
 
 void dealer_init(struct dealer *dealer, size_t episodes, size_t group, int32_t ranks);
@@ -47,9 +48,9 @@ size_t dealer_quota(const struct dealer *dealer, int32_t workers, int32_t decode
 // Appends the worker's new claims to `claims`.
 void dealer_deal(struct dealer *dealer, int32_t rank, size_t quota, double now);
 
-// Ends a claim with its episode unfinished, or all those of a worker.
-void dealer_drop(struct dealer *dealer, int64_t claim);
+void dealer_cancel(struct dealer *dealer, int64_t claim); // which may be NONE
+// Ends the claims of a worker that is gone.
 void dealer_take_back(struct dealer *dealer, int32_t rank);
 
-// The claim has drawn tokens that no other had. Returns the claim that this ends, or NONE.
-int64_t dealer_advance(struct dealer *dealer, int64_t claim, bool finished, double now);
+// The claim has drawn tokens that no other had.
+void dealer_advance(struct dealer *dealer, int64_t claim, bool finished, double now);

@@ -58,6 +58,18 @@ static void send_claims(struct dispatcher *dispatcher, int32_t rank) {
     ARRAY_FREE(&tokens);
 }
 
+static void cancel(const struct dispatcher *dispatcher, int64_t claim) {
+    engine_send(dispatcher->engine, ROLE_GEND, dispatcher->dealer.claims.items[claim].rank,
+                &(struct message){.type = MESSAGE_CANCEL, .parts = {ONE(&claim)}});
+}
+
+// Straight after they are made, while their workers still hold the lease.
+static void send_cancellations(struct dispatcher *dispatcher) {
+    for (size_t i = 0; i < dispatcher->dealer.cancelled.count; i++)
+        cancel(dispatcher, dispatcher->dealer.cancelled.items[i]);
+    dispatcher->dealer.cancelled.count = 0;
+}
+
 static void deal(struct dispatcher *dispatcher) {
     struct dealer *dealer = &dispatcher->dealer;
     int32_t workers = 0;
@@ -73,6 +85,7 @@ static void deal(struct dispatcher *dispatcher) {
             continue;
         int32_t decode_rows = engine_sampler(dispatcher->engine, rank).decode_rows;
         dealer_deal(dealer, rank, dealer_quota(dealer, workers, decode_rows), clock_now());
+        send_cancellations(dispatcher);
         send_claims(dispatcher, rank);
     }
 }
@@ -113,11 +126,6 @@ static void add_draw(const struct dispatcher *dispatcher, struct episode *episod
                         episode_length(episode) == dispatcher->generation->settings->max_new_tokens;
 }
 
-static void cancel(const struct dispatcher *dispatcher, int64_t claim) {
-    engine_send(dispatcher->engine, ROLE_GEND, dispatcher->dealer.claims.items[claim].rank,
-                &(struct message){.type = MESSAGE_CANCEL, .parts = {ONE(&claim)}});
-}
-
 // In a race, the one behind reports tokens that are known. They differ only if the job allows mixed
 // workers, and then what that one draws next would not follow from the episode.
 static void take_draws(struct dispatcher *dispatcher, struct sequence_progress report,
@@ -129,8 +137,7 @@ static void take_draws(struct dispatcher *dispatcher, struct sequence_progress r
     claim->drawn += report.draw_count;
     for (int64_t i = 0; i < known; i++) {
         if (draws[i].token != episode->sample.tokens.items[report.position + i]) {
-            dealer_drop(&dispatcher->dealer, report.id);
-            cancel(dispatcher, report.id);
+            dealer_cancel(&dispatcher->dealer, report.id);
             return;
         }
     }
@@ -139,9 +146,7 @@ static void take_draws(struct dispatcher *dispatcher, struct sequence_progress r
     for (int64_t i = known; i < report.draw_count && !episode->finished; i++)
         add_draw(dispatcher, episode, draws[i], version);
     episode->worker = claim->rank;
-    int64_t loser = dealer_advance(&dispatcher->dealer, report.id, episode->finished, clock_now());
-    if (loser != NONE)
-        cancel(dispatcher, loser);
+    dealer_advance(&dispatcher->dealer, report.id, episode->finished, clock_now());
     if (!episode->finished)
         return;
     if (!report.finished)
@@ -173,6 +178,7 @@ static bool take_progress(struct dispatcher *dispatcher, int32_t rank,
         dispatcher->positions.items[report.id] += report.draw_count;
         if (claims[report.id].live)
             take_draws(dispatcher, report, draws, version);
+        send_cancellations(dispatcher);
     }
     return true;
 }

@@ -31,6 +31,13 @@ struct job *quick_job(const char *name, int steps) {
                    steps);
 }
 
+struct job *attachment_new(const char *name, const char *place, const char *key_file) {
+    struct job *job = kept(NEW(struct job, 1));
+    job->name = name;
+    job_argument(job_argument(job_argument(job, build_path("gend/gend")), "--attach"), place);
+    return key_file ? job_argument(job_argument(job, "--key"), key_file) : job;
+}
+
 static json_t *untimed_lines(const struct job *job, const char *kind) {
     json_t *lines = job_lines(job, kind);
     for (size_t i = 0; i < json_array_size(lines); i++) {

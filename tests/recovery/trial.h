@@ -14,6 +14,9 @@ struct job *trial_job(const char *name, int steps);
 // A supervised job on one rank, where any quick one will do.
 struct job *quick_job(const char *name, int steps);
 
+// `gend --attach`, to be started and awaited as a job is. `key_file` may be NULL.
+struct job *attachment_new(const char *name, const char *place, const char *key_file);
+
 // Asserts that two trial jobs have the same models, samples and metrics, bit for bit.
 void assert_same_result(const struct job *expected, const struct job *actual);
 

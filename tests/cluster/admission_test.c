@@ -1,0 +1,57 @@
+// Admission to jobs on hardware that the tests do not have.
+#include "coordinator/engine/admission.h"
+
+#include <stdio.h>
+
+#include "common/base/memory.h"
+#include "common/base/number.h"
+#include "common/outpost/build.h"
+#include "tests/core/cast.h"
+#include "tests/support/support.h"
+
+Test(admission, a_job_on_gpus_wants_the_same_model_and_room_for_the_policy) {
+    struct error error;
+    struct job *job = job_of(shape_of(source_path("tests/fixtures/models/llama")), 0);
+    struct job *replica = NEW(struct job, 1);
+    job->device = DEVICE_CUDA;
+    job->dtype = DTYPE_BF16;
+    job->generator = 0;
+    strcpy(job->device_name, "H100");
+    struct plan_request request =
+        free_request((struct demand){8, true, 8, 8, 1, 1, 4, 4}, 80 * GIB, GIB);
+    struct introduction guest = {.devices[DEVICE_CPU] = {1, 80 * GIB, "CPU"}};
+    snprintf(guest.build, sizeof guest.build, "%s", baton_build);
+    assert_refused(admit_attachment(job, &request, false, &guest, replica, &error),
+                   "compute on CPU");
+    assert_ok(admit_attachment(job, &request, true, &guest, replica, &error));
+    cr_assert_eq(replica->device, DEVICE_CPU);
+
+    guest.devices[DEVICE_CUDA] = (struct device_info){1, 80 * GIB, "A100"};
+    assert_refused(admit_attachment(job, &request, false, &guest, replica, &error),
+                   "on A100, and the job on H100");
+    guest.devices[DEVICE_CUDA] = (struct device_info){1, GIB, "H100"};
+    assert_refused(admit_attachment(job, &request, false, &guest, replica, &error), "does not fit");
+    guest.devices[DEVICE_CUDA].bytes = 80 * GIB;
+    assert_ok(admit_attachment(job, &request, false, &guest, replica, &error));
+    cr_assert_eq(replica->plan.region_bytes[REGION_OPTIMIZER], 0);
+    job->generator = NONE;
+    assert_refused(admit_attachment(job, &request, false, &guest, replica, &error),
+                   "generates nothing");
+    free(job);
+    free(replica);
+}
+
+Test(admission, a_node_needs_the_leaders_gpus_or_else_its_host) {
+    struct error error;
+    struct job *job = NEW(struct job, 1);
+    *job = (struct job){DEVICE_CUDA, "H100", .ranks = 16, .node_ranks = 8, .devices = 8};
+    struct introduction node = {.host = "elsewhere", .node = 1, .nodes = 2};
+    snprintf(node.build, sizeof node.build, "%s", baton_build);
+    node.devices[DEVICE_CUDA] = (struct device_info){8, 80 * GIB, "H100"};
+    assert_ok(admit_node(job, false, &node, &error));
+    node.devices[DEVICE_CUDA].count = 7;
+    assert_refused(admit_node(job, true, &node, &error), "it has 7 GPUs, and needs 8");
+    job->device = DEVICE_CPU;
+    assert_refused(admit_node(job, true, &node, &error), "must all be on one host");
+    free(job);
+}

@@ -1,0 +1,81 @@
+// Who gets in: a job listens only if asked, and admits only callers with its key and its numbers.
+#include <sys/stat.h>
+
+#include "tests/cluster/caller.h"
+#include "tests/cluster/hosts.h"
+#include "tests/cluster/paced.h"
+
+#define KEY "job/job.key"
+
+struct door {
+    struct job *job;
+    const char *place;
+};
+
+static struct door open_door(const char *settings) {
+    const char *place = formatted("tcp://127.0.0.1:%d", free_port());
+    return (struct door){
+        paced_start(job_set(paced_job("job", settings), "cluster.listen=%s", place)), place};
+}
+
+Test(door, nothing_listens_unless_asked) {
+    hosts_make();
+    struct job *job = paced_start(paced_job("job", "ranks_per_node=2"));
+    const char *tables[] = {"/proc/thread-self/net/tcp", "/proc/thread-self/net/udp"};
+    for (size_t i = 0; i < COUNT_OF(tables); i++)
+        cr_assert(strchr(file_text(tables[i]), '\n')[1] == '\0', "%s", file_text(tables[i]));
+    cr_assert(!path_exists(job_path(job, "job.key")));
+    paced_allow(PACED_STEPS);
+    cr_assert_eq(job_wait(job), 0);
+}
+
+Test(door, opens_to_the_key_alone) {
+    struct door door = open_door("");
+    struct stat status;
+    cr_assert(stat(scratch_path(KEY), &status) == 0 && (status.st_mode & 0777) == 0600);
+    cr_assert_str_neq(key_in("other.key"), key_in(KEY));
+    job_fails(attachment_new("guest", door.place, "other.key"), 2, "refused the key in other.key");
+    cr_assert_str_eq(call_without_curve(door.place), "refused");
+    cr_assert_str_eq(call_with_public_key(door.place, KEY, "other.key"), "refused");
+    cr_assert_str_eq(call_with_public_key(door.place, KEY, KEY), "post");
+    paced_finish(door.job, "");
+}
+
+Test(door, a_key_file_may_have_been_saved_on_another_system) {
+    const char *secret = key_in(KEY);
+    const char *copy =
+        scratch_file("copy.key", formatted("\r\n %.40s \r\n\r\n", file_text(scratch_path(KEY))));
+    cr_assert(chmod(copy, 0400) == 0);
+    cr_assert_str_eq(key_in("copy.key"), secret);
+}
+
+Test(door, refuses_what_it_cannot_read_and_goes_on) {
+    struct door door = open_door("");
+    cr_assert_str_eq(call_with_noise(door.place, KEY),
+                     "2 the job cannot read this program's messages");
+    paced_finish(door.job, "");
+}
+
+Test(door, refuses_numbers_that_could_differ) {
+    struct door door = open_door("");
+    cr_assert(strstr(call_as(door.place, KEY, "9.9.9+other", NULL),
+                     "2 the job refused a gend on elsewhere: its build of Baton is 9.9.9+other"));
+    cr_assert(strstr(call_as(door.place, KEY, NULL, "an abacus"),
+                     "it would compute on an abacus, and the job on CPU"));
+    job_fails(job_argument(attachment_new("guest", "job", NULL), "--device=3"), 2, "no --device 3");
+    paced_finish(door.job, "");
+    cr_assert_eq(count_events(door.job, "refusal"), 3);
+}
+
+Test(door, admits_them_if_the_job_allows_it) {
+    struct door door = open_door("cluster.allow_mixed=true");
+    cr_assert_str_eq(call_as(door.place, KEY, "9.9.9+other", "an abacus"), "post");
+    paced_finish(door.job, "");
+}
+
+Test(door, a_port_that_is_taken_is_a_mistake) {
+    struct door door = open_door("");
+    job_fails(job_set(paced_job("second", ""), "cluster.listen=%s", door.place), 2,
+              "already in use");
+    paced_finish(door.job, "");
+}
