@@ -5,6 +5,7 @@
 #include "common/base/number.h"
 #include "common/job/partition.h"
 #include "common/weights/architecture.h"
+#include "coordinator/plan/traffic.h"
 
 static double mib(int64_t bytes) {
     return (double)bytes / MIB;
@@ -12,9 +13,12 @@ static double mib(int64_t bytes) {
 
 char *plan_summary(const struct job *job) {
     const struct plan *plan = &job->plan;
-    return text_format("%d %s rank%s, %s, stage %d%s%s%s, %.2f GiB each", job->ranks,
+    char nodes[32] = "";
+    if (job->ranks > job->node_ranks)
+        snprintf(nodes, sizeof nodes, " on %d nodes", job->ranks / job->node_ranks);
+    return text_format("%d %s rank%s%s, %s, stage %d%s%s%s, %.2f GiB each", job->ranks,
                        job->device == DEVICE_CUDA ? "CUDA" : "CPU", job->ranks > 1 ? "s" : "",
-                       dtype_name(job->dtype), plan->stage,
+                       nodes, dtype_name(job->dtype), plan->stage,
                        plan->offload_optimizer ? ", optimizer offloaded" : "",
                        plan->offload_parameters ? ", parameters offloaded" : "",
                        plan->recompute ? ", recomputing" : "", mib(plan_device_bytes(job)) / 1024);
@@ -53,6 +57,30 @@ static void print_disk(FILE *stream, const struct job *job) {
     print_row(stream, "final models", results, "at the end");
 }
 
+static void print_traffic(FILE *stream, const struct job *job, const struct demand *demand) {
+    struct traffic step = traffic_of_step(job, demand);
+    const struct {
+        const char *name;
+        int64_t bytes;
+        const char *note;
+    } rows[] = {{"generation", step.generation, "weights"},
+                {"passes", step.passes, "weights, for scoring and training"},
+                {"reductions", step.gradients, "gradients, in fp32"},
+                {"updates", step.updates, "new weights"},
+                {"step total", step.generation + step.passes + step.gradients + step.updates,
+                 "at most; the same enters each node"}};
+    if (job->ranks > 1)
+        fprintf(stream, "\n  received by each rank in a step\n");
+    for (size_t i = 0; i < COUNT_OF(rows); i++)
+        if (rows[i].bytes)
+            print_row(stream, rows[i].name, rows[i].bytes, rows[i].note);
+    if (job->generator == NONE)
+        return;
+    fprintf(stream, "\n  received by each gend --attach\n");
+    print_row(stream, "at first", traffic_of_attachment(job, true), "the whole policy");
+    print_row(stream, "each step", traffic_of_attachment(job, false), "what is trained of it");
+}
+
 void plan_print(FILE *stream, const struct job *job, const struct plan_request *request) {
     static const char *const notes[REGION_COUNT] = {
         [REGION_WEIGHTS] = "of every model",
@@ -84,6 +112,7 @@ void plan_print(FILE *stream, const struct job *job, const struct plan_request *
     else
         print_row(stream, "host total", plan_host_bytes(job), "pinned");
     print_disk(stream, job);
+    print_traffic(stream, job, &request->demand);
 
     fprintf(stream, "\n  sequences of up to %d tokens\n", plan->max_positions);
     if (request->demand.passes)

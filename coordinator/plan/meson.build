@@ -1,5 +1,6 @@
 plan_needs = [job, weights, libm]
 plan = declare_dependency(
-  link_with: static_library('plan', 'describe.c', 'planner.c', dependencies: plan_needs),
+  link_with: static_library('plan', 'describe.c', 'planner.c', 'traffic.c',
+    dependencies: plan_needs),
   dependencies: plan_needs,
 )

@@ -259,8 +259,10 @@ static void suggest(const struct search *search, struct error *error) {
     struct job *job = memory_copy(search->job, sizeof *job);
     const struct plan *plan = &job->plan;
     const char *others = "training with model.lora, or shorter sequences, needs less";
-    error_hint(error, "no number of ranks on one such host would help; %s", others);
-    for (; job->ranks <= MAX_RANKS; job->ranks *= 2, freed.host_bytes /= 2) {
+    bool one_host = job->ranks == job->node_ranks;
+    error_hint(error, "no number of %s would help; %s",
+               one_host ? "ranks on one such host" : "such nodes", others);
+    for (; job->ranks <= MAX_RANKS; job->ranks *= 2, freed.host_bytes /= one_host ? 2 : 1) {
         if (job->device == DEVICE_CPU) // more ranks divide the same host's memory
             freed.device_bytes = smaller(freed.device_bytes, freed.host_bytes);
         job->plan.overhead_bytes = overhead_bytes(job, &freed.demand);

@@ -14,6 +14,8 @@ struct demand {
     int64_t sequences;                 // generated at once
     int32_t group;                     // of them that share a prompt
     int32_t prompt_tokens, new_tokens; // in each
+
+    int32_t minibatches, updates; // in a step, which sizes nothing but its traffic
 };
 
 enum { PLAN_FREE = -1 }; // a choice that the user has left to the planner

@@ -122,6 +122,9 @@ struct demand extent_demand(const struct config *config, const struct job *job,
     int64_t sequences = together * (trains ? smaller(rows, config->training.batch_size) : rows);
 
     struct demand demand = {.passes = config->task != TASK_GENERATE || cast->judge_count};
+    bool reinforces = task_is_rl(config->task);
+    demand.minibatches = reinforces ? (int32_t)config->training.minibatches : 1;
+    demand.updates = reinforces ? demand.minibatches * (int32_t)config->training.passes : 1;
     if (job->generator != NONE) {
         demand.group = (int32_t)config->generation.samples_per_prompt;
         demand.sequences = divide_up(sequences, job->ranks) * demand.group;

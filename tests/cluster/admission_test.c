@@ -18,7 +18,7 @@ Test(admission, a_job_on_gpus_wants_the_same_model_and_room_for_the_policy) {
     job->generator = 0;
     strcpy(job->device_name, "H100");
     struct plan_request request =
-        free_request((struct demand){8, true, 8, 8, 1, 1, 4, 4}, 80 * GIB, GIB);
+        free_request((struct demand){8, true, 8, 8, 1, 1, 4, 4, 1, 1}, 80 * GIB, GIB);
     struct introduction guest = {.devices[DEVICE_CPU] = {1, 80 * GIB, "CPU"}};
     snprintf(guest.build, sizeof guest.build, "%s", baton_build);
     assert_refused(admit_attachment(job, &request, false, &guest, replica, &error),

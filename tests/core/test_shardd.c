@@ -20,6 +20,7 @@ struct stage {
     struct channel channel;
     struct process_id id;
     pid_t pid;
+    struct message last; // that it sent
 };
 
 // Returns the type of the next message, or NONE if the shardd has exited with a failure.
@@ -34,7 +35,8 @@ static int next_message(struct stage *stage) {
         }
         channel_wait(&stage->channel, NULL, -1, 0.01);
     }
-    message_free(&message);
+    message_free(&stage->last);
+    stage->last = message;
     return (int)message.type;
 }
 
@@ -64,12 +66,13 @@ static struct stage start(void) {
     return stage;
 }
 
-static int configure(struct stage *stage) {
+static int configure(struct stage *stage, bool replica) {
     struct error error;
     struct job *job = job_of(shape_of(source_path("tests/fixtures/models/llama")), 0);
     job_add_reference(job);
     job->generator = 0;
-    struct demand demand = {8, true, 8, 8, 1, 1, 4, 4};
+    job->replica = replica;
+    struct demand demand = {8, true, 8, 8, 1, 1, 4, 4, 1, 1};
     struct plan_request request = free_request(demand, GIB, GIB);
     assert_ok(plan_job(job, &request, &error));
     int reply = ask(stage, MESSAGE_CONFIGURE, 0, job);
@@ -79,7 +82,7 @@ static int configure(struct stage *stage) {
 
 static struct stage start_configured(void) {
     struct stage stage = start();
-    cr_assert_eq(configure(&stage), MESSAGE_READY);
+    cr_assert_eq(configure(&stage, false), MESSAGE_READY);
     return stage;
 }
 
@@ -99,6 +102,7 @@ static int close_turn(struct stage *stage, uint64_t ticket, model_set commit) {
 }
 
 static void assert_refusal(struct stage *stage, int reply, const char *reason) {
+    message_free(&stage->last);
     struct error error = stage->board->workers[worker_number(ROLE_SHARDD, 0)].slot.failure;
     channel_close(&stage->channel);
     board_close(stage->board);
@@ -113,7 +117,7 @@ Test(shardd, refuses_a_turn_before_its_job) {
 
 Test(shardd, refuses_a_second_job) {
     struct stage stage = start_configured();
-    assert_refusal(&stage, configure(&stage), "out of order");
+    assert_refusal(&stage, configure(&stage, false), "out of order");
 }
 
 Test(shardd, refuses_a_turn_within_a_turn) {
@@ -163,4 +167,43 @@ Test(shardd, refuses_to_export_memory_that_is_lent) {
 Test(shardd, refuses_a_lease) {
     struct stage stage = start_configured();
     assert_refusal(&stage, ask(&stage, MESSAGE_GRANT, 1, &(struct turn){0}), "cannot take");
+}
+
+static int read_piece(struct stage *stage, int64_t version, int64_t number) {
+    return ask(stage, MESSAGE_READ, 0, &(struct piece_label){version, number, 0});
+}
+
+Test(shardd, refuses_to_read_weights_that_are_not_gathered) {
+    struct stage stage = start_turn(PURPOSE_TRAIN, POLICY);
+    assert_refusal(&stage, read_piece(&stage, 0, 0), "not gathered");
+}
+
+// Sends a replica the first piece as it is, and then `number` with one of its bytes changed or not.
+static void assert_replica_refuses(int64_t number, char change, bool opens, const char *reason) {
+    struct stage source = start_turn(PURPOSE_GENERATE, POLICY), replica = start();
+    cr_assert_eq(configure(&replica, true), MESSAGE_READY);
+    int reply = MESSAGE_STORED;
+    for (int round = 0; round < 2; round++) {
+        cr_assert_eq(reply, MESSAGE_STORED);
+        cr_assert_eq(read_piece(&source, 0, round * number), MESSAGE_PIECE);
+        ((char *)source.last.parts[1].items)[99] ^= (char)(round * change);
+        channel_send(&replica.channel, &replica.id, &source.last);
+        reply = next_message(&replica);
+    }
+    if (opens && reply == MESSAGE_STORED)
+        reply = open_turn(&replica, PURPOSE_GENERATE, POLICY, 0);
+    assert_refusal(&source, read_piece(&source, 1, 0), "no such piece");
+    assert_refusal(&replica, reply, reason);
+}
+
+Test(shardd, as_a_replica_refuses_a_damaged_piece) {
+    assert_replica_refuses(1, 1, false, "does not match its digest");
+}
+
+Test(shardd, as_a_replica_refuses_a_gap) {
+    assert_replica_refuses(2, 0, false, "out of order");
+}
+
+Test(shardd, as_a_replica_lends_nothing_until_it_has_all) {
+    assert_replica_refuses(1, 0, true, "lacks some of the weights");
 }

@@ -1,16 +1,23 @@
 // Long jobs: under random faults, and watched for growth.
 #include <dirent.h>
 #include <stdio.h>
+#include <sys/stat.h>
 
 #include "common/base/random.h"
 #include "tests/recovery/trial.h"
 
-enum { STEPS = 24, MOST_PAUSE_MICROSECONDS = 300000 };
+enum { STEPS = 32, GUESTS = 2, MOST_PAUSE_MICROSECONDS = 300000 };
 
 struct chaos {
     uint64_t draws;
     int faults;
+    struct job *guests[GUESTS];
 };
+
+static off_t size_of(const char *path) {
+    struct stat status;
+    return stat(path, &status) == 0 ? status.st_size : 0;
+}
 
 static int setting(const char *name, int fallback) {
     const char *text = getenv(name);
@@ -22,8 +29,39 @@ static size_t draw(struct chaos *chaos, size_t count) {
 }
 
 static struct job *chaos_job(const char *name) {
+    const char *settings = getenv("BATON_CHAOS_SETTINGS");
     return job_set(trial_job(name, STEPS),
-                   "checkpoint.every=3 cluster.timeout_seconds=1 cluster.restarts=1000");
+                   "generation.max_new_tokens=24 generation.ignore_eos=true checkpoint.every=3 "
+                   "cluster.timeout_seconds=1 cluster.restarts=1000 %s",
+                   settings ? settings : "");
+}
+
+// Returns once the job is seen to move on, so that the next fault finds it in full swing.
+static void let_recover(struct job *job) {
+    const char *path = job_path(job, "metrics.jsonl");
+    for (off_t size = size_of(path), before = size; size <= before && !job_ended(job);
+         usleep(2000)) {
+        before = size;
+        size = size_of(path);
+    }
+}
+
+// One is attached where there is none. One that is there is killed, stopped, frozen or thawed.
+static void meddle(struct chaos *chaos, struct job *job) {
+    static const int signals[] = {SIGKILL, SIGTERM, SIGSTOP, SIGCONT};
+    struct job *guest = chaos->guests[draw(chaos, GUESTS)];
+    int signal_number = signals[draw(chaos, COUNT_OF(signals))];
+    let_recover(job);
+    chaos->faults++;
+    if (job_ended(guest)) {
+        job_wait(guest);
+        job_start(guest);
+        return;
+    }
+    kill(-guest->pid, signal_number == SIGSTOP ? SIGSTOP : SIGCONT);
+    kill(guest->pid, signal_number);
+    if (signal_number == SIGKILL || signal_number == SIGTERM)
+        job_wait(guest);
 }
 
 // The coordinator is killed or told to stop, and a worker is killed or frozen. The next fault may
@@ -33,6 +71,8 @@ static void strike(struct chaos *chaos, struct job *job) {
                                         "gend.1",      "traind.0", "traind.1"};
     size_t victim = draw(chaos, COUNT_OF(names));
     int signal_number = draw(chaos, 3) ? SIGKILL : victim ? SIGSTOP : SIGTERM;
+    if (draw(chaos, 2))
+        let_recover(job);
     pid_t pid = job_process(job, names[victim]);
     if (!job_process(job, "shardd.1") || pid <= 0 || getpgid(pid) != job->pid ||
         kill(pid, signal_number) != 0)
@@ -43,22 +83,42 @@ static void strike(struct chaos *chaos, struct job *job) {
         job_start(job);
 }
 
+static void weather(struct chaos *chaos, struct job *job, int faults) {
+    await(job_ended(job) || path_exists(job_path(job, "status.json")));
+    for (int i = 0; i < GUESTS; i++)
+        chaos->guests[i] = job_start(attachment_new(formatted("guest%d", i), job->name, NULL));
+    while (chaos->faults < faults && !job_ended(job)) {
+        usleep(draw(chaos, MOST_PAUSE_MICROSECONDS));
+        (draw(chaos, 3) ? strike : meddle)(chaos, job);
+    }
+    cr_assert_eq(job_wait(job), 0, "%s", job_stderr(job));
+    for (int i = 0; i < GUESTS; i++) {
+        if (!job_ended(chaos->guests[i]))
+            kill(-chaos->guests[i]->pid, SIGCONT);
+        job_wait(chaos->guests[i]);
+    }
+}
+
+static int count_guests_samples(const struct job *job) {
+    const json_t *lines = job_lines(job, "samples");
+    int count = 0;
+    for (size_t i = 0; i < json_array_size(lines); i++)
+        count += strcmp(text_at(json_array_get(lines, i), "worker"), "gend.1") > 0;
+    return count;
+}
+
 Test(chaos, every_job_ends_as_the_undisturbed_one) {
     struct job *calm = job_run(chaos_job("calm"));
     struct chaos chaos = {0};
-    int wanted = setting("BATON_CHAOS_FAULTS", 8), jobs = 0;
+    int wanted = setting("BATON_CHAOS_FAULTS", 10), jobs = 0, samples = 0;
     while (chaos.faults < wanted) {
         struct job *job = job_start(chaos_job(formatted("storm%d", jobs++)));
-        await(job_ended(job) || path_exists(job_path(job, "status.json")));
-        for (int last = (int)smaller(wanted, chaos.faults + 20);
-             chaos.faults < last && !job_ended(job);) {
-            usleep(draw(&chaos, MOST_PAUSE_MICROSECONDS));
-            strike(&chaos, job);
-        }
-        cr_assert_eq(job_wait(job), 0, "%s", job_stderr(job));
+        weather(&chaos, job, (int)smaller(wanted, chaos.faults + 20));
         assert_same_result(calm, job);
+        samples += count_guests_samples(job);
     }
-    cr_log_info("%d faults in %d jobs", chaos.faults, jobs);
+    cr_log_info("%d faults in %d jobs; attachments finished %d samples", chaos.faults, jobs,
+                samples);
 }
 
 struct footprint {
