@@ -6,7 +6,7 @@
 #include "common/base/random.h"
 #include "tests/recovery/trial.h"
 
-enum { STEPS = 32, GUESTS = 2, MOST_PAUSE_MICROSECONDS = 300000 };
+enum { STEPS = 24, GUESTS = 2, MOST_PAUSE_MICROSECONDS = 300000 };
 
 struct chaos {
     uint64_t draws;
@@ -31,7 +31,7 @@ static size_t draw(struct chaos *chaos, size_t count) {
 static struct job *chaos_job(const char *name) {
     const char *settings = getenv("BATON_CHAOS_SETTINGS");
     return job_set(trial_job(name, STEPS),
-                   "generation.max_new_tokens=24 generation.ignore_eos=true checkpoint.every=3 "
+                   "generation.max_new_tokens=96 generation.ignore_eos=true checkpoint.every=3 "
                    "cluster.timeout_seconds=1 cluster.restarts=1000 %s",
                    settings ? settings : "");
 }
