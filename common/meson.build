@@ -1,4 +1,5 @@
 subdir('base')
+subdir('terminal')
 subdir('cpu')
 subdir('backend')
 subdir('model')

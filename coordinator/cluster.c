@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "common/outpost/outpost.h"
+#include "common/terminal/terminal.h"
 #include "coordinator/engine/engine.h"
-#include "coordinator/output/terminal.h"
 #include "coordinator/setup/launcher.h"
 
 static bool same_text(const char *a, const char *b) {

@@ -8,11 +8,11 @@
 
 #include "common/base/file.h"
 #include "common/control/status.h"
+#include "common/terminal/terminal.h"
 #include "coordinator/engine/signals.h"
 #include "coordinator/loop/checkpoints.h"
 #include "coordinator/loop/steps.h"
 #include "coordinator/output/briefing.h"
-#include "coordinator/output/terminal.h"
 #include "coordinator/plan/describe.h"
 #include "coordinator/resume.h"
 

@@ -2,10 +2,10 @@
 #include <getopt.h>
 #include <stdio.h>
 
+#include "common/terminal/terminal.h"
 #include "coordinator/cluster.h"
 #include "coordinator/conduct.h"
 #include "coordinator/engine/signals.h"
-#include "coordinator/output/terminal.h"
 #include "coordinator/plan/describe.h"
 #include "coordinator/resume.h"
 

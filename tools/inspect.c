@@ -8,7 +8,7 @@
 #include "common/base/file.h"
 #include "common/checkpoint/checkpoint.h"
 #include "common/control/status.h"
-#include "coordinator/output/terminal.h"
+#include "common/terminal/terminal.h"
 #include "tools/inspection/checkpoint_view.h"
 #include "tools/inspection/job_view.h"
 #include "tools/inspection/vitals.h"

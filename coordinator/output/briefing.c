@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "common/base/file.h"
+#include "common/terminal/terminal.h"
 #include "common/weights/architecture.h"
-#include "coordinator/output/terminal.h"
 
 // Takes the text. A path need not be UTF-8, which JSON must be.
 static void add(json_t *briefing, const char *label, struct buffer *text) {

@@ -8,12 +8,12 @@
 
 #include "common/base/clock.h"
 #include "common/base/file.h"
+#include "common/terminal/terminal.h"
 #include "coordinator/output/briefing.h"
 #include "coordinator/output/line.h"
 #include "coordinator/output/progress.h"
 #include "coordinator/output/report.h"
 #include "coordinator/output/tensorboard.h"
-#include "coordinator/output/terminal.h"
 #include "coordinator/output/warnings.h"
 
 enum book { BOOK_METRICS, BOOK_EVAL, BOOK_SAMPLES, BOOK_EVENTS, BOOK_COUNT };

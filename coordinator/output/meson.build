@@ -1,12 +1,6 @@
 page = custom_target('page', input: 'page.html', output: 'page.inc', capture: true,
   command: [find_program('../embed.sh'), '@INPUT@'])
 
-terminal_needs = [base, utf8proc]
-terminal = declare_dependency(
-  link_with: static_library('terminal', 'terminal.c', dependencies: terminal_needs),
-  dependencies: terminal_needs,
-)
-
 output_needs = [config, data, job, terminal, weights]
 output = declare_dependency(
   link_with: static_library('output', 'briefing.c', 'journal.c', 'line.c', 'progress.c', 'report.c',

@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "common/base/clock.h"
+#include "common/terminal/terminal.h"
 #include "coordinator/output/line.h"
-#include "coordinator/output/terminal.h"
 
 static const double REDRAW_SECONDS = 0.1, QUIET_SECONDS = 0.5, PLAIN_METER_SECONDS = 10;
 

@@ -3,8 +3,8 @@
 #include <criterion/redirect.h>
 
 #include "common/base/file.h"
+#include "common/terminal/terminal.h"
 #include "coordinator/output/journal.h"
-#include "coordinator/output/terminal.h"
 #include "tests/jobs/job.h"
 
 TestSuite(journal, .init = cr_redirect_stderr);

@@ -2,7 +2,7 @@
 #include "tools/inspection/checkpoint_view.h"
 
 #include "common/checkpoint/checkpoint.h"
-#include "coordinator/output/terminal.h"
+#include "common/terminal/terminal.h"
 #include "tools/inspection/table.h"
 
 json_t *checkpoint_survey(const char *folder, struct error *error) {

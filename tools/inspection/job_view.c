@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-#include "coordinator/output/terminal.h"
+#include "common/terminal/terminal.h"
 #include "tools/inspection/table.h"
 
 static void bytes_cell(struct table *table, const json_t *bytes) {

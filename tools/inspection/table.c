@@ -4,7 +4,7 @@
 #include <stdarg.h>
 #include <string.h>
 
-#include "coordinator/output/terminal.h"
+#include "common/terminal/terminal.h"
 
 static void append_escaped(struct buffer *buffer, const char *format, va_list arguments) {
     char *text = text_format_list(format, arguments);

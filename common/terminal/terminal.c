@@ -1,5 +1,5 @@
 // Escapes text, draws the status, and spells quantities.
-#include "coordinator/output/terminal.h"
+#include "common/terminal/terminal.h"
 
 #include <math.h>
 #include <stdarg.h>
