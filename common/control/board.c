@@ -33,6 +33,7 @@ struct board *board_create(const char *name, int32_t ranks, struct error *error)
         board->format = BOARD_FORMAT;
     } else {
         error_system(error, "cannot create the status board in /dev/shm");
+        error_hint(error, "check that /dev/shm is mounted, writable and not full");
     }
     if (descriptor >= 0)
         close(descriptor);

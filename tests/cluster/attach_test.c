@@ -1,4 +1,5 @@
 // Attachments come and go, and the job's result stays the same.
+#include <sched.h>
 #include <sys/stat.h>
 
 #include "tests/cluster/hosts.h"
@@ -105,8 +106,11 @@ Test(attach, from_another_host_through_a_partition_and_its_healing) {
     struct job *job = paced_start(
         paced_job("job", formatted("cluster.listen=%s cluster.timeout_seconds=4", place)));
     hosts_enter(hosts.other);
+    cr_assert(unshare(CLONE_NEWUTS) == 0 && sethostname("spare", strlen("spare")) == 0);
     struct job *guest = job_start(attachment_new("guest", place, "job/job.key"));
     await_joins(job, "gend.1", 1);
+    await(process_named(job, "gend.1"));
+    cr_assert_str_eq(text_at(process_named(job, "gend.1"), "host"), "spare");
     paced_step_on_attachments(job, 2);
 
     hosts_connect(hosts, false);

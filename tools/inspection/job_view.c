@@ -80,8 +80,11 @@ static void show_processes(struct buffer *page, const json_t *processes, bool ru
     size_t i;
     json_t *process;
     json_array_foreach(processes, i, process) {
-        table_cell(&table, "%s", text_of(process, "name"));
-        table_cell(&table, "%lld", count_of(process, "pid"));
+        table_cell(&table, "%s%s", text_of(process, "name"),
+                   json_is_true(json_object_get(process, "attached")) ? " (attached)" : "");
+        bool away = has(process, "host");
+        table_cell(&table, "%lld%s%s", count_of(process, "pid"), away ? " on " : "",
+                   away ? text_of(process, "host") : "");
         table_cell(&table, "%lld", count_of(process, "restarts"));
         if (!running)
             continue;
@@ -114,6 +117,9 @@ static void explain_process(struct buffer *page, const json_t *process) {
     if (is_in(process, "suspended"))
         page_line(page, "%s has stopped beating: it is suspended, and `kill -CONT %lld` wakes it",
                   name, count_of(process, "pid"));
+    else if (is_silent(process) && has(process, "host"))
+        page_line(page, "%s has not been heard from for at least %s: it is on %s", name,
+                  phrase_duration(silent_seconds(process)).text, text_of(process, "host"));
     else if (is_silent(process) && is_in(process, "computing"))
         page_line(page, "%s has been computing without a beat for at least %s", name,
                   phrase_duration(silent_seconds(process)).text);
