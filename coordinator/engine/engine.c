@@ -11,8 +11,9 @@
 #include "coordinator/engine/guests.h"
 #include "coordinator/engine/overview.h"
 #include "coordinator/engine/signals.h"
+#include "coordinator/output/terminal.h"
 
-static const double CHECK_SECONDS = 0.05, GOODBYE_SECONDS = 10;
+static const double CHECK_SECONDS = 0.05, PROMPT_SECONDS = 1, GOODBYE_SECONDS = 10;
 
 static struct child *child_of(const struct engine *engine, enum role role, int32_t rank) {
     return &engine->supervisor.children[worker_number(role, rank)];
@@ -266,7 +267,9 @@ bool engine_create(struct engine *engine, const struct engine_options *options,
 
 static bool wait_for_nodes(struct engine *engine, struct error *error) {
     double patience = NODE_PATIENCE * engine->options.timeout_seconds, began = clock_now();
-    for (int32_t node; (node = guests_missing_node(engine)) != NONE;) {
+    for (int32_t node, named = NONE; (node = guests_missing_node(engine)) != NONE;) {
+        if (node != named && clock_now() - began > PROMPT_SECONDS)
+            terminal_line("waiting for node %d", named = node);
         if (clock_now() - began > patience) {
             error_set(error,
                       "node %d has not come in %g seconds (%d times cluster.timeout_seconds)", node,
@@ -278,7 +281,9 @@ static bool wait_for_nodes(struct engine *engine, struct error *error) {
             return false;
     }
     engine->crew.seat = guests_seat(engine);
-    return engine->assembled = true;
+    engine->assembled = true;
+    return crew_advance(&engine->crew,
+                        error); // before a node can be lost with no worker to show it
 }
 
 bool engine_start(struct engine *engine, struct error *error) {

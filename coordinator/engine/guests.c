@@ -5,6 +5,7 @@
 #include <stdio.h>
 
 #include "coordinator/engine/admission.h"
+#include "coordinator/output/terminal.h"
 
 static int32_t replica_rank(const struct engine *engine, int32_t index) {
     return engine->options.job->ranks + index;
@@ -58,6 +59,8 @@ static bool welcome_attachment(struct engine *engine, struct outpost *outpost,
               &engine->supervisor);
     replica->crew.seat.device = outpost->introduction.device;
     engine->replicas[index] = replica;
+    terminal_line("%s is attaching from %s", process_name(ROLE_GEND, replica->crew.first_rank).text,
+                  outpost->introduction.host);
     return true;
 }
 
