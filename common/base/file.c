@@ -58,6 +58,7 @@ bool file_read_text(const char *path, size_t limit_bytes, struct buffer *text,
                     struct error *error) {
     if (!file_read(path, limit_bytes, text, error))
         return false;
+    INVARIANT(text->data);
     if (text_starts_with(text->data, BYTE_ORDER_MARK)) {
         text->bytes -= strlen(BYTE_ORDER_MARK);
         memmove(text->data, text->data + strlen(BYTE_ORDER_MARK), text->bytes + 1);
