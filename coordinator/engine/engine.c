@@ -8,10 +8,10 @@
 #include "common/base/clock.h"
 #include "common/base/file.h"
 #include "common/control/fault.h"
+#include "common/terminal/terminal.h"
 #include "coordinator/engine/guests.h"
 #include "coordinator/engine/overview.h"
 #include "coordinator/engine/signals.h"
-#include "coordinator/output/terminal.h"
 
 static const double CHECK_SECONDS = 0.05, PROMPT_SECONDS = 1, GOODBYE_SECONDS = 10;
 

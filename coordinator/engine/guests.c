@@ -4,8 +4,8 @@
 #include <signal.h>
 #include <stdio.h>
 
+#include "common/terminal/terminal.h"
 #include "coordinator/engine/admission.h"
-#include "coordinator/output/terminal.h"
 
 static int32_t replica_rank(const struct engine *engine, int32_t index) {
     return engine->options.job->ranks + index;
