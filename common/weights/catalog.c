@@ -29,6 +29,10 @@ static const struct format {
     {CATALOG_ADAPTER, "adapter_model.bin", false, torch_file_list},
 };
 
+const char *catalog_file_name(size_t index) {
+    return index < COUNT_OF(formats) ? formats[index].name : NULL;
+}
+
 bool stored_check(const struct stored_file *file, int64_t offset, int64_t bytes,
                   struct error *error) {
     if (offset <= file->bytes && bytes <= file->bytes - offset)

@@ -39,6 +39,9 @@ struct catalog {
 
 enum catalog_kind { CATALOG_MODEL, CATALOG_ADAPTER };
 
+// The names that a folder's weights can have, the preferred one first. NULL past the last.
+const char *catalog_file_name(size_t index);
+
 // The catalog needs closing even if this fails.
 bool catalog_open(struct catalog *catalog, const char *folder, enum catalog_kind kind,
                   struct error *error);

@@ -3,6 +3,7 @@
 
 #include "common/base/file.h"
 #include "common/base/text.h"
+#include "common/weights/catalog.h"
 #include "coordinator/hub/repository.h"
 
 #define INDEX_LIMIT_BYTES ((size_t)64 << 20)
@@ -19,13 +20,6 @@ static const char *const small_files[] = {
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
-};
-
-// Only the first that it has is fetched, and for an index the files that it names.
-static const char *const weight_files[] = {
-    "model.safetensors",         "model.safetensors.index.json",
-    "pytorch_model.bin",         "pytorch_model.bin.index.json",
-    "adapter_model.safetensors", "adapter_model.bin",
 };
 
 static bool has_file(const struct hub_repository *repository, const char *file) {
@@ -76,8 +70,9 @@ static bool fetch_model(struct hub_repository *repository, enum hub_need need,
                            error);
     if (need == HUB_WITHOUT_WEIGHTS)
         return true;
-    for (size_t i = 0; i < COUNT_OF(weight_files); i++) {
-        const char *file = weight_files[i];
+    // Only the file that will be read is fetched, and for an index the files that it names.
+    for (size_t i = 0; catalog_file_name(i); i++) {
+        const char *file = catalog_file_name(i);
         if (has_file(repository, file))
             return hub_repository_fetch(repository, file, error) &&
                    (!strstr(file, ".index.") || fetch_shards(repository, file, error));
