@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/control/status.h"
 #include "common/outpost/outpost.h"
 #include "common/terminal/terminal.h"
 #include "coordinator/engine/engine.h"
@@ -95,10 +96,8 @@ bool cluster_settle(struct cluster *cluster, struct config_jobs *jobs, bool only
     cluster->timeout_seconds = keys->timeout_seconds;
     snprintf(cluster->key_file, sizeof cluster->key_file, keys->key_file ? "%s" : "%s/job.key",
              keys->key_file ? keys->key_file : jobs->output_dir);
-    for (size_t i = 0; i < jobs->count; i++) {
+    for (size_t i = 0; i < jobs->count; i++)
         jobs->items[i].cluster.nodes = cluster->nodes;
-        jobs->items[i].cluster.node = cluster->node;
-    }
     return only_plan ||
            (check_node(cluster, &launch, error) && settle_addresses(cluster, &launch, error));
 }
@@ -106,8 +105,11 @@ bool cluster_settle(struct cluster *cluster, struct config_jobs *jobs, bool only
 bool cluster_lead(const struct cluster *cluster, const struct config_jobs *jobs,
                   struct outposts *outposts, struct error *error) {
     *outposts = (struct outposts){.nodes = cluster->nodes};
-    for (size_t i = 0; i < jobs->count; i++)
-        outposts->wanted |= task_is_rl(jobs->items[i].task) || jobs->items[i].task == TASK_GENERATE;
+    for (const struct config *job = jobs->items; job < jobs->items + jobs->count; job++) {
+        if (!status_check_free(job->output_dir, error)) // or else its port would get the blame
+            return false;
+        outposts->wanted |= task_is_rl(job->task) || job->task == TASK_GENERATE;
+    }
     if (!cluster->listen.host[0])
         return true;
     struct job_key key;
@@ -132,12 +134,12 @@ int cluster_follow(const struct cluster *cluster, struct error *error) {
     double patience = NODE_PATIENCE * cluster->timeout_seconds;
     struct outpost_options options = {.leader = {.address = cluster->leader,
                                                  .key_file = cluster->key_file,
+                                                 .timeout_seconds = cluster->timeout_seconds,
                                                  .first_seconds = patience,
                                                  .away_seconds = patience},
                                       .node = cluster->node,
                                       .nodes = cluster->nodes,
-                                      .device = ANY_DEVICE,
-                                      .timeout_seconds = cluster->timeout_seconds};
+                                      .device = ANY_DEVICE};
     int status = outpost_run(&options, error);
     if (status != EXIT_SUCCESS)
         error_context(error, "node %d", cluster->node);

@@ -14,7 +14,7 @@ struct cluster {
 };
 
 // Takes what the `cluster` keys leave open from Slurm's or torchrun's variables, and writes the
-// number of nodes and this one's into every job. `--plan` needs no more than that number.
+// number of nodes into every job. `--plan` needs no more than that number.
 bool cluster_settle(struct cluster *cluster, struct config_jobs *jobs, bool only_plan,
                     struct error *error);
 

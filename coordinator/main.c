@@ -101,7 +101,9 @@ static bool check_jobs(const struct config_jobs *jobs, bool only_plan, struct er
 static int run_jobs(const struct config_jobs *jobs, const char *config_path,
                     struct outposts *outposts, struct error *error) {
     // A mistake in a pipeline's last job is found before its first has run.
-    int status = jobs->count == 1 || check_jobs(jobs, false, error) ? EXIT_SUCCESS : EXIT_BAD_INPUT;
+    bool sound = jobs->count == 1 ? resume_check_folder(jobs->items[0].output_dir, error)
+                                  : check_jobs(jobs, false, error);
+    int status = sound ? EXIT_SUCCESS : EXIT_BAD_INPUT;
     for (size_t i = 0; status == EXIT_SUCCESS && i < jobs->count; i++) {
         struct setup *setup = setup_open(jobs, i, SETUP_TO_RUN, error);
         status = setup ? conduct_job(setup, config_path, outposts, error) : EXIT_BAD_INPUT;

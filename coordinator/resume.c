@@ -34,6 +34,11 @@ static bool check_record(struct resumption *resumption, const char *path, struct
     if (!record)
         return error_hint(error, "restore the file, or choose another output_dir");
     json_t *own = json_object_get(record, "resume");
+    if (json_integer_value(json_object_get(own, "format")) > RECORD_FORMAT) {
+        json_decref(record);
+        error_set(error, "%s is from a later release of Baton", path);
+        return error_hint(error, "resume the job with that release, or a later one");
+    }
     const json_t *steps = json_object_get(own, "finished_steps");
     resumption->finished_steps = json_is_integer(steps) ? json_integer_value(steps) : NONE;
     step_list saved = checkpoint_list(config->output_dir, "");

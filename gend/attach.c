@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/base/file.h"
 #include "common/outpost/outpost.h"
 
 static const char usage[] =
@@ -32,7 +33,7 @@ static bool read_device(const char *text, int32_t *device, struct error *error) 
 }
 
 static bool read_place(const char *place, struct whereabouts *leader, struct error *error) {
-    if (!strstr(place, "://") && !leader->key_file) {
+    if (path_is_folder(place) || !strchr(place, ':')) {
         leader->folder = place;
         return true;
     }
@@ -51,21 +52,33 @@ int attach_main(int argc, char **argv) {
         {"attach", required_argument, NULL, 'a'}, {"key", required_argument, NULL, 'k'},
         {"device", required_argument, NULL, 'd'}, {"help", no_argument, NULL, 'h'},
         {"version", no_argument, NULL, 'v'},      {0}};
-    struct outpost_options options = {
-        .leader = {.first_seconds = FIRST_SECONDS, .away_seconds = AWAY_SECONDS},
-        .node = NONE,
-        .nodes = NONE,
-        .device = 0,
-        .timeout_seconds = TIMEOUT_SECONDS};
+    struct outpost_options options = {.leader = {.timeout_seconds = TIMEOUT_SECONDS,
+                                                 .first_seconds = FIRST_SECONDS,
+                                                 .away_seconds = AWAY_SECONDS},
+                                      .node = NONE,
+                                      .nodes = NONE};
     const char *place = NULL, *device = "0";
-    int flag;
-    while ((flag = getopt_long(argc, argv, "h", flags, NULL)) == 'a' || flag == 'k' || flag == 'd')
-        *(flag == 'a' ? &place : flag == 'k' ? &options.leader.key_file : &device) = optarg;
-    if (flag == 'h' || flag == 'v') {
-        fputs(flag == 'h' ? usage : "gend (Baton) " BATON_VERSION "\n", stdout);
-        return EXIT_SUCCESS;
+    for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
+        switch (flag) {
+        case 'a':
+            place = optarg;
+            break;
+        case 'k':
+            options.leader.key_file = optarg;
+            break;
+        case 'd':
+            device = optarg;
+            break;
+        case 'h':
+        case 'v':
+            fputs(flag == 'h' ? usage : "gend (Baton) " BATON_VERSION "\n", stdout);
+            return EXIT_SUCCESS;
+        default:
+            fputs(usage, stderr);
+            return EXIT_BAD_INPUT;
+        }
     }
-    if (flag != -1 || !place || optind != argc) {
+    if (!place || optind != argc) {
         fputs(usage, stderr);
         return EXIT_BAD_INPUT;
     }

@@ -1,6 +1,5 @@
 // gend: turns prefixes of tokens into samples, for as long as it holds a lease.
-#include <string.h>
-
+#include "common/base/text.h"
 #include "gend/attach.h"
 #include "gend/runner.h"
 
@@ -41,7 +40,7 @@ static bool requests_are_sound(const struct gend *gend, const struct message *me
     for (int64_t i = 0; i < message->parts[2].count; i++)
         if (tokens[i] < 0 || tokens[i] >= gend->runner.model.shape.vocabulary)
             return false;
-    return token_count == message->parts[2].count && sampling->stop_tokens.count <= MAX_STOP_TOKENS;
+    return token_count == message->parts[2].count && sampling->stop_tokens.count <= MAX_END_TOKENS;
 }
 
 static bool handle(void *state, const struct message *message, struct error *error) {
@@ -107,6 +106,6 @@ int main(int argc, char **argv) {
                                        .has_work = has_work,
                                        .work = work,
                                        .stop = stop};
-    bool supervised = argc > 1 && strncmp(argv[1], "--job", strlen("--job")) == 0;
+    bool supervised = argc > 1 && text_starts_with(argv[1], "--job");
     return supervised ? worker_main(&gend, argc, argv) : attach_main(argc, argv);
 }

@@ -183,7 +183,7 @@ int32_t scheduler_reserve(struct scheduler *scheduler, int32_t max_steps) {
 }
 
 void scheduler_advance(struct scheduler *scheduler, const struct draw *rings, int32_t steps,
-                       const struct stop_tokens *stop_tokens, struct progress_report *report) {
+                       const struct end_tokens *stop_tokens, struct progress_report *report) {
     size_t kept = 0;
     for (size_t row = 0; row < scheduler->running.count; row++) {
         struct sequence *sequence = &scheduler->running.items[row];
@@ -193,7 +193,7 @@ void scheduler_advance(struct scheduler *scheduler, const struct draw *rings, in
             struct draw draw = rings[row * DRAW_RING + sequence->cached++ % DRAW_RING];
             ARRAY_PUSH(&sequence->tokens, draw.token);
             ARRAY_PUSH(&report->draws, draw);
-            progress.finished = stop_tokens_have(stop_tokens, draw.token) ||
+            progress.finished = end_tokens_include(stop_tokens, draw.token) ||
                                 sequence->tokens.count == (size_t)sequence->limit;
         }
         ARRAY_PUSH(&report->sequences, progress);

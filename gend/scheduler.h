@@ -63,4 +63,4 @@ struct progress_report {
 // Takes in `steps` draws for each running sequence from its ring, up to any stop token, and retires
 // those that have finished. Appends to `report`.
 void scheduler_advance(struct scheduler *scheduler, const struct draw *rings, int32_t steps,
-                       const struct stop_tokens *stop_tokens, struct progress_report *report);
+                       const struct end_tokens *stop_tokens, struct progress_report *report);

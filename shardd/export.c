@@ -82,11 +82,10 @@ static struct weights_writer *create_writer(const struct exporter *exporter,
         .shape = &exporter->model.shape,
         .dtype = exporter->model.dtype,
         .source_folder = exporter->base->store->folder,
-        .end_tokens.count = request->end_tokens.count,
+        .end_tokens = request->end_tokens,
         .lora = request->form == EXPORT_ADAPTERS ? &exporter->adapters->store->lora : NULL,
         .base_model = request->base_model};
-    _Static_assert((int)MAX_STOP_TOKENS == (int)MAX_END_TOKENS, "one list is copied to the other");
-    memcpy(export.end_tokens.ids, request->end_tokens.ids, sizeof export.end_tokens.ids);
+    _Static_assert((int)MAX_END_TOKENS == (int)MAX_END_TOKENS, "one list is copied to the other");
     return weights_create(&export, error);
 }
 

@@ -143,10 +143,7 @@ static json_t *read_manifest(const char *folder, uint64_t *seal, struct error *e
 }
 
 bool checkpoint_is_in(const char *folder) {
-    char *path = path_join(folder, MANIFEST);
-    bool found = path_exists(path);
-    free(path);
-    return found;
+    return folder_has(folder, MANIFEST);
 }
 
 static json_int_t format_of(const json_t *manifest) {
@@ -210,8 +207,8 @@ static bool parse_manifest(struct checkpoint *checkpoint, struct error *error) {
                            checkpoint->folder);
 }
 
-static struct shard shard_of(const struct checkpoint *checkpoint, const struct saved_model *model,
-                             int32_t rank) {
+struct shard checkpoint_shard(const struct checkpoint *checkpoint, const struct saved_model *model,
+                              int32_t rank) {
     return (struct shard){checkpoint->folder, model->name, rank, checkpoint->seal,
                           saved_model_values(model)};
 }
@@ -223,7 +220,7 @@ struct checkpoint *checkpoint_open(const char *folder, struct error *error) {
     bool ok = checkpoint->manifest && parse_manifest(checkpoint, error);
     for (int32_t i = 0; ok && i < checkpoint->model_count; i++) {
         for (int32_t rank = 0; ok && rank < checkpoint->ranks; rank++) {
-            struct shard shard = shard_of(checkpoint, &checkpoint->models[i], rank);
+            struct shard shard = checkpoint_shard(checkpoint, &checkpoint->models[i], rank);
             ok = shard_check(&shard, error);
         }
     }
@@ -243,7 +240,7 @@ void checkpoint_close(struct checkpoint *checkpoint) {
 
 bool checkpoint_verify(const struct checkpoint *checkpoint, int32_t rank, struct error *error) {
     for (int32_t i = 0; i < checkpoint->model_count; i++) {
-        struct shard shard = shard_of(checkpoint, &checkpoint->models[i], rank);
+        struct shard shard = checkpoint_shard(checkpoint, &checkpoint->models[i], rank);
         if (!shard_read(&shard, 0, shard.values, NULL, error))
             return false;
     }
@@ -295,7 +292,7 @@ bool checkpoint_read(const struct checkpoint *checkpoint, const struct saved_mod
     int64_t done = 0;
     while (done < range.count && range.first + done < share * checkpoint->ranks) {
         int64_t at = range.first + done, taken = smaller(range.count - done, share - at % share);
-        struct shard shard = shard_of(checkpoint, model, (int32_t)(at / share));
+        struct shard shard = checkpoint_shard(checkpoint, model, (int32_t)(at / share));
         if (!shard_read(&shard, start + at % share, taken, to + done, error))
             return false;
         done += taken;

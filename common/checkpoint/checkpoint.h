@@ -58,6 +58,9 @@ bool checkpoint_is_too_new(const char *folder); // for this release
 struct checkpoint *checkpoint_open(const char *folder, struct error *error);
 void checkpoint_close(struct checkpoint *checkpoint); // takes NULL
 
+struct shard checkpoint_shard(const struct checkpoint *checkpoint, const struct saved_model *model,
+                              int32_t rank);
+
 // Checks every digest in one rank's shards.
 bool checkpoint_verify(const struct checkpoint *checkpoint, int32_t rank, struct error *error);
 

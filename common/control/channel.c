@@ -5,11 +5,12 @@
 #include <string.h>
 #include <zmq.h>
 
+#include "common/base/text.h"
 #include "common/control/gate.h"
 
 #define MONITOR "inproc://monitor"
 
-enum { FAREWELL_MILLISECONDS = 1000, NEVER_MILLISECONDS = 1 << 29 };
+enum { HEARTBEAT_MILLISECONDS = 500, FAREWELL_MILLISECONDS = 1000, NEVER_MILLISECONDS = 1 << 29 };
 
 static void set(struct channel *channel, int option, int value) {
     zmq_setsockopt(channel->socket, option, &value, sizeof value);
@@ -43,7 +44,7 @@ static bool give_up(struct channel *channel, const char *doing, const char *endp
 
 bool channel_listen(struct channel *channel, const char *endpoint, const struct job_key *key,
                     struct error *error) {
-    INVARIANT(key || strncmp(endpoint, "ipc:", 4) == 0);
+    INVARIANT(key || text_starts_with(endpoint, "ipc:"));
     open_socket(channel, endpoint, NULL);
     if (key && channel->socket) {
         channel->gate = gate_open(channel->context, key);
@@ -63,8 +64,11 @@ bool channel_connect(struct channel *channel, const char *endpoint, struct proce
 }
 
 bool channel_call(struct channel *channel, const char *endpoint, const struct job_key *key,
-                  struct process_id self, struct error *error) {
+                  struct process_id self, double timeout_seconds, struct error *error) {
     open_socket(channel, endpoint, &self);
+    set(channel, ZMQ_HEARTBEAT_IVL, HEARTBEAT_MILLISECONDS);
+    set(channel, ZMQ_HEARTBEAT_TIMEOUT, (int)(1000 * timeout_seconds));
+    set(channel, ZMQ_HANDSHAKE_IVL, (int)(1000 * timeout_seconds));
     // Turning reconnection off would discard the peer's last messages along with the connection.
     set(channel, ZMQ_RECONNECT_IVL, NEVER_MILLISECONDS);
     channel->monitor = zmq_socket(channel->context, ZMQ_PAIR);

@@ -21,9 +21,10 @@ bool channel_listen(struct channel *channel, const char *endpoint, const struct 
 // For a worker, which lives no longer than the listener.
 bool channel_connect(struct channel *channel, const char *endpoint, struct process_id self,
                      struct error *error);
-// One connection, which is never made again: so no message is lost without a word.
+// One connection, which is never made again: so no message is lost without a word. It breaks when
+// the other process, however busy, has not answered for the time-out.
 bool channel_call(struct channel *channel, const char *endpoint, const struct job_key *key,
-                  struct process_id self, struct error *error);
+                  struct process_id self, double timeout_seconds, struct error *error);
 void channel_close(struct channel *channel);
 
 // How a call stands. Messages may be waiting although it is broken.

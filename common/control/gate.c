@@ -1,11 +1,11 @@
 // The ZAP handler.
 #include "common/control/gate.h"
 
-#include <pthread.h>
 #include <string.h>
 #include <zmq.h>
 
 #include "common/base/memory.h"
+#include "common/base/thread.h"
 
 struct gate {
     void *socket; // the thread's
@@ -25,9 +25,7 @@ struct frame {
 static bool answer(const struct gate *gate) {
     struct frame request[REQUEST_FRAMES];
     for (struct frame *frame = request; frame < request + REQUEST_FRAMES; frame++) {
-        do
-            frame->bytes = zmq_recv(gate->socket, frame->data, sizeof frame->data, 0);
-        while (frame->bytes < 0 && zmq_errno() == EINTR);
+        frame->bytes = zmq_recv(gate->socket, frame->data, sizeof frame->data, 0);
         if (frame->bytes < 0)
             return false;
     }
@@ -58,7 +56,7 @@ struct gate *gate_open(void *context, const struct job_key *key) {
     memcpy(gate->admitted, key->public, KEY_BYTES);
     gate->socket = zmq_socket(context, ZMQ_REP);
     INVARIANT(zmq_bind(gate->socket, "inproc://zeromq.zap.01") == 0);
-    INVARIANT(pthread_create(&gate->thread, NULL, keep, gate) == 0);
+    INVARIANT(thread_start(&gate->thread, keep, gate) == 0);
     return gate;
 }
 

@@ -22,7 +22,6 @@ struct introduction {
 // An outpost's work for one start of one job.
 struct posting {
     int32_t first_rank, ranks;
-    double timeout_seconds;
     char log_folder[PATH_MAX]; // empty to leave the workers its own standard error
 };
 

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "common/base/memory.h"
+#include "common/base/text.h"
 
 #define PREFIX "/baton-"
 #define TEMPLATE PREFIX "XXXXXX"
@@ -27,7 +28,7 @@ bool rendezvous_create(struct rendezvous *rendezvous, struct error *error) {
 
 bool rendezvous_find(struct rendezvous *rendezvous, const char *folder, struct error *error) {
     const char *name = strrchr(folder, '/');
-    if (!name || strlen(name) != strlen(TEMPLATE) || strncmp(name, PREFIX, strlen(PREFIX)) != 0 ||
+    if (!name || strlen(name) != strlen(TEMPLATE) || !text_starts_with(name, PREFIX) ||
         strlen(folder) >= sizeof rendezvous->folder)
         return error_set(error, "%s is not the socket folder of a job", folder);
     snprintf(rendezvous->folder, sizeof rendezvous->folder, "%s", folder);

@@ -17,6 +17,11 @@ static int open_lock(const char *output_dir, int flags) {
     return descriptor;
 }
 
+static bool refuse_busy(const char *output_dir, struct error *error) {
+    error_set(error, "output_dir: another job is running in %s", output_dir);
+    return error_hint(error, "wait for it, stop it, or choose another output_dir");
+}
+
 int status_lock(const char *output_dir, struct error *error) {
     if (!folder_make(output_dir, error))
         return -1;
@@ -24,8 +29,7 @@ int status_lock(const char *output_dir, struct error *error) {
     if (descriptor >= 0 && fcntl(descriptor, F_OFD_SETLK, &(struct flock){.l_type = F_WRLCK}) == 0)
         return descriptor;
     if (descriptor >= 0 && errno == EAGAIN) {
-        error_set(error, "output_dir: another job is running in %s", output_dir);
-        error_hint(error, "wait for it, stop it, or choose another output_dir");
+        refuse_busy(output_dir, error);
     } else {
         error_system(error, "output_dir: cannot write in %s", output_dir);
         error_hint(error, "choose a folder that you may write to");
@@ -43,6 +47,10 @@ bool status_is_running(const char *output_dir) {
     bool locked = fcntl(descriptor, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
     close(descriptor);
     return locked;
+}
+
+bool status_check_free(const char *output_dir, struct error *error) {
+    return !status_is_running(output_dir) || refuse_busy(output_dir, error);
 }
 
 bool status_write(const char *output_dir, const struct board *board,

@@ -17,6 +17,7 @@ bool status_write(const char *output_dir, const struct board *board,
 json_t *status_read(const char *output_dir, struct error *error);
 
 bool status_is_running(const char *output_dir);
+bool status_check_free(const char *output_dir, struct error *error); // fails if one is
 bool status_is_finished(const char *output_dir);
 // Where the job's workers meet, or met if they were all killed.
 bool status_find_rendezvous(const char *output_dir, struct rendezvous *rendezvous);

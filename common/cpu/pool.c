@@ -4,12 +4,12 @@
 
 #include <errno.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdatomic.h>
 
 #include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "common/base/number.h"
+#include "common/base/thread.h"
 
 // Long enough to bridge two operations of a model, and short enough to give way to another process.
 #define SPIN_SECONDS 50e-6
@@ -111,15 +111,6 @@ void pool_run(struct pool *pool, task_function *function, const void *arguments,
 }
 
 // Signals are for the caller's thread, so a new one starts with all of them blocked.
-static int start_thread(struct worker *worker) {
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int status = pthread_create(&worker->thread, NULL, work, worker);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return status;
-}
-
 struct pool *pool_create(const struct backend_options *options, struct error *error) {
     int threads = (int)larger(options->threads, 1);
     struct pool *pool = NEW(struct pool, 1);
@@ -134,7 +125,7 @@ struct pool *pool_create(const struct backend_options *options, struct error *er
         worker->pool = pool;
         int status = posix_memalign(&worker->scratch, 64, TASK_SCRATCH_BYTES);
         if (status == 0 && i > 0)
-            status = start_thread(worker);
+            status = thread_start(&worker->thread, work, worker);
         if (status != 0) {
             free(worker->scratch);
             pool_free(pool);

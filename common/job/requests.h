@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/job/job.h"
+#include "common/model/end_tokens.h"
 
 // Where on its host a worker computes.
 struct seat {
@@ -43,26 +44,12 @@ enum export_form {
     EXPORT_ADAPTERS
 };
 
-enum { MAX_STOP_TOKENS = 16 };
-
-struct stop_tokens {
-    int32_t count;
-    int32_t ids[MAX_STOP_TOKENS];
-};
-
-static inline bool stop_tokens_have(const struct stop_tokens *tokens, int32_t token) {
-    for (int32_t i = 0; i < tokens->count; i++)
-        if (tokens->ids[i] == token)
-            return true;
-    return false;
-}
-
 struct export_request {
     int32_t model;
     enum export_form form;
     char folder[PATH_MAX];
     char base_model[PATH_MAX]; // as the user named it
-    struct stop_tokens end_tokens;
+    struct end_tokens end_tokens;
 };
 
 struct save_request {
@@ -85,7 +72,7 @@ struct sampling {
     bool greedy;
     float inverse_temperature, top_p;
     int32_t top_k;
-    struct stop_tokens stop_tokens;
+    struct end_tokens stop_tokens;
 };
 
 // Continue these tokens, whether they are a prompt or a sample that was begun elsewhere.

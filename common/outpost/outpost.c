@@ -19,9 +19,9 @@ struct post {
     struct introduction introduction;
     struct uplink uplink;
     struct quarters quarters;
-    double timeout_seconds;
     int signals;
-    bool waiting; // for the leader, and has said so
+    int32_t stop_signal; // the last that has come
+    bool waiting;        // for the leader, and has said so
 };
 
 static void introduce(const struct outpost_options *options, struct introduction *introduction) {
@@ -53,22 +53,25 @@ static int watch_signals(void) {
     return signalfd(-1, &signals, SFD_NONBLOCK | SFD_CLOEXEC);
 }
 
-// A node's ranks are needed for the checkpoint that a signal asks for, so it stays until dismissed.
+// A node's ranks are needed for the checkpoint that a signal asks for, so it stays until it is
+// dismissed or cut off; or, while it runs no ranks, until a second signal.
 static int take_signals(struct post *post, struct error *error) {
+    bool stays = post->options->node != NONE && post->uplink.channel.link == LINK_UP;
     struct signalfd_siginfo caught;
     while (read(post->signals, &caught, sizeof caught) == sizeof caught) {
         int32_t number = (int32_t)caught.ssi_signo;
-        if (number == SIGCHLD)
-            continue;
-        if (post->options->node != NONE && post->quarters.posting.ranks) {
+        if (stays && number != SIGCHLD)
             channel_send(&post->uplink.channel, NULL,
                          &(struct message){.type = MESSAGE_SIGNAL, .parts = {ONE(&number)}});
-        } else if (number != SIGUSR1) {
-            error_set(error, "stopped by signal %d", number);
-            return 128 + number;
-        }
+        if (number == SIGCHLD || number == SIGUSR1)
+            continue;
+        stays &= !post->stop_signal || post->quarters.posting.ranks;
+        post->stop_signal = number;
     }
-    return GO_ON;
+    if (stays || !post->stop_signal)
+        return GO_ON;
+    error_set(error, "stopped by signal %d", post->stop_signal);
+    return 128 + post->stop_signal;
 }
 
 static bool take_posting(struct post *post, const struct message *message, struct error *error) {
@@ -76,7 +79,6 @@ static bool take_posting(struct post *post, const struct message *message, struc
     quarters_close(&post->quarters, 0);
     if (!quarters_take(&post->quarters, posting, error))
         return false;
-    post->timeout_seconds = posting->timeout_seconds;
     if (post->options->node == NONE)
         fprintf(stderr, "attached as %s\n", process_name(ROLE_GEND, posting->first_rank).text);
     else
@@ -132,7 +134,7 @@ static int serve(struct post *post, struct error *error) {
         quarters_forward(&post->quarters, &uplink->channel);
         struct message message;
         bool over = false;
-        switch (uplink_receive(uplink, post->timeout_seconds, &message, &over, error)) {
+        switch (uplink_receive(uplink, &message, &over, error)) {
         case RECEIVED_MESSAGE:
             status = obey(post, &message, error);
             message_free(&message);
@@ -171,7 +173,6 @@ static int call_once(struct post *post, struct error *error) {
 int outpost_run(const struct outpost_options *options, struct error *error) {
     struct post *post = NEW(struct post, 1);
     post->options = options;
-    post->timeout_seconds = options->timeout_seconds;
     post->signals = watch_signals();
     introduce(options, &post->introduction);
     uplink_init(&post->uplink, &options->leader);

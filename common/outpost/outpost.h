@@ -6,9 +6,8 @@
 
 struct outpost_options {
     struct whereabouts leader;
-    int32_t node, nodes;    // NONE for an attachment
-    int32_t device;         // or ANY_DEVICE
-    double timeout_seconds; // until the leader gives its own
+    int32_t node, nodes; // NONE for an attachment
+    int32_t device;      // or ANY_DEVICE
 };
 
 // Returns the exit status, which is the leader's if the job has ended. Takes over the signals: a

@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 #include <sys/random.h>
+#include <unistd.h>
 
 #include "common/base/clock.h"
 #include "common/base/file.h"
@@ -26,6 +27,10 @@ static enum presence look_in_folder(const char *folder, struct endpoint *endpoin
         error_set(error, "the job in %s is still starting, or runs on another host", folder);
         return UNREACHABLE;
     }
+    if (access(rendezvous.folder, X_OK) != 0) {
+        error_set(error, "the job in %s is another user's", folder);
+        return ABSENT;
+    }
     snprintf(endpoint->text, sizeof endpoint->text, "%s", rendezvous.control);
     return PRESENT;
 }
@@ -36,25 +41,25 @@ static enum presence look(const struct whereabouts *leader, struct endpoint *end
                           : address_probe(&leader->address, endpoint, error);
 }
 
-static enum outcome despair(const struct uplink *uplink, enum presence presence,
-                            struct error *error) {
+static double patience_for(const struct uplink *uplink, enum presence presence) {
     const struct whereabouts *leader = uplink->leader;
-    double patience = presence == ABSENT ? ABSENT_SECONDS : leader->away_seconds;
-    if (!uplink->answered && (presence == ABSENT || !leader->folder))
-        patience = leader->first_seconds;
-    if (leader->folder && presence == ABSENT && uplink->answered &&
-        status_is_finished(leader->folder))
-        return OUTCOME_FINISHED;
-    if (clock_now() - uplink->reached < patience)
-        return OUTCOME_NONE;
-    error_context(error,
-                  uplink->answered ? "the job has been gone for %g seconds"
-                                   : "found no job in %g seconds",
-                  patience);
-    if (uplink->answered)
+    bool may_be_alive = presence != ABSENT && (uplink->answered || leader->folder);
+    if (may_be_alive)
+        return leader->away_seconds;
+    return uplink->answered ? ABSENT_SECONDS : leader->first_seconds;
+}
+
+static enum outcome despair(const struct uplink *uplink, double seconds, struct error *error) {
+    if (uplink->answered) {
+        error_context(error, "the job has been gone for %g seconds", seconds);
         error_hint(error, "once it runs again, run this command again");
-    else if (leader->folder)
-        error_hint(error, "give the output_dir of a job that is running on this host");
+        return OUTCOME_FAILED;
+    }
+    error_context(error, "found no job in %g seconds", seconds);
+    if (uplink->leader->folder)
+        error_hint(error,
+                   "wait until the job has loaded its data and shown its plan; for a pipeline, "
+                   "give the folder of the job in it that is running");
     else
         error_hint(error, "start the job first, and check its cluster.listen and any firewall");
     return OUTCOME_FAILED;
@@ -70,48 +75,45 @@ static struct process_id new_name(void) {
 enum outcome uplink_call(struct uplink *uplink, struct error *error) {
     const struct whereabouts *leader = uplink->leader;
     struct endpoint endpoint;
-    enum presence presence = look(leader, &endpoint, error);
-    if (presence != PRESENT)
-        return despair(uplink, presence, error);
-    if (uplink->answered && clock_now() - uplink->reached > leader->away_seconds) {
-        error_set(error, "%s no longer lets this key in", endpoint.text);
-        return despair(uplink, UNREACHABLE, error);
-    }
     struct job_key key;
-    if (!leader->folder && !job_key_read(leader->key_file, &key, error)) {
-        // Shared storage can take a while to show a new file.
-        bool late =
-            !path_exists(leader->key_file) && clock_now() - uplink->reached < leader->first_seconds;
-        return late ? OUTCOME_NONE : OUTCOME_FAILED;
+    enum presence presence = look(leader, &endpoint, error);
+    if (presence == ABSENT && uplink->answered && leader->folder &&
+        status_is_finished(leader->folder))
+        return OUTCOME_FINISHED;
+    if (presence == PRESENT && !leader->folder && !job_key_read(leader->key_file, &key, error)) {
+        if (path_exists(leader->key_file))
+            return OUTCOME_FAILED;
+        presence = UNREACHABLE; // shared storage can take a while to show a new file
+    } else if (presence == PRESENT) {
+        error_set(error, "%s does not answer", endpoint.text);
     }
-    uplink->heard = clock_now();
+    double patience = patience_for(uplink, presence);
+    if (clock_now() - uplink->reached > patience)
+        return despair(uplink, patience, error);
+    if (presence != PRESENT)
+        return OUTCOME_NONE;
     return channel_call(&uplink->channel, endpoint.text, leader->folder ? NULL : &key, new_name(),
-                        error)
+                        leader->timeout_seconds, error)
                ? OUTCOME_CALLED
                : OUTCOME_FAILED;
 }
 
-enum receipt uplink_receive(struct uplink *uplink, double timeout_seconds, struct message *message,
-                            bool *over, struct error *error) {
+enum receipt uplink_receive(struct uplink *uplink, struct message *message, bool *over,
+                            struct error *error) {
     const struct whereabouts *leader = uplink->leader;
-    struct endpoint endpoint;
     enum link link = channel_link(&uplink->channel);
     enum receipt receipt = channel_receive(&uplink->channel, NULL, message, error);
-    uplink->answered |= link == LINK_UP || receipt != RECEIVED_NOTHING;
-    if (link == LINK_UP)
+    if (link == LINK_UP || receipt != RECEIVED_NOTHING) {
+        uplink->answered = true;
         uplink->reached = clock_now();
-    if (receipt != RECEIVED_NOTHING) {
-        uplink->heard = clock_now();
-    } else if (link == LINK_REFUSED && !uplink->answered && !leader->folder &&
-               look(leader, &endpoint, error) == PRESENT) {
-        error_set(error, "%s refused the key in %s", endpoint.text, leader->key_file);
-        error_hint(error, "check the address, and copy that job's key file");
-        return RECEIVED_ERROR;
-    } else if (link > LINK_UP) {
-        *over = true;
-    } else if (clock_now() - uplink->heard > timeout_seconds) {
-        *over = look(leader, &endpoint, error) != PRESENT;
-        uplink->heard = clock_now();
     }
-    return receipt;
+    *over = receipt == RECEIVED_NOTHING && link > LINK_UP;
+    struct endpoint endpoint;
+    if (link != LINK_REFUSED || uplink->answered || leader->folder ||
+        look(leader, &endpoint, error) != PRESENT)
+        return receipt;
+    error_set(error, "%s refused the key in %s, or is not a running job", endpoint.text,
+              leader->key_file);
+    error_hint(error, "check the address, and copy that job's key file");
+    return RECEIVED_ERROR;
 }

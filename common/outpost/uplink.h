@@ -9,15 +9,15 @@ struct whereabouts {
     const char *folder;
     struct address address;
     const char *key_file;
-    double first_seconds; // how long to try, if it has never answered
-    double away_seconds;  // and if it has, but cannot be reached now
+    double timeout_seconds; // of silence, after which a call is over
+    double first_seconds;   // how long to try, if it has never answered
+    double away_seconds;    // and if it may be alive, but cannot be reached
 };
 
 struct uplink {
     const struct whereabouts *leader;
     struct channel channel;
     bool answered;  // ever
-    double heard;   // when it last spoke, or was seen to be there
     double reached; // when a call last stood, or else when this began
 };
 
@@ -33,7 +33,7 @@ void uplink_init(struct uplink *uplink, const struct whereabouts *leader);
 // One attempt. The caller closes the channel of a call. `error` says why there is none yet, too.
 enum outcome uplink_call(struct uplink *uplink, struct error *error);
 
-// Does not block for more than a few seconds. A call is over once `*over` is set; an error means
-// that there is no use in another.
-enum receipt uplink_receive(struct uplink *uplink, double timeout_seconds, struct message *message,
-                            bool *over, struct error *error);
+// Does not block. A call is over once `*over` is set; an error means that there is no use in
+// another.
+enum receipt uplink_receive(struct uplink *uplink, struct message *message, bool *over,
+                            struct error *error);

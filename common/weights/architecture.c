@@ -260,13 +260,6 @@ const char *architecture_name(const struct model_shape *shape) {
     return architecture_of(shape)->model_type;
 }
 
-bool end_tokens_include(const struct end_tokens *tokens, int64_t id) {
-    for (int32_t i = 0; i < tokens->count; i++)
-        if (tokens->ids[i] == id)
-            return true;
-    return false;
-}
-
 static bool add_end_tokens(const json_t *settings, struct end_tokens *tokens, struct error *error) {
     const json_t *value = json_object_get(settings, "eos_token_id");
     size_t count = json_is_array(value) ? json_array_size(value) : value && !json_is_null(value);

@@ -4,6 +4,7 @@
 #include <stddef.h>
 
 #include "common/base/error.h"
+#include "common/model/end_tokens.h"
 #include "common/model/layout.h"
 
 // Reads `folder`/config.json. Whatever Baton does not implement is refused by its key.
@@ -20,15 +21,6 @@ bool lora_resolve(const struct model_shape *shape, int32_t rank, float alpha,
                   const char *const *modules, size_t module_count, struct lora *lora,
                   struct error *error);
 
-enum { MAX_END_TOKENS = 16 };
-
-struct end_tokens {
-    int32_t count;
-    int32_t ids[MAX_END_TOKENS];
-};
-
 // Every eos_token_id of generation_config.json and then of config.json, each once. Either file may
 // be missing or name none.
 bool end_tokens_read(const char *folder, struct end_tokens *tokens, struct error *error);
-
-bool end_tokens_include(const struct end_tokens *tokens, int64_t id);

@@ -1,8 +1,8 @@
 // Keeps the workers of a job or a replica there: takes each through its start-up, and replaces
 // those that die.
 //
-//   STARTED -hello-> GREETED -configure-> CONFIGURED -ready-> READY -join-> JOINING -joined->
-//   SERVING
+//          hello        configure          ready      join        joined
+//   STARTED --> GREETED ---------> CONFIGURED --> READY --> JOINING --> SERVING
 //
 // A worker is configured once its rank's shardd has greeted, and so is listening for it. The ranks
 // of a role that has collectives join when all are ready, and start again together when one dies.

@@ -223,7 +223,7 @@ struct sampler engine_sampler(const struct engine *engine, int32_t rank) {
             return (struct sampler){.holder = NONE};
         job = &replica->job;
         leased = replica_serves(replica);
-        expected = leased || replica->punctual;
+        expected = replica->punctual && replica->kept_pace;
     }
     return (struct sampler){leased ? child_of(engine, ROLE_GEND, rank)->id.incarnation : NONE,
                             expected, job->plan.decode_rows};
@@ -232,6 +232,12 @@ struct sampler engine_sampler(const struct engine *engine, int32_t rank) {
 void engine_send(const struct engine *engine, enum role role, int32_t rank,
                  const struct message *message) {
     supervisor_send(&engine->supervisor, child_of(engine, role, rank), message);
+}
+
+void engine_note_pace(struct engine *engine, int32_t rank, bool kept_pace) {
+    struct replica *replica = engine->replicas[rank - engine->options.job->ranks];
+    if (replica)
+        replica->kept_pace = kept_pace;
 }
 
 bool engine_reject(struct engine *engine, int32_t rank, const struct error *cause) {
@@ -290,6 +296,8 @@ bool engine_start(struct engine *engine, struct error *error) {
     bool ok = wait_for_nodes(engine, error);
     for (enum role role = ROLE_SHARDD; ok && role < ROLE_COUNT; role++)
         ok = wait_for_role(engine, role, error);
+    engine->started = ok;
+    guests_attend(engine);
     return ok;
 }
 

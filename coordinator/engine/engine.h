@@ -35,6 +35,7 @@ struct engine {
     struct supervisor supervisor;
     struct crew crew;
     bool assembled; // every node has come, and the workers may start
+    bool started;   // they all have, and attachments may
     struct replica *replicas[MAX_REPLICAS];
 
     struct machine machine;
@@ -83,13 +84,17 @@ bool engine_await_shardds(struct engine *engine, struct error *error);
 // A gend, during a turn of generation. Replicas count as ranks after the job's own.
 struct sampler {
     int32_t holder; // the incarnation that holds the lease, or NONE
-    bool expected;  // it has the lease, or will soon
+    bool expected;  // it is worth an even share of the work
     int32_t decode_rows;
 };
 
 struct sampler engine_sampler(const struct engine *engine, int32_t rank);
 void engine_send(const struct engine *engine, enum role role, int32_t rank,
                  const struct message *message);
+
+// Whether a replica drew its tokens about as fast as the job's own ranks, in the turn that is
+// ending.
+void engine_note_pace(struct engine *engine, int32_t rank, bool kept_pace);
 
 // For a worker that has said something impossible. A replica is dismissed; a worker of the job's
 // own is the end of it, and then this returns false.

@@ -1,7 +1,6 @@
 // Nodes and replicas, as they come and go.
 #include "coordinator/engine/guests.h"
 
-#include <signal.h>
 #include <stdio.h>
 
 #include "common/terminal/terminal.h"
@@ -17,7 +16,7 @@ static struct child *shardd_of(const struct engine *engine, int32_t rank) {
 
 static void post(struct engine *engine, struct outpost *outpost, int32_t first_rank, int32_t ranks,
                  const char *log_folder) {
-    struct posting posting = {first_rank, ranks, engine->options.timeout_seconds, ""};
+    struct posting posting = {first_rank, ranks, ""};
     snprintf(posting.log_folder, sizeof posting.log_folder, "%s", log_folder);
     outpost_post(engine->options.outposts, outpost, &posting);
     supervisor_assign(&engine->supervisor, first_rank, ranks, outpost);
@@ -37,6 +36,8 @@ static bool welcome_node(struct engine *engine, struct outpost *outpost, struct 
 static bool welcome_attachment(struct engine *engine, struct outpost *outpost,
                                struct error *error) {
     const struct engine_options *options = &engine->options;
+    if (!engine->started)
+        return true; // it may be on one of the job's devices, and the job's memory comes first
     if (options->job->generator == NONE && options->outposts->wanted &&
         outpost->channel == &options->outposts->door)
         return true; // it waits for another job of the pipeline
@@ -144,12 +145,6 @@ bool guests_receive(struct engine *engine, const struct outpost *outpost,
     case MESSAGE_ENDED:
         supervisor_take_ending(&engine->supervisor, outpost, message->worker, body);
         return false;
-    case MESSAGE_SIGNAL: {
-        int32_t number = *(const int32_t *)body;
-        if (outpost->introduction.node != NONE)
-            raise(number == SIGUSR1 || number == SIGINT ? number : SIGTERM);
-        return false;
-    }
     default:
         return true;
     }

@@ -6,10 +6,10 @@
 //   stage     IDLE ----> OPENING ----> LENT ----> RECALLING ----> CLOSING ----> IDLE
 //   waits for            each shardd   the job    each holder     each shardd
 //   generate  released   gathering     available  available       releasing     released
-//   train     released   training      training   training        updating      released, version +
-//   1
+//   train     released   training      training   training        updating      released
 //
-// The last two rows are the states of the turn's models. One that is not updated skips `updating`.
+// The last two rows are the states of the turn's models. An update ends in a new version; a model
+// that has none skips `updating`.
 //
 // Invariants, which tests/core/test_machine.c checks in every reachable state:
 //   1. A lease is granted only after every shardd has opened the turn.

@@ -2,6 +2,7 @@
 #include "coordinator/engine/outposts.h"
 
 #include <math.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -48,9 +49,14 @@ struct outpost *outposts_receive(struct outposts *outposts, struct channel *chan
     if (!outpost || outpost->loss[0])
         return NULL;
     outpost->silent_seconds = 0;
-    if (message->type != MESSAGE_POSTED)
-        return outpost->posted ? outpost : NULL;
-    outpost->posted = outpost->posting && message->request == outpost->posting;
+    if (message->type == MESSAGE_POSTED) {
+        outpost->posted = outpost->posting && message->request == outpost->posting;
+    } else if (message->type == MESSAGE_SIGNAL) {
+        int32_t number = *(const int32_t *)message->parts[0].items;
+        raise(number == SIGUSR1 || number == SIGINT ? number : SIGTERM);
+    } else if (outpost->posted) {
+        return outpost;
+    }
     return NULL;
 }
 

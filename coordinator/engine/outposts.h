@@ -25,7 +25,7 @@ struct outposts {
 };
 
 // Takes what channel_receive gave, with NULL for a message that was unreadable. Returns the sender
-// if the message is about its present posting.
+// if the message is about its present posting. A signal that a node passes on is raised here.
 struct outpost *outposts_receive(struct outposts *outposts, struct channel *channel,
                                  struct process_id peer, const struct message *message);
 

@@ -17,9 +17,9 @@ struct replica {
     struct copied asked;
     int32_t unstored; // pieces on their way
 
-    uint64_t followed;      // the ticket of the job's turn of generation, or 0 outside one
-    double opened, granted; // when that was lent, and when the replica's lease followed
-    bool punctual;          // in the last such turn it came early enough for an even share
+    uint64_t followed;        // the ticket of the job's turn of generation, or 0 outside one
+    double opened, granted;   // when that was lent, and when the replica's lease followed
+    bool punctual, kept_pace; // in the last such turn; else a share kept for it could cost time
 };
 
 // `leader` and `machine` are the job's.

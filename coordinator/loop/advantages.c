@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+#include "coordinator/loop/moments.h"
+
 // One prompt's episodes. Each arrives with its tokens' rewards in `advantages`, to be replaced.
 struct group {
     const struct config_algorithm *algorithm;
@@ -11,16 +13,6 @@ struct group {
 };
 
 // Mean and unbiased variance, by Welford's method.
-struct moments {
-    double count, mean, squares;
-};
-
-static void moments_add(struct moments *moments, double value) {
-    double step = value - moments->mean;
-    moments->mean += step / ++moments->count;
-    moments->squares += step * (value - moments->mean);
-}
-
 static double moments_variance(struct moments moments) {
     return moments.count > 1 ? moments.squares / (moments.count - 1) : 0;
 }

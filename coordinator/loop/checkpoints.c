@@ -150,8 +150,7 @@ static bool write_own_files(const struct checkpoints *checkpoints, struct save_r
                                     .shape = &store->shape,
                                     .dtype = job->dtype,
                                     .source_folder = store->folder,
-                                    .end_tokens.count = run->cast->end_tokens.count};
-    memcpy(export.end_tokens.ids, run->cast->end_tokens.ids, sizeof export.end_tokens.ids);
+                                    .end_tokens = run->cast->end_tokens};
     json_t *manifest = json_pack("{so sO}", "position", position_to_json(&checkpoints->settled),
                                  "inputs", checkpoints->inputs);
     bool ok = folder_make(request->folder, error) && model_config_write(&export, error) &&

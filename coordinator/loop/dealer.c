@@ -3,7 +3,7 @@
 
 #include "common/base/number.h"
 
-static const double SLOW_FACTOR = 1.5, LOOK_SECONDS = 0.02;
+static const double SLOW_FACTOR = 1.5, EVEN_FACTOR = 1.15, LOOK_SECONDS = 0.02;
 
 void dealer_init(struct dealer *dealer, size_t episodes, size_t group, int32_t ranks) {
     *dealer = (struct dealer){.episodes = episodes,
@@ -115,6 +115,14 @@ void dealer_take_back(struct dealer *dealer, int32_t rank) {
     for (size_t i = 0; dealer->hands[rank].load && i < dealer->claims.count; i++)
         if (dealer->claims.items[i].live && dealer->claims.items[i].rank == rank)
             end_claim(dealer, (int64_t)i);
+}
+
+bool dealer_kept_pace(const struct dealer *dealer, int32_t rank, int32_t ranks) {
+    double pace = dealer->hands[rank].pace;
+    for (int32_t other = 0; pace > 0 && other < ranks; other++)
+        if (pace <= EVEN_FACTOR * dealer->hands[other].pace)
+            return true;
+    return false;
 }
 
 void dealer_advance(struct dealer *dealer, int64_t claim, bool finished, double now) {

@@ -52,5 +52,8 @@ void dealer_cancel(struct dealer *dealer, int64_t claim); // which may be NONE
 // Ends the claims of a worker that is gone.
 void dealer_take_back(struct dealer *dealer, int32_t rank);
 
+// Whether the worker was about as fast as the slowest of the first `ranks`.
+bool dealer_kept_pace(const struct dealer *dealer, int32_t rank, int32_t ranks);
+
 // The claim has drawn tokens that no other had.
 void dealer_advance(struct dealer *dealer, int64_t claim, bool finished, double now);

@@ -120,7 +120,7 @@ static void add_draw(const struct dispatcher *dispatcher, struct episode *episod
         sample_append(sample, &draw.token, 1, true, version);
     }
     ARRAY_PUSH(&episode->logprobs, draw.logprob);
-    episode->stopped = stop_tokens_have(&dispatcher->sampling.stop_tokens, draw.token) ||
+    episode->stopped = end_tokens_include(&dispatcher->sampling.stop_tokens, draw.token) ||
                        completes_stop_string(dispatcher, episode);
     episode->finished = episode->stopped ||
                         episode_length(episode) == dispatcher->generation->settings->max_new_tokens;
@@ -217,6 +217,8 @@ bool generation_run(const struct generation *generation, struct error *error) {
               engine_reject(generation->engine, arrival.sender.rank, error));
         message_free(&arrival.message);
     }
+    for (int32_t own = ranks - MAX_REPLICAS, rank = own; rank < ranks; rank++)
+        engine_note_pace(generation->engine, rank, dealer_kept_pace(&dispatcher.dealer, rank, own));
     dealer_free(&dispatcher.dealer);
     free(dispatcher.holders);
     ARRAY_FREE(&dispatcher.positions);

@@ -11,7 +11,7 @@ struct generation {
     struct engine *engine;
     const struct config_generation *settings;
     const struct tokenizer *tokenizer;
-    struct stop_tokens end_tokens;
+    struct end_tokens end_tokens;
     int64_t step; // with the seed, an episode's row and its number, keys its random numbers
     struct episodes *episodes;
 

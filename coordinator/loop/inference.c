@@ -87,6 +87,7 @@ static bool step(struct run *run, struct tally *tally, json_t *line, struct erro
     summary_report(&summary, line);
     if (ok && run->setup->rewards) {
         json_t *evaluation = json_pack("{si}", "step", 1);
+        set_count(evaluation, "rows", dataset_counts(survey.dataset)->kept);
         summary_report(&summary, evaluation);
         summary_report_passes(&summary, evaluation);
         journal_eval(run->journal, evaluation);

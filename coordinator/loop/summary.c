@@ -13,7 +13,7 @@ static int reward_count(const struct summary *summary) {
 struct summary summary_new(const struct setup *setup) {
     struct summary summary = {.setup = setup,
                               .passes = NEW(struct mean, setup->config.eval.pass_at.count)};
-    summary.rewards = NEW(struct spread, reward_count(&summary));
+    summary.rewards = NEW(struct moments, reward_count(&summary));
     return summary;
 }
 
@@ -30,15 +30,12 @@ static void add(struct mean *mean, double value) {
         *mean = (struct mean){mean->sum + value, mean->count + 1};
 }
 
-static void spread_add(struct spread *spread, double value) {
-    if (isnan(value))
-        return;
-    double distance = value - spread->mean;
-    spread->mean += distance / ++spread->count;
-    spread->squares += distance * (value - spread->mean);
+static void spread_add(struct moments *spread, double value) {
+    if (!isnan(value))
+        moments_add(spread, value);
 }
 
-static void spread_report(struct spread spread, json_t *means, const char *mean_key, json_t *stds,
+static void spread_report(struct moments spread, json_t *means, const char *mean_key, json_t *stds,
                           const char *std_key) {
     set_number(means, mean_key, spread.count ? spread.mean : NAN);
     set_number(stds, std_key, sqrt(spread.squares / spread.count));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "coordinator/loop/episode.h"
+#include "coordinator/loop/moments.h"
 #include "coordinator/loop/run.h"
 
 struct mean {
@@ -9,10 +10,6 @@ struct mean {
 };
 
 // Welford's running mean, and sum of squared distances from it.
-struct spread {
-    double count, mean, squares;
-};
-
 struct extra {
     char *name;
     struct mean mean;
@@ -22,9 +19,9 @@ struct summary {
     const struct setup *setup;
     int64_t episodes, tokens, unrewarded;
     struct mean completion_tokens, truncated, repeated, flat;
-    struct spread reward;
-    struct spread *rewards; // for each reward
-    struct mean *passes;    // for each of eval.pass_at
+    struct moments reward;
+    struct moments *rewards; // for each reward
+    struct mean *passes;     // for each of eval.pass_at
     ARRAY(struct extra) extras;
 };
 

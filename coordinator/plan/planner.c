@@ -260,7 +260,7 @@ static void suggest(const struct search *search, struct error *error) {
     const struct plan *plan = &job->plan;
     const char *others = "training with model.lora, or shorter sequences, needs less";
     bool one_host = job->ranks == job->node_ranks;
-    error_hint(error, "no number of %s would help; %s",
+    error_hint(error, "no number of %s would help, unless memory_gb can be raised; %s",
                one_host ? "ranks on one such host" : "such nodes", others);
     for (; job->ranks <= MAX_RANKS; job->ranks *= 2, freed.host_bytes /= one_host ? 2 : 1) {
         if (job->device == DEVICE_CPU) // more ranks divide the same host's memory

@@ -5,11 +5,11 @@
 #include <inttypes.h>
 #include <math.h>
 #include <pthread.h>
-#include <signal.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "common/base/thread.h"
 #include "coordinator/data/columns.h"
 #include "coordinator/rewards/reply.h"
 #include "coordinator/rewards/scorer.h"
@@ -164,11 +164,7 @@ static bool start_worker(struct rewards *rewards, int reward, struct error *erro
     *worker = (struct worker){
         rewards, reward,
         .scorer = {.reward = &rewards->config->rewards.items[reward], .stop = rewards->stop}};
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, &before);
-    int result = pthread_create(&worker->thread, NULL, work, worker);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    int result = thread_start(&worker->thread, work, worker);
     if (result == 0) {
         ARRAY_PUSH(&rewards->workers, worker);
         return true;

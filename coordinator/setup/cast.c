@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/base/file.h"
+#include "common/base/text.h"
 #include "common/checkpoint/source.h"
 #include "common/weights/architecture.h"
 #include "coordinator/text/chat.h"
@@ -20,7 +21,7 @@ struct part_to_play {
 const struct config *casting_owner(const struct casting *casting, const char *path) {
     for (size_t i = 0; i < casting->earlier_count; i++) {
         const char *folder = casting->earlier[i].output_dir;
-        if (strncmp(path, folder, strlen(folder)) == 0 && path[strlen(folder)] == '/')
+        if (text_starts_with(path, folder) && path[strlen(folder)] == '/')
             return &casting->earlier[i];
     }
     return NULL;
@@ -215,9 +216,9 @@ static int32_t vocabulary_of(const struct job *job, int32_t model) {
 }
 
 static void add_end_token(struct cast *cast, const struct job *job, int32_t token) {
-    struct stop_tokens *tokens = &cast->end_tokens;
-    if (!stop_tokens_have(tokens, token) && token >= 0 &&
-        token < vocabulary_of(job, cast->subject) && tokens->count < MAX_STOP_TOKENS)
+    struct end_tokens *tokens = &cast->end_tokens;
+    if (!end_tokens_include(tokens, token) && token >= 0 &&
+        token < vocabulary_of(job, cast->subject) && tokens->count < MAX_END_TOKENS)
         tokens->ids[tokens->count++] = token;
 }
 

@@ -21,7 +21,7 @@ struct cast {
     struct judge judges[MAX_MODELS];
 
     struct tokenizer *tokenizer; // the subject's
-    struct stop_tokens end_tokens;
+    struct end_tokens end_tokens;
 };
 
 struct casting {

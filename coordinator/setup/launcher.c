@@ -12,18 +12,18 @@ enum { USUAL_PORT = 29400, SLURM_FIRST_PORT = 20000, SLURM_PORTS = 9000 };
 // The first row whose first two variables are set counts. torchrun's come before Slurm's, since it
 // may itself run under srun.
 static const struct launcher {
-    const char *nodes, *node, *local_task, *hosts;
+    const char *nodes, *node, *local_task;
 } launchers[] = {
-    {"GROUP_WORLD_SIZE", "GROUP_RANK", "LOCAL_RANK", NULL},
-    {"NNODES", "NODE_RANK", "LOCAL_RANK", NULL},
-    {"WORLD_SIZE", "RANK", "LOCAL_RANK", NULL},
-    {"SLURM_STEP_NUM_NODES", "SLURM_NODEID", "SLURM_LOCALID", "SLURM_STEP_NODELIST"},
-    {"SLURM_NNODES", "SLURM_NODEID", "SLURM_LOCALID", "SLURM_JOB_NODELIST"},
-    {"SLURM_JOB_NUM_NODES", "SLURM_NODEID", "SLURM_LOCALID", "SLURM_JOB_NODELIST"},
+    {"GROUP_WORLD_SIZE", "GROUP_RANK", "LOCAL_RANK"},
+    {"NNODES", "NODE_RANK", "LOCAL_RANK"},
+    {"WORLD_SIZE", "RANK", "LOCAL_RANK"},
+    {"SLURM_STEP_NUM_NODES", "SLURM_NODEID", "SLURM_LOCALID"},
+    {"SLURM_NNODES", "SLURM_NODEID", "SLURM_LOCALID"},
+    {"SLURM_JOB_NUM_NODES", "SLURM_NODEID", "SLURM_LOCALID"},
 };
 
 static const char *variable(const char *name) {
-    const char *text = name ? getenv(name) : NULL;
+    const char *text = getenv(name);
     return text && *text ? text : NULL;
 }
 
@@ -77,14 +77,15 @@ bool launcher_read(struct launch *launch, struct error *error) {
     while (launcher < launchers + COUNT_OF(launchers) &&
            !(variable(launcher->nodes) && variable(launcher->node)))
         launcher++;
-    if (launcher < launchers + COUNT_OF(launchers)) {
-        if (!read_number(launcher->nodes, 1, MAX_RANKS, &launch->nodes, error) ||
-            !read_number(launcher->node, 0, MAX_RANKS - 1, &launch->node, error) ||
-            !read_number(launcher->local_task, 0, INT32_MAX, &launch->local_task, error))
-            return false;
-        if (variable(launcher->hosts))
-            first_host(variable(launcher->hosts), launch->leader.host, sizeof launch->leader.host);
-    }
+    if (launcher < launchers + COUNT_OF(launchers) &&
+        !(read_number(launcher->nodes, 1, MAX_RANKS, &launch->nodes, error) &&
+          read_number(launcher->node, 0, MAX_RANKS - 1, &launch->node, error) &&
+          read_number(launcher->local_task, 0, INT32_MAX, &launch->local_task, error)))
+        return false;
+    const char *step = variable("SLURM_STEP_NODELIST"),
+               *hosts = step ? step : variable("SLURM_JOB_NODELIST");
+    if (hosts)
+        first_host(hosts, launch->leader.host, sizeof launch->leader.host);
     if (variable("MASTER_ADDR"))
         snprintf(launch->leader.host, sizeof launch->leader.host, "%s", variable("MASTER_ADDR"));
     return read_port(&launch->leader.port, error);

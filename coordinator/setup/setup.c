@@ -6,6 +6,7 @@
 
 #include "common/base/file.h"
 #include "common/base/number.h"
+#include "common/base/text.h"
 #include "common/checkpoint/checkpoint.h"
 #include "coordinator/engine/signals.h"
 #include "coordinator/setup/extent.h"
@@ -31,7 +32,7 @@ static bool fetch_files(struct setup *setup, struct config_texts *files, struct 
     const char **paths = keep(setup, NEW(const char *, files->count + 1));
     for (size_t i = 0; i < files->count; i++) {
         char *fetched = NULL;
-        if (strncmp(files->items[i], HUB_DATA_PREFIX, strlen(HUB_DATA_PREFIX)) == 0 &&
+        if (text_starts_with(files->items[i], HUB_DATA_PREFIX) &&
             !hub_data(files->items[i], &fetched, &hub_progress, error))
             return false;
         paths[i] = fetched ? keep(setup, fetched) : files->items[i];
@@ -77,7 +78,7 @@ static bool open_data(struct setup *setup, const struct casting *casting, struct
            datasets_open(&request, &setup->data, error);
 }
 
-int64_t setup_steps_in_epoch(const struct setup *setup) {
+static int64_t steps_in_epoch(const struct setup *setup) {
     return divide_up(dataset_counts(setup->data.train)->kept, setup->config.training.batch_size);
 }
 
@@ -140,7 +141,7 @@ static bool make_plan(struct setup *setup, struct error *error) {
     config->training.micro_batch_tokens = plan->micro_batch_tokens;
     if (task_trains(config->task) && config->training.steps == CONFIG_AUTO && setup->data.train)
         config->training.steps =
-            (int64_t)ceil(config->training.epochs * (double)setup_steps_in_epoch(setup));
+            (int64_t)ceil(config->training.epochs * (double)steps_in_epoch(setup));
     return true;
 }
 

@@ -29,5 +29,3 @@ enum setup_aim {
 struct setup *setup_open(const struct config_jobs *jobs, size_t index, enum setup_aim aim,
                          struct error *error);
 void setup_close(struct setup *setup); // takes NULL
-
-int64_t setup_steps_in_epoch(const struct setup *setup);

@@ -148,7 +148,7 @@ Test(attach, mistakes_exit_2_with_the_cause) {
     cr_assert(chmod(scratch_file("text.key", "not a key\n"), 0600) == 0);
     cr_assert(chmod(scratch_file("open.key", ""), 0644) == 0);
     const char *cases[][3] = {{"nowhere", NULL, "no job is running in nowhere"},
-                              {"tcp://127.0.0.1:1", NULL, "needs a port and --key"},
+                              {"127.0.0.1:1", NULL, "needs a port and --key"},
                               {"tcp://127.0.0.1", "text.key", "needs a port and --key"},
                               {"http://127.0.0.1:1", "text.key", "is not an address"},
                               {"tcp://127.0.0.1:1", "missing.key", "missing.key"},

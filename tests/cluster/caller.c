@@ -51,8 +51,8 @@ static struct channel call(const char *place, const struct job_key *key) {
     static int32_t calls;
     struct error error;
     struct channel channel;
-    assert_ok(
-        channel_call(&channel, place, key, (struct process_id){ROLE_OUTPOST, calls++, 0}, &error));
+    assert_ok(channel_call(&channel, place, key, (struct process_id){ROLE_OUTPOST, calls++, 0},
+                           DEADLINE_SECONDS, &error));
     return channel;
 }
 

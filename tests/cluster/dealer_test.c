@@ -21,6 +21,7 @@ struct turn {
     // Results.
     int drawn[MOST_EPISODES], finished_by[WORKERS], ticks;
     size_t claims;
+    bool second_kept_pace;
 };
 
 static size_t draw(struct turn *turn, struct dealer *dealer, const int *starts, int rank) {
@@ -68,6 +69,7 @@ static void play(struct turn *turn) {
     for (int rank = 0; rank < WORKERS; rank++)
         cr_assert_eq(dealer.hands[rank].load, 0);
     turn->claims = dealer.claims.count;
+    turn->second_kept_pace = dealer_kept_pace(&dealer, 1, 1);
     ARRAY_FREE(&starts);
     dealer_free(&dealer);
 }
@@ -88,6 +90,13 @@ Test(dealer, equals_share_evenly_and_do_not_race_for_a_long_sample) {
     play(&turn);
     cr_assert(turn.finished_by[0] == 32 && turn.finished_by[1] == 32);
     cr_assert_eq(turn.claims, turn.episodes);
+    cr_assert(turn.second_kept_pace);
+}
+
+Test(dealer, one_too_slow_for_an_even_share_is_known_even_if_it_is_not_raced) {
+    struct turn turn = two_workers((struct worker){.ticks = 3}, (struct worker){.ticks = 4}, 64);
+    play(&turn);
+    cr_assert(turn.finished_by[1] == 32 && !turn.second_kept_pace);
 }
 
 Test(dealer, a_faster_worker_takes_more) {

@@ -77,5 +77,8 @@ Test(door, a_port_that_is_taken_is_a_mistake) {
     struct door door = open_door("");
     job_fails(job_set(paced_job("second", ""), "cluster.listen=%s", door.place), 2,
               "already in use");
+    struct job again = *door.job;
+    again.name = "again";
+    job_fails(&again, 2, "another job is running");
     paced_finish(door.job, "");
 }

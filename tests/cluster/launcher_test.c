@@ -60,6 +60,7 @@ Test(launcher, gives_the_nodes_and_the_leader) {
          "1 of 2 at a1:29400"},
         {"SLURM_NNODES=2 SLURM_NODEID=1 SLURM_JOB_NODELIST=a,b MASTER_ADDR=a-ib MASTER_PORT=7",
          "1 of 2 at a-ib:7"},
+        {"NNODES=2 NODE_RANK=1 SLURM_JOB_NODELIST=a,b", "1 of 2 at a:29400"},
         {"WORLD_SIZE=3 RANK=2 MASTER_ADDR=m MASTER_PORT=7", "2 of 3 at m:7"},
         {"GROUP_WORLD_SIZE=2 GROUP_RANK=1 MASTER_ADDR=m MASTER_PORT=7 "
          "TORCHELASTIC_USE_AGENT_STORE=True",

@@ -143,6 +143,25 @@ Test(nodes, end_with_a_leader_that_is_killed) {
     assert_said(nodes.follower, "the job has been gone");
 }
 
+Test(nodes, give_up_a_leader_that_is_frozen) {
+    struct nodes nodes = start_until(2, "cluster.timeout_seconds=2");
+    cr_assert(kill(nodes.follower->pid, SIGTERM) == 0);
+    cr_assert_eq(job_wait(nodes.follower), 128 + SIGTERM);
+    cr_assert(kill(nodes.leader->pid, SIGKILL) == 0);
+    job_wait(nodes.leader);
+}
+
+// The third node never comes, so the second is signalled while it runs no ranks.
+Test(nodes, a_signal_reaches_a_leader_that_is_still_waiting) {
+    struct nodes nodes = on_two_nodes(trial_job("job", STEPS), "127.0.0.1");
+    job_set(nodes.leader, "cluster.nodes=3");
+    job_set(nodes.follower, "cluster.nodes=3");
+    start(nodes);
+    await(strstr(job_stderr(nodes.leader), "waiting for node 2"));
+    cr_assert(kill(nodes.follower->pid, SIGTERM) == 0);
+    assert_both_end(nodes, 128 + SIGTERM);
+}
+
 Test(nodes, all_hear_of_a_mistake_that_only_the_leader_finds) {
     struct job *job = job_set(trial_job("job", STEPS), "data.train=data/texts.jsonl");
     struct nodes nodes = start(on_two_nodes(job, "127.0.0.1"));

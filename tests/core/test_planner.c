@@ -5,6 +5,7 @@
 #include "common/base/memory.h"
 #include "common/job/partition.h"
 #include "common/job/workspace.h"
+#include "coordinator/plan/traffic.h"
 #include "tests/core/cast.h"
 #include "tests/core/dice.h"
 #include "tests/support/support.h"
@@ -24,7 +25,7 @@ static struct job *gpu_job(struct model_shape shape, int32_t lora_rank, int32_t 
     struct job *job = job_of(shape, lora_rank);
     job->device = DEVICE_CUDA;
     job->dtype = DTYPE_BF16;
-    job->ranks = ranks;
+    job->ranks = job->node_ranks = ranks;
     job->generator = 0;
     return job;
 }
@@ -154,7 +155,7 @@ static void assert_suggestion_fits(struct job *job, struct plan_request request,
     request.host_bytes = request.host_bytes * job->ranks / ranks;
     if (job->device == DEVICE_CPU)
         request.device_bytes = smaller(request.device_bytes, request.host_bytes);
-    job->ranks = ranks;
+    job->ranks = job->node_ranks = ranks;
     request.stage = (int32_t)number_after(hint, "sharding.stage ");
     request.offload_optimizer = (int32_t)number_after(hint, "offload_optimizer ");
     request.offload_parameters = (int32_t)number_after(hint, "offload_parameters ");
@@ -252,4 +253,27 @@ Test(planner, with_room_to_spare_nothing_is_offloaded_or_recomputed) {
               !job->plan.recompute);
     cr_assert_eq(job->plan.decode_rows, 32 * 8);
     free(job);
+}
+
+// Worked by hand from ZeRO's accounting, with fp32 gradients: for three micro-batches on each of
+// 64 ranks, in bytes for each weight that the others hold.
+Test(planner, a_step_moves_what_zero_predicts) {
+    struct model_shape shape = qwen_7b();
+    double again = 26.0 * (double)layout_of_base(&shape).elements[UNIT_LAYER] / QWEN_7B_WEIGHTS;
+    const double bytes[] = {4 + 4, 4 + 2, 3 * 4 + 2, 3 * (4 + 2 + 2 * again)};
+    struct demand demand = {1024, true, 1024, 3072, .minibatches = 1, .updates = 1};
+    for (int32_t stage = 0; stage <= 3; stage++) {
+        struct error error;
+        struct job *job = gpu_job(shape, 0, 64);
+        job->generator = NONE;
+        struct plan_request request = free_request(demand, 1000 * GIB, 1000 * GIB);
+        request.stage = stage;
+        request.micro_batch_tokens = 1024;
+        assert_ok(plan_job(job, &request, &error));
+        struct traffic step = traffic_of_step(job, &demand);
+        double moved = (double)(step.generation + step.passes + step.gradients + step.updates);
+        cr_assert_float_eq(moved / (QWEN_7B_WEIGHTS * 63.0 / 64), bytes[stage], 0.01, "stage %d",
+                           stage);
+        free(job);
+    }
 }

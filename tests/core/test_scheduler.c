@@ -153,7 +153,7 @@ static bool burst(struct device *device) {
     struct draw rings[MAX_SEQUENCES * DRAW_RING];
     struct progress_report report = {0};
     decode(device, steps, rings);
-    scheduler_advance(scheduler, rings, steps, &(struct stop_tokens){1, {STOP}}, &report);
+    scheduler_advance(scheduler, rings, steps, &(struct end_tokens){1, {STOP}}, &report);
     check_report(device, &report);
     check_pages(device);
     ARRAY_FREE(&report.sequences);

@@ -137,6 +137,8 @@ Test(resume, is_refused_when_no_checkpoint_is_whole_or_the_newest_is_from_a_late
     assert_refused_unharmed(quick_job("job", 3), "no checkpoint is whole");
     scratch_file("job/checkpoints/step-2/checkpoint.json", "{\"format\": 1000}");
     assert_refused_unharmed(quick_job("job", 3), "has format 1000");
+    scratch_file("job/resume.json", "{\"resume\": {\"format\": 1000}}");
+    assert_refused_unharmed(quick_job("job", 3), "resume.json is from a later release");
 }
 
 Test(resume, is_refused_for_other_rows_or_another_experiment) {

@@ -14,8 +14,7 @@ json_t *checkpoint_survey(const char *folder, struct error *error) {
     for (int32_t i = 0; i < checkpoint->model_count; i++) {
         const struct saved_model *model = &checkpoint->models[i];
         for (int32_t rank = 0; rank < checkpoint->ranks; rank++) {
-            struct shard shard = {folder, model->name, rank, checkpoint->seal,
-                                  saved_model_values(model)};
+            struct shard shard = checkpoint_shard(checkpoint, model, rank);
             struct buffer fault = {0};
             struct error cause;
             if (!shard_read(&shard, 0, shard.values, NULL, &cause))
