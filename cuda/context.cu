@@ -44,18 +44,20 @@ void cuda_launch_untyped(cuda_context *context, const void *kernel, const launch
                    "reserving shared memory");
 
     // Kernels overlap on a multiprocessor only if they divide its cache alike.
-    cudaLaunchAttribute overlap[2] = {};
-    overlap[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap[0].val.programmaticStreamSerializationAllowed = 1;
-    overlap[1].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
-    overlap[1].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+    cudaLaunchAttribute attributes[3] = {};
+    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[1].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attributes[1].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+    attributes[2].id = cudaLaunchAttributeClusterDimension;
+    attributes[2].val.clusterDim = {1, shape.cluster, 1};
 
     cudaLaunchConfig_t launch = {};
     launch.gridDim = shape.grid;
     launch.blockDim = shape.block;
     launch.dynamicSmemBytes = shape.shared_bytes;
     launch.stream = context->streams[LANE_COMPUTE];
-    launch.attrs = overlap;
-    launch.numAttrs = shape.dependent && context->hopper ? 2 : 0;
+    launch.attrs = attributes;
+    launch.numAttrs = shape.dependent && context->hopper ? 2 + (shape.cluster > 1) : 0;
     cuda_check(context, cudaLaunchKernelExC(&launch, kernel, arguments), "launching a kernel");
 }

@@ -77,6 +77,8 @@ struct launch_shape {
     // `dependency_trigger`. Each of its blocks must then call `dependency_wait` before it reads
     // what earlier operations wrote, before it writes anything, and before it ends.
     bool dependent = false;
+    unsigned cluster =
+        1; // blocks that run together, along y; only for a dependent launch on Hopper
 };
 
 void cuda_launch_untyped(cuda_context *context, const void *kernel, const launch_shape &shape,

@@ -11,6 +11,7 @@ namespace {
 
 constexpr int BLOCK_HEADS = 8;
 constexpr int FEW_WARPS = 4, MANY_WARPS = 8; // many when a block has a multiprocessor to itself
+constexpr int PREFETCH_BYTES = 12 * MIB;     // by all blocks
 
 // A lane's part of 16 weights of one head.
 struct alignas(16) step_weights {
@@ -55,8 +56,9 @@ template <typename T, int D, int WARPS> struct decoder {
 
     // The first pages are asked for together with the position, which saves a trip to memory.
     DEVICE void locate() {
-        early_page = lane_index() < op.cache.table_stride ? pages_of(op, row)[lane_index()] : 0;
-        position = op.positions[row];
+        early_page =
+            lane_index() < op.cache.table_stride ? __ldcg(pages_of(op, row) + lane_index()) : 0;
+        position = __ldcg(op.positions + row);
     }
 
     DEVICE int page_of(int tile) const {
@@ -69,15 +71,26 @@ template <typename T, int D, int WARPS> struct decoder {
 #pragma unroll
         for (int i = 0; i < TILES; i++)
             if (first + i <= last)
-                tile_load<D, THREADS>(shared_address(shared.tiles[half][i]),
-                                      cache_at<T>(op, page_of(first + i), kv_head, half),
-                                      op.head_size, position + 1 - (first + i) * TILE,
-                                      op.head_size);
+                tile_load<D, THREADS, true>(shared_address(shared.tiles[half][i]),
+                                            cache_at<T>(op, page_of(first + i), kv_head, half),
+                                            op.head_size, position + 1 - (first + i) * TILE,
+                                            op.head_size);
         async_commit();
     }
 
-    // Blocks that share a key and a value each store them, with the same bits.
+    // A few blocks have too few loads in flight to keep memory busy, so they ask L2 for the whole
+    // pages from `tile` on, as far as it has room.
+    DEVICE void prefetch(int tile) const {
+        int bytes = 2 * TILE * op.head_size * sizeof(T);
+        int room = PREFETCH_BYTES / (gridDim.x * gridDim.y * bytes);
+        if (warp == 0 && lane_index() >= tile && lane_index() < min(tile + room, position / TILE))
+            prefetch_once(cache_at<T>(op, early_page, kv_head, CACHED_KEYS), bytes);
+    }
+
+    // The first use of `qkv`. Blocks that share a key and a value each store them, with the same
+    // bits.
     DEVICE void prepare() const {
+        dependency_wait();
         int page = page_of(position / TILE);
         for (int first = 0; first < heads + 2; first += THREADS / HEAD_LANES) {
             int item = first + threadIdx.x / HEAD_LANES;
@@ -215,6 +228,8 @@ template <typename T, int D, int WARPS> struct decoder {
         load(CACHED_VALUES, first);
         if (!newest_comes_first)
             prepare();
+        if constexpr (WARPS == MANY_WARPS)
+            prefetch(first + TILES);
         read_query();
         for (; first <= last; first += TILES)
             round(first);
@@ -241,11 +256,12 @@ template <typename T, int D, int WARPS>
 __global__ __launch_bounds__(WARPS *WARP,
                              16 / WARPS) void decode_kernel(const __grid_constant__ attention op) {
     decoder<T, D, WARPS> block(op);
-    dependency_wait();
     dependency_trigger();
     block.locate();
     if (block.position >= 0)
         block.attend();
+    else
+        dependency_wait();
     block.store();
 }
 

@@ -72,7 +72,7 @@ DEVICE tile_place matrices_across(int row) {
 }
 
 // The block's THREADS start to fill a tile. Past `rows` and `width` they read nothing: it is zero.
-template <int D, int THREADS, typename T>
+template <int D, int THREADS, bool READ_ONCE = false, typename T>
 DEVICE void tile_load(uint32_t tile, const T *from, int stride, int rows, int width) {
     constexpr int PACKS = D / PACK, ROWS_AT_ONCE = THREADS / PACKS;
     int row = threadIdx.x / PACKS, pack = threadIdx.x % PACKS;
@@ -81,7 +81,10 @@ DEVICE void tile_load(uint32_t tile, const T *from, int stride, int rows, int wi
     from += row * stride + pack * PACK;
 #pragma unroll
     for (int down = 0; down < TILE; down += ROWS_AT_ONCE)
-        async_copy(tile + place.moved(down, 0), from + down * stride, down < rows_left);
+        if constexpr (READ_ONCE)
+            async_copy_once(tile + place.moved(down, 0), from + down * stride, down < rows_left);
+        else
+            async_copy(tile + place.moved(down, 0), from + down * stride, down < rows_left);
 }
 
 // Waits for every tile that the block has started to fill, and for every reader of the others.

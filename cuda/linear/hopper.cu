@@ -1,17 +1,22 @@
 // `linear` for decoding on Hopper, where the time goes in reading the weights once.
 //
-// A block owns a tile of the output. Its last warp streams x and the weights through a ring of
+// A block owns a tile of the output. Its last two warps stream the weights and x through a ring of
 // stages in shared memory, and a warpgroup for each 64 rows multiplies them. The weights start to
 // arrive while earlier operations still run, so memory stays busy through norms and attention.
+//
+// Every block reads all of its rows of x, which for dozens of rows is more than L2 can deliver. Two
+// blocks then form a cluster, and take turns to fetch a stage of x for both.
 #include "cuda/linear/hopper.cuh"
 
 #include <algorithm>
+#include <cstddef>
 
 #include "cuda/linear/output.cuh"
 
 namespace {
 
 constexpr int GROUP_ROWS = 64; // of a warpgroup; a block has one or two
+constexpr int FEW_ROWS = 16;   // so few that x weighs little beside the weights
 constexpr int MAX_STAGES = 16;
 constexpr int LINE_BYTES = SLAB * 2;
 constexpr int TILE_ALIGNMENT = 8 * LINE_BYTES; // the period of the swizzle
@@ -25,6 +30,7 @@ struct tile_plan {
     int rows, columns; // of a block's tile
     int depth;         // slabs in a stage
     int stages;
+    unsigned cluster; // 1 or 2 blocks, side by side
 };
 
 struct arguments {
@@ -35,7 +41,12 @@ struct arguments {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// A place in the ring. A stage is `full` when its tiles have landed, and `empty` once read.
+// A stage is `empty` once the whole cluster has read it.
+struct stage_barriers {
+    uint64_t weights_landed, x_landed, empty;
+};
+
+// A place in the ring.
 struct ring {
     uint32_t tiles, barriers;
     int stages, x_bytes, weight_bytes;
@@ -47,11 +58,14 @@ struct ring {
     DEVICE uint32_t weights() const {
         return tiles + stages * x_bytes + stage * weight_bytes;
     }
-    DEVICE uint32_t full() const {
-        return barriers + 16 * stage;
+    DEVICE uint32_t weights_landed() const {
+        return barriers + stage * sizeof(stage_barriers);
+    }
+    DEVICE uint32_t x_landed() const {
+        return weights_landed() + offsetof(stage_barriers, x_landed);
     }
     DEVICE uint32_t empty() const {
-        return full() + 8;
+        return weights_landed() + offsetof(stage_barriers, empty);
     }
     DEVICE void advance() {
         if (++stage == stages) {
@@ -61,32 +75,54 @@ struct ring {
     }
 };
 
-DEVICE void produce(const arguments &in, ring at, int row, int column) {
+// The first lap runs beside earlier operations, whose every load would queue behind a whole ring
+// that was asked for at once. So it keeps only two stages in flight.
+DEVICE void fetch_weights(const arguments &in, ring at, int column) {
     const tile_plan &plan = in.plan;
     int slabs = in.op.inputs / SLAB, ring_slabs = plan.stages * plan.depth;
-    uint64_t x_policy = cache_policy(false), weight_policy = cache_policy(gridDim.x == 1);
-    auto copy_weights = [&](const ring &to, int slab) {
-        barrier_expect(to.full(), to.x_bytes + to.weight_bytes);
-        tile_copy(to.weights(), in.weights, column, slab, to.full(), weight_policy);
-    };
-
-    map_prefetch(in.x);
-    int early = min(slabs, ring_slabs);
-    ring ahead = at;
-    for (int slab = 0; slab < early; slab += plan.depth, ahead.advance())
-        copy_weights(ahead, slab);
-    // The next operation may start once the last weights have been asked for.
-    if (early == slabs)
-        dependency_trigger();
-    dependency_wait();
+    uint64_t policy = cache_policy(gridDim.x == 1);
+    ring oldest = at;
     for (int slab = 0; slab < slabs; slab += plan.depth, at.advance()) {
-        if (slab >= early) {
+        if (slab >= ring_slabs) {
             barrier_wait(at.empty(), at.lap ^ 1);
-            copy_weights(at, slab);
+        } else if (at.stage >= 2) {
+            barrier_wait(oldest.weights_landed(), 0);
+            oldest.advance();
         }
-        tile_copy(at.x(), in.x, row, slab, at.full(), x_policy);
+        barrier_expect(at.weights_landed(), at.weight_bytes);
+        tile_copy(at.weights(), in.weights, column, slab, at.weights_landed(), policy);
+        // Blocks end at different times. The next operation is let in a lap early, so that it takes
+        // over each multiprocessor as that comes free.
+        if (slab >= ring_slabs && slab + ring_slabs >= slabs)
+            dependency_trigger();
     }
     dependency_trigger();
+}
+
+DEVICE void fetch_x(const arguments &in, ring at, int row) {
+    const tile_plan &plan = in.plan;
+    int slabs = in.op.inputs / SLAB, ring_slabs = plan.stages * plan.depth;
+    map_prefetch(in.x);
+    dependency_wait();
+    bool my_turn = blockIdx.y % 2;
+    for (int slab = 0; slab < slabs; slab += plan.depth, at.advance(), my_turn = !my_turn) {
+        if (slab >= ring_slabs)
+            barrier_wait(at.empty(), at.lap ^ 1);
+        barrier_expect(at.x_landed(), at.x_bytes);
+        if (plan.cluster == 1)
+            tile_copy(at.x(), in.x, row, slab, at.x_landed(), cache_policy(false));
+        else if (my_turn)
+            tile_copy_to_pair(at.x(), in.x, row, slab, at.x_landed());
+    }
+}
+
+// Each warp tells every block of the cluster that it has read a stage.
+DEVICE void release(const tile_plan &plan, uint32_t empty) {
+    unsigned lane = threadIdx.x % WARP;
+    if (plan.cluster == 1 && lane == 0)
+        barrier_arrive(empty);
+    else if (lane < plan.cluster)
+        barrier_arrive_in(empty, lane);
 }
 
 template <typename T, int COLUMNS>
@@ -98,9 +134,11 @@ DEVICE void consume(const arguments &in, ring at, int row, int column, int warp)
     wgmma_pin(sums);
 
     uint32_t previous = 0;
-    for (int slab = 0; slab < in.op.inputs / SLAB; slab += plan.depth, at.advance()) {
+    int slabs = in.op.inputs / SLAB;
+    for (int slab = 0; slab < slabs; slab += plan.depth, at.advance()) {
         uint32_t x = at.x() + warp / 4 * GROUP_ROWS * LINE_BYTES, weights = at.weights();
-        barrier_wait(at.full(), at.lap);
+        barrier_wait(at.weights_landed(), at.lap);
+        barrier_wait(at.x_landed(), at.lap);
 #pragma unroll 1
         for (int i = 0; i < plan.depth; i++) {
             wgmma_begin();
@@ -112,13 +150,17 @@ DEVICE void consume(const arguments &in, ring at, int row, int column, int warp)
             weights += COLUMNS * LINE_BYTES;
         }
         wgmma_wait<1>();
-        if (slab > 0 && threadIdx.x % WARP == 0)
-            barrier_arrive(previous);
+        // Only a stage that will be filled again is awaited, and the other block may not outlive
+        // an arrival that is not.
+        if (slab > 0 && slab + (plan.stages - 1) * plan.depth < slabs)
+            release(plan, previous);
         previous = at.empty();
     }
     wgmma_wait<0>();
     wgmma_pin(sums);
     output.store(sums, smaller(in.op.rows, row + plan.rows));
+    if (plan.cluster > 1)
+        cluster_meet(); // this block's copies have reached the other
 }
 
 #endif
@@ -128,24 +170,29 @@ template <typename T, int COLUMNS>
 __global__ void __maxnreg__(COLUMNS / 2 + 56) hopper_kernel(const __grid_constant__ arguments in) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ char shared[];
-    __shared__ uint64_t barriers[MAX_STAGES][2];
+    __shared__ stage_barriers barriers[MAX_STAGES];
     const tile_plan &plan = in.plan;
     ring start = {(shared_address(shared) + TILE_ALIGNMENT - 1) & ~(TILE_ALIGNMENT - 1U),
                   shared_address(barriers), plan.stages, plan.depth * plan.rows * LINE_BYTES,
                   plan.depth * COLUMNS * LINE_BYTES};
     // The shuffle tells the compiler that the whole warp agrees.
-    int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), consumers = blockDim.x / WARP - 1;
+    int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), consumers = blockDim.x / WARP - 2;
     if (threadIdx.x < plan.stages) {
-        barrier_init(shared_address(&barriers[threadIdx.x][0]), 1);
-        barrier_init(shared_address(&barriers[threadIdx.x][1]), consumers);
+        barrier_init(shared_address(&barriers[threadIdx.x].weights_landed), 1);
+        barrier_init(shared_address(&barriers[threadIdx.x].x_landed), 1);
+        barrier_init(shared_address(&barriers[threadIdx.x].empty), consumers * plan.cluster);
     }
+    if (plan.cluster > 1)
+        cluster_meet();
     __syncthreads();
 
     int row = blockIdx.x * plan.rows, column = blockIdx.y * COLUMNS / linear_parts(in.op);
     if (warp < consumers)
         consume<T, COLUMNS>(in, start, row, column, warp);
-    else if (threadIdx.x % WARP == 0)
-        produce(in, start, row, column);
+    else if (threadIdx.x == consumers * WARP)
+        fetch_weights(in, start, column);
+    else if (threadIdx.x == (consumers + 1) * WARP)
+        fetch_x(in, start, row);
 #endif
 }
 
@@ -179,14 +226,12 @@ struct ring_size {
 };
 // More than half of shared memory, since two blocks on one multiprocessor lag behind the rest. It
 // leaves room for a block of attention.
-constexpr ring_size LARGE_RING = {148 * KIB, 32 * KIB};
-// For weights so few that latency rules, so that the next products can start; and for more blocks
-// than there are multiprocessors.
-constexpr ring_size SMALL_RING = {72 * KIB, 12 * KIB};
+constexpr ring_size LARGE_RING = {152 * KIB, 32 * KIB};
+constexpr ring_size SMALL_RING = {72 * KIB, 12 * KIB};  // for more blocks than multiprocessors
 constexpr ring_size WHOLE_RING = {216 * KIB, 32 * KIB}; // for tall tiles
 
 // An estimate of the cycles for each 16 inputs, fitted to an H100: those that a multiprocessor
-// spends on its own tiles, plus those that L2 spends on everyone's.
+// spends on its own tiles and, for a tall product, those that L2 spends on everyone's.
 int64_t tile_cost(const cuda_context *context, const linear &op, int rows, int columns) {
     constexpr int PROCESSOR_BYTES_PER_CYCLE = 48, L2_BYTES_PER_CYCLE = 2400;
     int64_t blocks = divide_up(op.rows, rows) * divide_up(op.outputs, columns);
@@ -195,7 +240,7 @@ int64_t tile_cost(const cuda_context *context, const linear &op, int rows, int c
         divide_up(rows, GROUP_ROWS) * larger((GROUP_ROWS + columns) / 4, columns / 2);
     return divide_up(blocks, context->processors) *
                larger(bytes / PROCESSOR_BYTES_PER_CYCLE, multiply) +
-           blocks * bytes / L2_BYTES_PER_CYCLE;
+           (op.rows > GROUP_ROWS ? blocks * bytes / L2_BYTES_PER_CYCLE : 0);
 }
 
 tile_plan plan_tiles(const cuda_context *context, const linear &op) {
@@ -213,16 +258,15 @@ tile_plan plan_tiles(const cuda_context *context, const linear &op) {
         }
     }
 
-    bool few_weights =
-        2LL * op.inputs * op.outputs <= int64_t{SMALL_RING.bytes} * context->processors;
     bool many_blocks = divide_up(op.outputs, plan.columns) > context->processors;
-    ring_size size = op.rows > GROUP_ROWS                            ? WHOLE_RING
-                     : op.rows <= 16 && (few_weights || many_blocks) ? SMALL_RING
-                                                                     : LARGE_RING;
+    ring_size size = op.rows > GROUP_ROWS                 ? WHOLE_RING
+                     : op.rows <= FEW_ROWS && many_blocks ? SMALL_RING
+                                                          : LARGE_RING;
     int slab_bytes = (plan.rows + plan.columns) * LINE_BYTES, slabs = op.inputs / SLAB;
     plan.depth = std::clamp(size.stage_bytes / slab_bytes, 1, slabs);
     plan.stages = std::min({size.bytes / (plan.depth * slab_bytes), MAX_STAGES,
                             (slabs + plan.depth - 1) / plan.depth});
+    plan.cluster = op.rows > FEW_ROWS && op.rows <= GROUP_ROWS ? 2 : 1;
     return plan;
 }
 
@@ -239,10 +283,11 @@ void linear_hopper(cuda_context *context, const linear &op) {
     int slabs = plan.stages * plan.depth;
     size_t shared_bytes = TILE_ALIGNMENT + slabs * plan.rows * LINE_BYTES +
                           std::max(slabs * plan.columns * LINE_BYTES, OVERRUN_BYTES);
-    dim3 grid(blocks_for(op.rows, plan.rows), blocks_for(op.outputs, plan.columns));
-    unsigned threads = blocks_for(plan.rows, GROUP_ROWS) * WARPGROUP + WARP;
+    dim3 grid(blocks_for(op.rows, plan.rows),
+              blocks_for(op.outputs, plan.cluster * plan.columns) * plan.cluster);
+    unsigned threads = blocks_for(plan.rows, GROUP_ROWS) * WARPGROUP + 2 * WARP;
     for (const variant &chosen : VARIANTS)
         if (chosen.columns == plan.columns)
             cuda_launch(context, context->dtype == DTYPE_BF16 ? chosen.for_bf16 : chosen.for_fp16,
-                        {grid, threads, shared_bytes, true}, in);
+                        {grid, threads, shared_bytes, true, plan.cluster}, in);
 }

@@ -16,6 +16,15 @@ DEVICE void barrier_arrive(uint32_t barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// Arrives at the barrier that has this address in one of the cluster's blocks.
+DEVICE void barrier_arrive_in(uint32_t barrier, unsigned block) {
+    asm volatile("{ .reg .b32 theirs;\n"
+                 "mapa.shared::cluster.u32 theirs, %0, %1;\n"
+                 "mbarrier.arrive.shared::cluster.b64 _, [theirs]; }" ::"r"(barrier),
+                 "r"(block)
+                 : "memory");
+}
+
 // Arrives, and holds the phase open until copies of `bytes` have landed.
 DEVICE void barrier_expect(uint32_t barrier, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
@@ -30,14 +39,20 @@ DEVICE void barrier_wait(uint32_t barrier, int parity) {
                  : "memory");
 }
 
-// An L2 policy: data that is read once should be the first to leave.
-DEVICE uint64_t cache_policy(bool read_once) {
-    uint64_t policy;
-    if (read_once)
-        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    else
-        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-    return policy;
+// Waits for the cluster's threads that have not ended, and shows them this block's new barriers.
+DEVICE void cluster_meet() {
+    asm volatile("fence.mbarrier_init.release.cluster;\n"
+                 "barrier.cluster.arrive.relaxed;\n"
+                 "barrier.cluster.wait;" ::
+                     : "memory");
+}
+
+// Starts to bring data that is read once into L2. Does nothing before Hopper.
+DEVICE void prefetch_once([[maybe_unused]] const void *from, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from),
+                 "r"(bytes), "l"(cache_policy(true)));
+#endif
 }
 
 DEVICE void map_prefetch(const CUtensorMap &map) {
@@ -50,6 +65,15 @@ DEVICE void tile_copy(uint32_t to, const CUtensorMap &map, int row, int slab, ui
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  ".L2::cache_hint [%0], [%1, {0, %2, 0, %3}], [%4], %5;" ::"r"(to),
                  "l"(&map), "r"(row), "r"(slab), "r"(barrier), "l"(policy)
+                 : "memory");
+}
+
+// One read of L2 fills the same place, and counts on the same barrier, in both blocks of a cluster.
+DEVICE void tile_copy_to_pair(uint32_t to, const CUtensorMap &map, int row, int slab,
+                              uint32_t barrier) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".multicast::cluster [%0], [%1, {0, %2, 0, %3}], [%4], 3;" ::"r"(to),
+                 "l"(&map), "r"(row), "r"(slab), "r"(barrier)
                  : "memory");
 }
 

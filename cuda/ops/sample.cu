@@ -187,11 +187,11 @@ DEVICE int random_token(const distribution &rows, int row, const summary *chunks
     return last_offer(token >= 0, {token}).index;
 }
 
+// It lets nothing start before it ends, since attention reads the positions without waiting.
 __global__ void __launch_bounds__(CHUNK_THREADS)
     draw_kernel(const sample_tokens op, const summary *summaries, const search *searches) {
     const distribution &rows = op.distribution;
     int row = blockIdx.x;
-    dependency_trigger();
     dependency_wait();
     int position = op.positions[row];
     if (position < 0)
@@ -207,6 +207,7 @@ __global__ void __launch_bounds__(CHUNK_THREADS)
         op.draws[row * DRAW_RING + position % DRAW_RING] = {
             token, score_of(rows, row, token, whole).logprob};
         op.positions[row] = position + 1;
+        __threadfence();
     }
 }
 

@@ -1,7 +1,9 @@
 // What only a GPU has: graphs, and room for arrays with more elements than 32 bits can count.
 #include "tests/ops/attention.h"
 
-enum { DECODE_ROWS = 4, HIDDEN = 256, VOCABULARY = 1000, STEPS = 70 };
+// Long enough that attention starts on old keys while the operations before it still run.
+enum { PAGES = 6, STEPS = PAGES * PAGE_TOKENS - 10 };
+enum { DECODE_ROWS = 4, HIDDEN = 256, VOCABULARY = 1000 };
 
 // A model of one layer, and its state in decoding.
 struct decoder {
@@ -188,8 +190,8 @@ static void check_large_cache(struct rig *rig, void *memory) {
         cache->data = memory;
         cache->page_stride = MIB;
         cache->page_count = 5000;
-        int32_t table[DECODE_ROWS * 2];
-        for (int i = 0; i < DECODE_ROWS * 2; i++)
+        int32_t table[DECODE_ROWS * PAGES];
+        for (int i = 0; i < DECODE_ROWS * PAGES; i++)
             table[i] = far ? cache->page_count - 1 - i : i;
         cache->table = rig_upload(rig, table, sizeof table);
         for (int step = 0; step < 3; step++)
