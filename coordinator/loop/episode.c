@@ -7,19 +7,15 @@
 #include "common/job/job.h"
 #include "coordinator/output/journal.h"
 
-bool episodes_add(struct episodes *episodes, const struct dataset *dataset, int64_t index,
-                  struct error *error) {
+bool episodes_add(struct episodes *episodes, int64_t index, struct error *error) {
     struct example example;
-    struct example_text text;
-    if (!dataset_example(dataset, index, &example, error))
+    if (!dataset_example(episodes->dataset, index, &example, error))
         return false;
-    bool ok = dataset_text(dataset, index, &text, error);
     const struct sample *sample = &example.samples[0];
-    for (size_t number = 0; ok && number < episodes->group; number++) {
-        struct episode episode = {.row = example.row,
+    for (size_t number = 0; number < episodes->group; number++) {
+        struct episode episode = {.example = index,
+                                  .row = example.row,
                                   .number = (int32_t)number,
-                                  .text = {json_incref(text.columns), json_incref(text.prompt),
-                                           json_incref(text.completion)},
                                   .sample = sample_copy(sample),
                                   .prompt_tokens =
                                       (int32_t)sample->tokens.count - sample_trained_tokens(sample),
@@ -27,10 +23,22 @@ bool episodes_add(struct episodes *episodes, const struct dataset *dataset, int6
                                   .reward = NAN};
         ARRAY_PUSH(episodes, episode);
     }
-    if (ok)
-        example_text_free(&text);
     example_free(&example);
-    return ok;
+    return true;
+}
+
+bool episodes_read_texts(struct episodes *episodes, struct error *error) {
+    for (size_t i = 0; i < episodes->count; i++) {
+        struct episode *episode = &episodes->items[i];
+        const struct example_text *first = &(episode - episode->number)->text;
+        if (episode->number > 0)
+            episode->text =
+                (struct example_text){json_incref(first->columns), json_incref(first->prompt),
+                                      json_incref(first->completion)};
+        else if (!dataset_text(episodes->dataset, episode->example, &episode->text, error))
+            return false;
+    }
+    return true;
 }
 
 void episode_free(struct episode *episode) {

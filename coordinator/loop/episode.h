@@ -4,10 +4,11 @@
 #include "coordinator/data/dataset.h"
 
 struct episode {
-    int64_t row;    // in the data file
-    int32_t number; // among the samples of its prompt
-    struct example_text text;
-    struct sample sample; // the prompt, then the completion as trained spans
+    int64_t example;          // in the data set
+    int64_t row;              // in the data file
+    int32_t number;           // among the samples of its prompt
+    struct example_text text; // empty until `episodes_read_texts`
+    struct sample sample;     // the prompt, then the completion as trained spans
     int32_t prompt_tokens;
     ARRAY(float) logprobs; // of the completion's tokens
 
@@ -29,11 +30,13 @@ struct episodes {
     struct episode *items;
     size_t count, capacity;
     size_t group;
+    const struct dataset *dataset;
 };
 
 // Adds a group for the data set's example `index`.
-bool episodes_add(struct episodes *episodes, const struct dataset *dataset, int64_t index,
-                  struct error *error);
+bool episodes_add(struct episodes *episodes, int64_t index, struct error *error);
+// Parsing the rows is slow and generation needs only their tokens, so it is a step of its own.
+bool episodes_read_texts(struct episodes *episodes, struct error *error);
 void episodes_free(struct episodes *episodes);
 void episode_free(struct episode *episode);
 

@@ -206,8 +206,7 @@ bool generation_run(const struct generation *generation, struct error *error) {
             larger((int64_t)dispatcher.stop_bytes, (int64_t)strlen(settings->stop.items[i]));
 
     deal(&dispatcher);
-    generation->on_started(generation->context);
-    bool ok = true;
+    bool ok = generation->on_started(generation->context, error);
     while (ok && dispatcher.unfinished) {
         struct arrival arrival;
         deal(&dispatcher);

@@ -15,7 +15,8 @@ struct generation {
     int64_t step; // with the seed, an episode's row and its number, keys its random numbers
     struct episodes *episodes;
 
-    void (*on_started)(void *context); // the devices are busy, and no episode has finished yet
+    // The devices are busy, and no episode has finished yet.
+    bool (*on_started)(void *context, struct error *error);
     void (*on_finished)(void *context, size_t episode);
     void *context;
 };

@@ -19,8 +19,8 @@ static bool survey_portion(struct run *run, struct survey survey, struct episode
     if (survey.settings)
         return rollout_generate(run, episodes, survey.settings, survey.step, error) &&
                rollout_score(run, episodes, SCORE_REWARDS, error);
-    rollout_adopt(run, episodes);
-    if (!rollout_score(run, episodes, SCORE_REWARDS | SCORE_LOGPROBS, error))
+    if (!rollout_adopt(run, episodes, error) ||
+        !rollout_score(run, episodes, SCORE_REWARDS | SCORE_LOGPROBS, error))
         return false;
     journal_advance(run->journal, (int64_t)episodes->count);
     return true;
@@ -51,9 +51,9 @@ static bool survey_all(struct run *run, struct survey survey, struct summary *su
     bool ok = true, held_out = survey.dataset == run->setup->data.eval;
     journal_survey(run->journal, held_out ? "data.eval" : "data.train", rows * group);
     for (int64_t first = 0; ok && first < rows; first += portion) {
-        struct episodes episodes = {.group = group};
+        struct episodes episodes = {.group = group, .dataset = survey.dataset};
         for (int64_t index = first; ok && index < smaller(rows, first + portion); index++)
-            ok = episodes_add(&episodes, survey.dataset, index, error);
+            ok = episodes_add(&episodes, index, error);
         ok = ok && survey_portion(run, survey, &episodes, error) &&
              (!survey.logged || check_logprobs(&episodes, error));
         if (ok) {

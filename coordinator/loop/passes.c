@@ -102,6 +102,9 @@ static bool attempt(struct engine *engine, struct sweep *sweeps, size_t count,
         send_sweep(engine, &sweeps[i], i == 0 || !adds_to(&sweeps[i], &sweeps[i - 1]),
                    i + 1 == count || !adds_to(&sweeps[i], &sweeps[i + 1]), &errands);
     }
+    for (size_t i = 0; i < count; i++)
+        if (sweeps[i].meanwhile)
+            sweeps[i].meanwhile(sweeps[i].context);
     bool ok = true;
     for (size_t awaited = errands.all.count; ok && awaited && !engine->machine.spoilt;) {
         struct arrival arrival;

@@ -11,6 +11,10 @@ struct sweep {
     struct loss loss;
     const struct term *terms; // one for each output; NULL for all zeros
     bool backward;            // a model's backward sweeps are adjacent, and add up to its gradient
+    // Work for the time that the devices spend on the sweep; may be NULL. A turn that is done again
+    // calls it again.
+    void (*meanwhile)(void *context);
+    void *context;
 
     float *outputs;            // filled in under LOSS_NONE; the caller's memory
     struct pass_result result; // summed over the micro-batches, in their order

@@ -18,9 +18,9 @@ enum { MAX_ROUNDS = 10 }; // of replacing flat groups
 static bool sample_prompts(struct run *run, struct episodes *episodes, int64_t prompts,
                            int64_t round, unsigned scores, struct error *error) {
     int64_t key = run->at.step + 1 + ((round - 1) << 32);
-    const struct dataset *dataset = run->setup->data.train;
+    episodes->dataset = run->setup->data.train;
     for (int64_t i = 0; i < prompts; i++)
-        if (!episodes_add(episodes, dataset, run_next_example(dataset, &run->at.rows), error))
+        if (!episodes_add(episodes, run_next_example(episodes->dataset, &run->at.rows), error))
             return false;
     return rollout_generate(run, episodes, &run->config->generation, key, error) &&
            rollout_score(run, episodes, scores, error);
@@ -112,11 +112,21 @@ static struct loss policy_loss(const struct run *run) {
 }
 
 struct training {
+    struct run *run;
     struct tally *tally;
+    const struct episodes *unlogged; // NULL once they are in samples.jsonl
     int64_t sampled_version;
     struct mean entropy, clipped, value_loss;
     double gap;
 };
+
+static void log_samples(void *context) {
+    struct training *training = context;
+    struct run *run = training->run;
+    if (training->unlogged)
+        rollout_log(run, training->unlogged, run->at.step + 1, run->config->log.samples);
+    training->unlogged = NULL;
+}
 
 static void note_policy(struct training *training, const struct sweep *sweep, size_t tokens,
                         bool on_policy) {
@@ -158,6 +168,8 @@ static bool update(struct run *run, const struct minibatch *batch, int64_t promp
             .workload = workload,
             .loss = {.kind = LOSS_VALUE, .value_clip = (float)config->algorithm.value_clip},
             .terms = batch->value_terms.items};
+    sweeps[0].meanwhile = log_samples;
+    sweeps[0].context = training;
     ok = ok && run_update(run, sweeps, count, training->tally, error);
     lesson_free(&pretraining);
 
@@ -221,8 +233,9 @@ static bool step(struct run *run, struct tally *tally, json_t *line, struct erro
     const struct config *config = run->config;
     struct episodes episodes = {.group = config->generation.samples_per_prompt};
     struct summary summary = summary_new(run->setup);
-    struct training training = {tally, .sampled_version =
-                                           run->engine.machine.turn.versions[run->cast->subject]};
+    struct training training = {run, tally, &episodes,
+                                .sampled_version =
+                                    run->engine.machine.turn.versions[run->cast->subject]};
 
     bool ok = sample_batch(run, &episodes, &summary, error);
     if (ok) {
@@ -233,7 +246,7 @@ static bool step(struct run *run, struct tally *tally, json_t *line, struct erro
     if (ok) {
         double kl = measure_kl(&episodes);
         report(run, &summary, &training, kl, line);
-        rollout_log(run, &episodes, run->at.step + 1, config->log.samples);
+        log_samples(&training); // if there was no update
         adapt_kl_coef(run, kl, episodes.count);
     }
     summary_free(&summary);

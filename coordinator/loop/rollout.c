@@ -8,30 +8,54 @@
 
 struct submission {
     const struct run *run;
-    const struct episodes *episodes;
+    struct episodes *episodes;
+    ARRAY(struct buffer) full_prompts; // one for each group, if any reward reads text
 };
 
-static void begin_rewards(void *context) {
-    const struct submission *submission = context;
-    const struct run *run = submission->run;
-    if (run->setup->rewards)
-        rewards_begin(run->setup->rewards, run->at.step, (int64_t)submission->episodes->count,
-                      (int64_t)submission->episodes->group);
+static void submission_free(struct submission *submission) {
+    for (size_t i = 0; i < submission->full_prompts.count; i++)
+        buffer_free(&submission->full_prompts.items[i]);
+    ARRAY_FREE(&submission->full_prompts);
+}
+
+static bool rewards_read_text(const struct setup *setup) {
+    return setup->rewards && rewards_count(setup->rewards) > setup->cast.judge_count;
+}
+
+static struct buffer full_prompt(const struct episode *episode, const struct tokenizer *tokenizer) {
+    struct buffer text = {0};
+    if (tokenizer)
+        tokenizer_decode(tokenizer, episode->sample.tokens.items, episode->prompt_tokens,
+                         DECODE_KEEP_SPECIAL, &text);
+    else if (json_is_string(episode->text.prompt))
+        buffer_printf(&text, "%s", json_string_value(episode->text.prompt));
+    return text;
+}
+
+// Does all that needs no completion, at a time when the devices are not waiting for it.
+static bool begin_rewards(void *context, struct error *error) {
+    struct submission *submission = context;
+    const struct setup *setup = submission->run->setup;
+    struct episodes *episodes = submission->episodes;
+    if (!episodes_read_texts(episodes, error))
+        return false;
+    for (size_t i = 0; rewards_read_text(setup) && i < episodes->count; i += episodes->group)
+        ARRAY_PUSH(&submission->full_prompts,
+                   full_prompt(&episodes->items[i], setup->cast.tokenizer));
+    if (setup->rewards)
+        rewards_begin(setup->rewards, submission->run->at.step, (int64_t)episodes->count,
+                      (int64_t)episodes->group);
+    return true;
 }
 
 static void spell_out(const struct episode *episode, const struct tokenizer *tokenizer,
                       struct reward_input *input) {
     episode_text(episode, tokenizer, &input->completion);
-    if (tokenizer) {
-        tokenizer_decode(tokenizer, episode->sample.tokens.items, episode->prompt_tokens,
-                         DECODE_KEEP_SPECIAL, &input->full_prompt);
+    if (tokenizer)
         tokenizer_decode(tokenizer, input->completion_ids, input->completion_tokens,
                          DECODE_KEEP_SPECIAL, &input->full_completion);
-    } else {
-        const char *prompt = json_string_value(input->prompt);
-        buffer_printf(&input->full_prompt, "%s", prompt ? prompt : "");
+    else
         episode_text(episode, NULL, &input->full_completion);
-    }
 }
 
 static void submit(void *context, size_t index) {
@@ -47,17 +71,18 @@ static void submit(void *context, size_t index) {
                                  .prompt = episode->text.prompt,
                                  .completion_ids = episode_completion(episode),
                                  .completion_tokens = episode_length(episode)};
-    if (rewards_count(setup->rewards) > setup->cast.judge_count) // some reward is not a model
+    if (rewards_read_text(setup)) {
+        input.full_prompt = submission->full_prompts.items[index / submission->episodes->group];
         spell_out(episode, setup->cast.tokenizer, &input);
+    }
     rewards_submit(setup->rewards, (int64_t)index, &input);
     buffer_free(&input.completion);
-    buffer_free(&input.full_prompt);
     buffer_free(&input.full_completion);
 }
 
 bool rollout_generate(struct run *run, struct episodes *episodes,
                       const struct config_generation *settings, int64_t step, struct error *error) {
-    struct submission submission = {run, episodes};
+    struct submission submission = {.run = run, .episodes = episodes};
     struct generation generation = {.engine = &run->engine,
                                     .settings = settings,
                                     .tokenizer = run->cast->tokenizer,
@@ -71,17 +96,22 @@ bool rollout_generate(struct run *run, struct episodes *episodes,
     if (!engine_open(&run->engine, PURPOSE_GENERATE, model_bit(run->cast->subject), error))
         return false;
     run_enter(run, PHASE_GENERATE);
-    if (!generation_run(&generation, error))
+    bool ok = generation_run(&generation, error);
+    submission_free(&submission);
+    if (!ok)
         return false;
     run_enter(run, PHASE_RELEASE);
     return engine_close(&run->engine, NULL, error);
 }
 
-void rollout_adopt(struct run *run, struct episodes *episodes) {
-    struct submission submission = {run, episodes};
-    begin_rewards(&submission);
+bool rollout_adopt(struct run *run, struct episodes *episodes, struct error *error) {
+    struct submission submission = {.run = run, .episodes = episodes};
+    if (!begin_rewards(&submission, error))
+        return false;
     for (size_t i = 0; i < episodes->count; i++)
         submit(&submission, i);
+    submission_free(&submission);
+    return true;
 }
 
 // What a reward model reads: the episode, ending with its end token, and losing its start if it

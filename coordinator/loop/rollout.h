@@ -9,7 +9,7 @@ bool rollout_generate(struct run *run, struct episodes *episodes,
                       const struct config_generation *settings, int64_t step, struct error *error);
 
 // Instead of that, for episodes whose completions came from a file: starts their rewards.
-void rollout_adopt(struct run *run, struct episodes *episodes);
+bool rollout_adopt(struct run *run, struct episodes *episodes, struct error *error);
 
 enum scores {
     SCORE_REWARDS = 1,   // the reward models, and the wait for all the other rewards
