@@ -7,16 +7,25 @@
 
 // A name with a character outside the alphabet, as an added token may have, stands for itself.
 static void append_spelled_bytes(struct buffer *bytes, struct piece name) {
-    size_t before = bytes->bytes;
+    size_t before = bytes->bytes, end = before;
+    buffer_append(bytes, name.text, name.bytes); // room enough, as no character is under a byte
     for (size_t at = 0; at < name.bytes;) {
         int32_t byte = vocabulary_character_byte(utf8_next(name.text, &at));
         if (byte < 0) {
-            bytes->bytes = before;
-            buffer_append(bytes, name.text, name.bytes);
+            memcpy(bytes->data + before, name.text, name.bytes);
             return;
         }
-        buffer_append(bytes, &(uint8_t){byte}, 1);
+        bytes->data[end++] = (char)byte;
     }
+    bytes->data[bytes->bytes = end] = '\0';
+}
+
+// A large vocabulary is not in the cache, and the device waits while samples are decoded. This loop
+// is short enough that its misses overlap.
+static void prefetch_names(const struct vocabulary *vocabulary, const int32_t *ids, size_t count) {
+    for (size_t index = 0; index < count; index++)
+        if ((size_t)ids[index] < vocabulary->tokens.count)
+            __builtin_prefetch(vocabulary->names.data + vocabulary->tokens.items[ids[index]].shown);
 }
 
 // Whether the name has the form <0x0A>.
@@ -53,6 +62,7 @@ void tokenizer_decode(const struct tokenizer *tokenizer, const int32_t *ids, siz
     struct buffer bytes = {0}; // not yet known to form characters
     struct rewrite rewrite = {0};
     bool first = true;
+    prefetch_names(vocabulary, ids, count);
     for (size_t index = 0; index < count; index++) {
         if ((size_t)ids[index] >= vocabulary->tokens.count)
             continue;
