@@ -15,9 +15,9 @@ PEERS = ["transformers", "graphed"]
 
 def parse_arguments() -> argparse.Namespace:
     build = Path(os.environ.get("BATON_BUILD", Path(__file__).parents[2] / "build"))
-    on_gpu = [name for name, workload in WORKLOADS.items() if workload.device == "cuda"]
+    usual = [name for name, workload in WORKLOADS.items() if workload.floor]
     parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=on_gpu)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=usual)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="need PyTorch")
     parser.add_argument("--steps", type=int, default=4, help="the first of which is not counted")
     parser.add_argument("--set", action="append", default=[], help="passed to the coordinator")
@@ -56,10 +56,14 @@ def main() -> None:
         workload = WORKLOADS[name]
         print(name, flush=True)
         with tempfile.TemporaryDirectory() as folder:
-            seconds = medians(engine.time_steps(workload, arguments.steps, Path(folder), command))
-        share = f"floor is {workload.floor / seconds['total']:.0%} of it" if workload.floor else ""
-        print_row("Baton", seconds, share)
-        if arguments.peers:
+            lines = engine.run_steps(workload, arguments.steps, Path(folder), command)
+        seconds = medians([line["seconds"] for line in lines])
+        if workload.floor:
+            remark = f"floor is {workload.floor / seconds['total']:.0%} of it"
+        else:
+            remark = f"{lines[-1]['tokens']:,} tokens"
+        print_row("Baton", seconds, remark)
+        if arguments.peers and not workload.stop:
             run_peers(workload, arguments.peers, arguments.steps, seconds["total"])
 
 

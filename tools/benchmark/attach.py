@@ -27,8 +27,8 @@ def main() -> None:
     coordinator += [f"--set={setting}" for setting in arguments.set]
 
     def generation_seconds(folder: Path) -> float:
-        steps = engine.time_steps(WORKLOAD, arguments.steps, folder, coordinator)
-        return statistics.median(seconds["generate"] for seconds in steps[1:])
+        lines = engine.run_steps(WORKLOAD, arguments.steps, folder, coordinator)
+        return statistics.median(line["seconds"]["generate"] for line in lines[1:])
 
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
         alone = generation_seconds(Path(first))

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from benchmark.shapes import Config, random_model
-from benchmark.workloads import Seconds, Workload
+from benchmark.workloads import Workload
 
 
 def job_for(workload: Workload, folder: Path, steps: int) -> Config:
@@ -21,6 +21,7 @@ def job_for(workload: Workload, folder: Path, steps: int) -> Config:
             "max_new_tokens": workload.new_tokens,
             "samples_per_prompt": workload.group,
             "ignore_eos": True,
+            "stop": [workload.stop] if workload.stop else [],
         },
     }
     rows = [ids for step in range(steps) for ids in workload.prompt_ids(step)]
@@ -44,8 +45,8 @@ def run_job(job: Config, output_dir: Path, command: list[str]) -> list[Config]:
     return [json.loads(line) for line in (output_dir / "metrics.jsonl").read_text().splitlines()]
 
 
-def time_steps(workload: Workload, steps: int, folder: Path, command: list[str]) -> list[Seconds]:
-    """A `generate` job is one step, so each of its steps is a job, and includes its warming up."""
+def run_steps(workload: Workload, steps: int, folder: Path, command: list[str]) -> list[Config]:
+    """Returns each step's metrics. A `generate` job is one step, which includes its warming up."""
     if workload.task == "generate":
         job = job_for(workload, folder, 1)
         lines = [run_job(job, folder / f"job-{step}", command)[0] for step in range(steps)]
@@ -53,4 +54,4 @@ def time_steps(workload: Workload, steps: int, folder: Path, command: list[str])
         lines = run_job(job_for(workload, folder, steps), folder / "job", command)
     if any(line.get("logprob_gap") for line in lines):
         sys.exit("error: the sampler and the trainer disagree")
-    return [line["seconds"] for line in lines]
+    return lines
