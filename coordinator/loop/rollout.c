@@ -71,7 +71,7 @@ static void submit(void *context, size_t index) {
                                  .prompt = episode->text.prompt,
                                  .completion_ids = episode_completion(episode),
                                  .completion_tokens = episode_length(episode)};
-    if (rewards_read_text(setup)) {
+    if (submission->full_prompts.items) {
         input.full_prompt = submission->full_prompts.items[index / submission->episodes->group];
         spell_out(episode, setup->cast.tokenizer, &input);
     }
