@@ -28,7 +28,7 @@ def main() -> None:
 
     def generation_seconds(folder: Path) -> float:
         lines = engine.run_steps(WORKLOAD, arguments.steps, folder, coordinator)
-        return statistics.median(line["seconds"]["generate"] for line in lines[1:])
+        return statistics.median(float(line["seconds"]["generate"]) for line in lines[1:])
 
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
         alone = generation_seconds(Path(first))
