@@ -34,7 +34,8 @@ bool rendezvous_find(struct rendezvous *rendezvous, const char *folder, struct e
     snprintf(rendezvous->folder, sizeof rendezvous->folder, "%s", folder);
     snprintf(rendezvous->control, sizeof rendezvous->control, "ipc://%s/control",
              rendezvous->folder);
-    snprintf(rendezvous->board, sizeof rendezvous->board, "%s", name);
+    snprintf(rendezvous->board, sizeof rendezvous->board, "%s.board",
+             name); // TMPDIR may be /dev/shm
     return true;
 }
 

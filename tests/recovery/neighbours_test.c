@@ -24,6 +24,14 @@ Test(neighbours, two_jobs_side_by_side_end_as_one_alone_does) {
     }
 }
 
+Test(neighbours, the_temporary_folder_may_be_that_of_shared_memory) {
+    struct job *job = quick_job("job", 1);
+    memmove(job->arguments + 2, job->arguments, job->argument_count * sizeof(char *));
+    job->arguments[0] = "/usr/bin/env";
+    job->arguments[1] = "TMPDIR=/dev/shm";
+    cr_assert_eq(json_array_size(job_lines(job_run(job), "metrics")), 1);
+}
+
 static void assert_private(const char *path) {
     struct stat status;
     cr_assert(stat(path, &status) == 0 && status.st_uid == getuid() && !(status.st_mode & 077),
