@@ -94,8 +94,10 @@ bool cluster_settle(struct cluster *cluster, struct config_jobs *jobs, bool only
                     : cluster->nodes == 1     ? 0
                                               : launch.node;
     cluster->timeout_seconds = keys->timeout_seconds;
-    snprintf(cluster->key_file, sizeof cluster->key_file, keys->key_file ? "%s" : "%s/job.key",
-             keys->key_file ? keys->key_file : jobs->output_dir);
+    if (keys->key_file)
+        snprintf(cluster->key_file, sizeof cluster->key_file, "%s", keys->key_file);
+    else
+        snprintf(cluster->key_file, sizeof cluster->key_file, "%s/job.key", jobs->output_dir);
     for (size_t i = 0; i < jobs->count; i++)
         jobs->items[i].cluster.nodes = cluster->nodes;
     return only_plan ||

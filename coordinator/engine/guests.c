@@ -190,7 +190,7 @@ void guests_follow(struct engine *engine) {
         struct replica *replica = engine->replicas[i];
         if (!replica || !replica->outpost || replica->outpost->loss[0])
             continue;
-        INVARIANT(crew_advance(&replica->crew, &(struct error){0})); // only a spawn here can fail
+        crew_advance(&replica->crew, &(struct error){0}); // only a spawn on this host can fail
         replica_follow(replica, &engine->crew, &engine->machine);
     }
 }

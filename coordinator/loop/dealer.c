@@ -22,10 +22,14 @@ void dealer_free(struct dealer *dealer) {
     ARRAY_FREE(&dealer->cancelled);
 }
 
-size_t dealer_quota(const struct dealer *dealer, int32_t workers, int32_t decode_rows) {
+// Spares take the places of episodes as they end. Before any has, they are better left for a worker
+// that may yet come.
+size_t dealer_quota(const struct dealer *dealer, int32_t rank, int32_t workers,
+                    int32_t decode_rows) {
     int64_t group = (int64_t)dealer->group;
     int64_t share = divide_up((int64_t)dealer->episodes / group, workers) * group;
-    return smaller(share, round_up(decode_rows + decode_rows / 4, group) + group);
+    int64_t spares = dealer->hands[rank].pace > 0 ? decode_rows / 4 + group : 0;
+    return smaller(share, round_up(decode_rows + spares, group));
 }
 
 static int64_t stake(struct dealer *dealer, size_t episode, int32_t rank, double now) {

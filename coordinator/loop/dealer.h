@@ -43,7 +43,8 @@ void dealer_init(struct dealer *dealer, size_t episodes, size_t group, int32_t r
 void dealer_free(struct dealer *dealer);
 
 // The most that a worker should have: an even share, but no more than keeps its batch full.
-size_t dealer_quota(const struct dealer *dealer, int32_t workers, int32_t decode_rows);
+size_t dealer_quota(const struct dealer *dealer, int32_t rank, int32_t workers,
+                    int32_t decode_rows);
 
 // Appends the worker's new claims to `claims`.
 void dealer_deal(struct dealer *dealer, int32_t rank, size_t quota, double now);

@@ -84,7 +84,7 @@ static void deal(struct dispatcher *dispatcher) {
         if (dispatcher->holders[rank] == NONE)
             continue;
         int32_t decode_rows = engine_sampler(dispatcher->engine, rank).decode_rows;
-        dealer_deal(dealer, rank, dealer_quota(dealer, workers, decode_rows), clock_now());
+        dealer_deal(dealer, rank, dealer_quota(dealer, rank, workers, decode_rows), clock_now());
         send_cancellations(dispatcher);
         send_claims(dispatcher, rank);
     }

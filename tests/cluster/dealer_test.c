@@ -33,7 +33,7 @@ static size_t draw(struct turn *turn, struct dealer *dealer, const int *starts, 
             continue;
         cr_assert_lt(*drawn, turn->lengths[claim->episode]);
         bool last = ++*drawn == turn->lengths[claim->episode];
-        dealer_advance(dealer, (int64_t)i, last, turn->ticks * TICK);
+        dealer_advance(dealer, (int64_t)i, last, (turn->ticks + 0.5) * TICK);
         turn->finished_by[rank] += last;
         finished += last;
     }
@@ -44,7 +44,6 @@ static void play(struct turn *turn) {
     struct dealer dealer;
     ARRAY(int) starts = {0};
     dealer_init(&dealer, turn->episodes, GROUP, WORKERS);
-    size_t quota = dealer_quota(&dealer, turn->expected, turn->decode_rows);
     for (size_t finished = 0; finished < turn->episodes;) {
         cr_assert_lt(++turn->ticks, 100000, "the turn does not end");
         for (int rank = 0; rank < WORKERS; rank++) {
@@ -54,6 +53,7 @@ static void play(struct turn *turn) {
             if (!worker.ticks || turn->ticks < worker.arrives ||
                 (worker.dies && turn->ticks >= worker.dies))
                 continue;
+            size_t quota = dealer_quota(&dealer, rank, turn->expected, turn->decode_rows);
             dealer_deal(&dealer, rank, quota, turn->ticks * TICK);
             cr_assert_leq(dealer.hands[rank].load, quota);
             while (starts.count < dealer.claims.count)
@@ -97,6 +97,13 @@ Test(dealer, one_too_slow_for_an_even_share_is_known_even_if_it_is_not_raced) {
     struct turn turn = two_workers((struct worker){.ticks = 3}, (struct worker){.ticks = 4}, 64);
     play(&turn);
     cr_assert(turn.finished_by[1] == 32 && !turn.second_kept_pace);
+}
+
+Test(dealer, what_does_not_fit_in_a_batch_is_left_for_a_latecomer) {
+    struct turn turn =
+        two_workers((struct worker){.ticks = 1}, (struct worker){.ticks = 1, .arrives = 10}, 32);
+    play(&turn);
+    cr_assert(turn.finished_by[1] == 32 && turn.ticks < 110 && turn.claims == turn.episodes);
 }
 
 Test(dealer, a_faster_worker_takes_more) {
