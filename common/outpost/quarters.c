@@ -71,8 +71,12 @@ bool quarters_start(struct quarters *quarters, struct process_id id, struct erro
 
 void quarters_kill(const struct quarters *quarters, struct process_id id) {
     const struct lodger *lodger = place_of(quarters, id);
-    if (lodger && lodger->pid && lodger->id.incarnation == id.incarnation)
-        kill(lodger->pid, SIGKILL);
+    if (!lodger || !lodger->pid || lodger->id.incarnation != id.incarnation)
+        return;
+    // A posting ends with any shardd, and soon no worker is left to clear up if this is killed.
+    if (id.role == ROLE_SHARDD)
+        rendezvous_remove(&quarters->rendezvous);
+    kill(lodger->pid, SIGKILL);
 }
 
 void quarters_report(const struct quarters *quarters, struct channel *leader) {
