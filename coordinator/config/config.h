@@ -59,6 +59,7 @@ enum config_warmup { WARMUP_LINEAR, WARMUP_LOG };
 enum config_average { AVERAGE_TOKEN, AVERAGE_SEQUENCE, AVERAGE_SEQUENCE_SUM, AVERAGE_CONSTANT };
 enum config_ratio { RATIO_TOKEN, RATIO_SEQUENCE };
 enum config_kl_in { KL_IN_REWARD, KL_IN_LOSS };
+enum config_score_at { SCORE_AT_END_TOKEN, SCORE_AT_LAST_TOKEN, SCORE_AT_AUTO };
 enum config_reward_form { FORM_MODEL, FORM_BUILTIN, FORM_PYTHON, FORM_COMMAND, FORM_URL };
 enum config_builtin { BUILTIN_NUMBER, BUILTIN_EXACT, BUILTIN_REGEX, BUILTIN_LENGTH };
 enum config_style { STYLE_TRL, STYLE_VERL, STYLE_OPENRLHF, STYLE_AUTO };
@@ -99,6 +100,7 @@ struct config_model {
     json_t *chat_template_kwargs; // an object, or NULL
     const char *eos_token;
     struct config_lora lora;
+    enum config_score_at score_at; // of a reward model; auto, which may stay so
 };
 
 struct config_critic {
@@ -192,6 +194,7 @@ struct config_algorithm {
     double reward_clip;
     double gamma, lambda, value_clip;
     bool whiten, drop_flat_groups, mask_truncated;
+    const char *filter_by; // a selector: see config_selected_reward
     int64_t overlong_tokens;
     double entropy_coef, pretrain_coef;
 };
@@ -210,6 +213,7 @@ struct config_eval {
     int64_t every;                       // steps; 0 for only the start and the end
     struct config_generation generation; // whole: `generation` with the overrides applied
     struct config_counts pass_at;
+    const char *pass_by; // a selector: see config_selected_reward
 };
 
 struct config_log {
@@ -299,6 +303,10 @@ bool config_check_resume(const struct config_start *before, const struct config_
 
 // Whether the job trains on how each sample compares with the others of its prompt.
 bool config_compares_groups(const struct config *config);
+
+// A selector is a reward's name, or "REWARD/KEY" for a number that the reward gives beside its
+// value. Returns the reward's index, or -1, and points `key` at KEY, or at NULL if there is none.
+int config_selected_reward(const struct config *config, const char *selector, const char **key);
 
 // What the learning rates are multiplied by after `steps_done` steps. `steps` must be filled in.
 double config_rate_factor(const struct config_training *training, int64_t steps_done);

@@ -51,37 +51,55 @@ static const struct key lora_keys[] = {
     {0},
 };
 
-// Three tables that share their ends: the critic's, from its third row the policy's, and from its
-// fourth a frozen model's.
+// The keys that every model has.
+// clang-format off
+#define MODEL_KEYS \
+    {KEY(config_model, path, SOURCE, NULL, "A folder, a checkpoint or a hub name."), \
+     .aliases = "name"}, \
+    {KEY(config_model, tokenizer, SOURCE, NULL, "Another folder or hub name for the tokenizer."), \
+     .usual = "the model's"}, \
+    {KEY(config_model, init, CHOICE, "pretrained", \
+         "`random` needs only `config.json` and a tokenizer."), \
+     CHOICES("pretrained", "random")}, \
+    {KEY(config_model, adapter, SOURCE, NULL, "A PEFT LoRA adapter to load with the model.")}, \
+    {KEY(config_model, chat_template, TEMPLATE, NULL, "Exported with the model."), \
+     .usual = "the model's"}, \
+    {KEY(config_model, chat_template_kwargs, OBJECT, NULL, \
+         "Variables for the template, such as `{\"enable_thinking\": false}`.")}, \
+    {KEY(config_model, eos_token, TEXT, NULL, "The end token. Exported with the model."), \
+     .usual = "the model's"}
+
+// The key of a model that is trained.
+#define LORA_KEY \
+    {KEY(config_model, lora, SECTION, NULL, "Trains low-rank adapters instead of the weights."), \
+     .keys = lora_keys, .usual = "off", .aliases = "peft_config"}
+// clang-format on
+
+static const struct key policy_keys[] = {LORA_KEY, MODEL_KEYS, {0}};
+static const struct key reference_keys[] = {MODEL_KEYS, {0}};
+
 _Static_assert(offsetof(struct config_critic, model) == 0, "a critic starts with its model");
-#define POLICY_KEYS (critic_keys + 2)
-#define FROZEN_KEYS (critic_keys + 3)
 static const struct key critic_keys[] = {
     {KEY(config_critic, learning_rate, REAL, "auto", "The critic's own peak rate."),
      .usual = "1e-5; ten times that with LoRA", .aliases = "lr"},
     {KEY(config_critic, warmup_steps, INTEGER, "0",
          "First steps, in which only the critic trains.")},
-    {KEY(config_model, lora, SECTION, NULL, "Trains low-rank adapters instead of the weights."),
-     .keys = lora_keys, .usual = "off", .aliases = "peft_config"},
-    {KEY(config_model, path, SOURCE, NULL, "A folder, a checkpoint or a hub name."),
-     .aliases = "name"},
-    {KEY(config_model, tokenizer, SOURCE, NULL, "Another folder or hub name for the tokenizer."),
-     .usual = "the model's"},
-    {KEY(config_model, init, CHOICE, "pretrained",
-         "`random` needs only `config.json` and a tokenizer."),
-     CHOICES("pretrained", "random")},
-    {KEY(config_model, adapter, SOURCE, NULL, "A PEFT LoRA adapter to load with the model.")},
-    {KEY(config_model, chat_template, TEMPLATE, NULL, "Exported with the model."),
-     .usual = "the model's"},
-    {KEY(config_model, chat_template_kwargs, OBJECT, NULL,
-         "Variables for the template, such as `{\"enable_thinking\": false}`.")},
-    {KEY(config_model, eos_token, TEXT, NULL, "The end token. Exported with the model."),
-     .usual = "the model's"},
+    LORA_KEY,
+    MODEL_KEYS,
+    {0},
+};
+
+static const struct key reward_model_keys[] = {
+    {KEY(config_model, score_at, CHOICE, "auto",
+         "Where the score is read: at the end token, or at the last token that the chat template "
+         "writes, as TRL trains it."),
+     CHOICES("end_token", "last_token"), .usual = "what the model records, else `end_token`"},
+    MODEL_KEYS,
     {0},
 };
 
 static const struct key reward_keys[] = {
-    {KEY(config_reward, model, MODEL, NULL, "A reward model."), .keys = FROZEN_KEYS,
+    {KEY(config_reward, model, MODEL, NULL, "A reward model."), .keys = reward_model_keys,
      .forms = BIT(FORM_MODEL)},
     {KEY(config_reward, builtin, CHOICE, NULL, "A rule that needs no code."),
      .choices = builtin_names, .forms = BIT(FORM_BUILTIN)},
@@ -294,6 +312,9 @@ static const struct key algorithm_keys[] = {
     {KEY(config_algorithm, drop_flat_groups, BOOLEAN, NULL,
          "Replaces groups whose rewards are all equal with new prompts, for up to 10 rounds."),
      .tasks = RL},
+    {KEY(config_algorithm, filter_by, TEXT, NULL,
+         "The reward's name, or `REWARD/KEY`, whose values decide whether a group is flat."),
+     .usual = "the sum of the rewards", .tasks = RL, .aliases = "filter_groups metric"},
     {KEY(config_algorithm, overlong_tokens, INTEGER, "0",
          "The reward falls by up to 1 over this many tokens before `max_new_tokens`; 0 is off."),
      .tasks = RL},
@@ -336,6 +357,9 @@ static const struct key eval_keys[] = {
      .usual = "as `generation`, with one sample, or as many as `pass_at` needs", .tasks = RL},
     {KEY(config_eval, pass_at, COUNTS, NULL, "The values of k for the unbiased pass@k."), .low = 1,
      .high = 65536, .tasks = SAMPLING},
+    {KEY(config_eval, pass_by, TEXT, NULL,
+         "The reward's name, or `REWARD/KEY`, that is above 0 when a sample passes."),
+     .usual = "the sum of the rewards", .tasks = SAMPLING},
     {0},
 };
 
@@ -394,10 +418,10 @@ const struct key config_keys[] = {
     {KEY(config, portable_kernels, BOOLEAN, "false",
          "Leaves out the kernels for Hopper, or for AVX2 and AVX-512."),
      FREE},
-    {KEY(config, model, MODEL, NULL, "The model to train or run."), .keys = POLICY_KEYS,
+    {KEY(config, model, MODEL, NULL, "The model to train or run."), .keys = policy_keys,
      .usual = "required", .aliases = "model_name_or_path model_name policy actor"},
     {KEY(config, reference, MODEL, NULL, "What KL is measured from. Loaded only when used."),
-     .keys = FROZEN_KEYS, .usual = "the starting policy", .tasks = RL | BIT(TASK_DPO),
+     .keys = reference_keys, .usual = "the starting policy", .tasks = RL | BIT(TASK_DPO),
      .aliases = "ref_model"},
     {KEY(config, critic, MODEL, NULL, "The value model of `gae`."), .keys = critic_keys,
      .usual = "the first reward model, else the policy's base with a new head", .tasks = RL,

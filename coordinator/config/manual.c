@@ -184,11 +184,16 @@ static void write_row(struct buffer *text, const struct key *key, const char *pa
     buffer_printf(text, " | %s |\n", changes[free_section ? CHANGE_FREELY : key->change]);
 }
 
+// Tables that share rows, as the models' do, share all those from some row to their end.
+static bool is_same_key(const struct key *one, const struct key *other) {
+    return strcmp(one->name, other->name) == 0 && strcmp(one->help, other->help) == 0;
+}
+
 static void write_rows(struct reference *reference, const struct key *keys, const char *section,
                        bool free_section) {
     for (const struct key *key = keys; key->name; key++) {
         for (size_t i = 0; i < reference->listed.count; i++) {
-            if (reference->listed.items[i].key == key) {
+            if (is_same_key(reference->listed.items[i].key, key)) {
                 buffer_printf(
                     &reference->text, "| `%s.*` | | | The keys of `%s`, from `%s` on. | %s |\n",
                     section, reference->listed.items[i].path, key->name, free_section ? "yes" : "");

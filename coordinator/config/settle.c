@@ -194,6 +194,64 @@ static bool settle_reward(struct loader *loader, struct config_reward *reward,
     return check_rules(rules, COUNT_OF(rules), error);
 }
 
+int config_selected_reward(const struct config *config, const char *selector, const char **key) {
+    int found = -1;
+    size_t found_bytes = 0; // a name may itself hold a slash, so the longest wins
+    for (size_t i = 0; i < config->rewards.count; i++) {
+        const char *name = config->rewards.items[i].name;
+        size_t bytes = strlen(name);
+        if (bytes > found_bytes && strncmp(selector, name, bytes) == 0 &&
+            (selector[bytes] == '\0' || selector[bytes] == '/')) {
+            found = (int)i;
+            found_bytes = bytes;
+        }
+    }
+    *key = selector[found_bytes] == '/' ? selector + found_bytes + 1 : NULL;
+    return found;
+}
+
+static const char *reward_names(struct loader *loader) {
+    const struct config_rewards *rewards = &loader->config->rewards;
+    struct buffer names = {0};
+    for (size_t i = 0; i < rewards->count; i++)
+        buffer_printf(&names, "%s%s", i ? ", " : "", rewards->items[i].name);
+    return names.data ? loader_keep(loader, names.data) : "none";
+}
+
+static bool check_selector(struct loader *loader, const char *path, const char *selector,
+                           struct error *error) {
+    if (!selector)
+        return true;
+    const char *key;
+    int index = config_selected_reward(loader->config, selector, &key);
+    if (index < 0) {
+        error_set(error, "%s is \"%s\", which names no reward", path, selector);
+        return error_hint(error, "write a reward's name, or REWARD/KEY; the job's rewards: %s",
+                          reward_names(loader));
+    }
+    const struct config_reward *reward = &loader->config->rewards.items[index];
+    if (key && (reward->form == FORM_MODEL || reward->form == FORM_BUILTIN)) {
+        error_set(error, "%s is \"%s\", but a %s reward gives nothing beside its value", path,
+                  selector, reward_form_names[reward->form]);
+        return error_hint(error, "write \"%s\"", reward->name);
+    }
+    return true;
+}
+
+static bool check_selectors(struct loader *loader, struct error *error) {
+    const struct config *config = loader->config;
+    const struct config_eval *eval = &config->eval;
+    if (eval->pass_at.count && !eval->pass_by && config->rewards.count > 1)
+        loader_notice(loader,
+                      "eval.pass_at counts a sample as right when the weighted sum of all the "
+                      "rewards (%s) is above 0; set eval.pass_by to the one that decides",
+                      reward_names(loader));
+    if (eval->pass_by && !eval->pass_at.count)
+        loader_notice(loader, "eval.pass_by has no effect without eval.pass_at");
+    return check_selector(loader, "eval.pass_by", eval->pass_by, error) &&
+           check_selector(loader, "algorithm.filter_by", config->algorithm.filter_by, error);
+}
+
 // A reference is the starting policy, whole, unless it has a path.
 static bool check_reference(const struct config_model *reference, struct error *error) {
     if (reference->path || !(reference->adapter || reference->init == INIT_RANDOM))
@@ -211,6 +269,7 @@ bool settle_job(struct loader *loader, struct error *error) {
     if (config->critic.model.path && config->algorithm.advantage != ADVANTAGE_GAE)
         loader_notice(loader, "critic has no effect, as algorithm.advantage is not gae");
     bool awaits_ranks = config->batch_rule.micro || config->batch_rule.accumulation;
-    return check_job(config, error) && check_reference(&config->reference, error) &&
+    return check_job(config, error) && check_selectors(loader, error) &&
+           check_reference(&config->reference, error) &&
            (awaits_ranks || settle_batches(config, error));
 }

@@ -4,6 +4,7 @@
 #include <curl/curl.h>
 #include <inttypes.h>
 #include <math.h>
+#include <poll.h>
 #include <pthread.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -49,13 +50,13 @@ struct rewards {
     ARRAY(struct worker *) workers;
 
     pthread_mutex_t lock; // guards the rest
-    pthread_cond_t opened;
     struct queue *queues;
     size_t open_workers;
     bool stopping, failed;
     struct error failure;
 
     uint64_t batch; // tells a value that comes late from one of this batch
+    double epoch;
     int64_t step, slot_count, group_size;
     int64_t outstanding; // slots not yet submitted, plus values not yet computed
     struct slot *slots;
@@ -68,7 +69,6 @@ static void fail(struct rewards *rewards, const struct error *error) {
         rewards->failure = *error;
     rewards->failed = true;
     eventfd_write(rewards->news, 1);
-    pthread_cond_signal(&rewards->opened);
 }
 
 static void store(struct rewards *rewards, int64_t slot, int reward, double value) {
@@ -144,7 +144,7 @@ static void *work(void *argument) {
         fail(rewards, &error);
     queue->scorer = &worker->scorer;
     rewards->open_workers++;
-    pthread_cond_signal(&rewards->opened);
+    eventfd_write(rewards->news, 1);
     while (!rewards->stopping) {
         if (rewards->failed || queue->next == queue->calls.count)
             pthread_cond_wait(&queue->changed, &rewards->lock);
@@ -175,7 +175,27 @@ static bool start_worker(struct rewards *rewards, int reward, struct error *erro
     return error_hint(error, "lower its concurrency");
 }
 
+static bool await_workers(struct rewards *rewards, int (*stop_signal)(void), struct error *error) {
+    for (;;) {
+        if (stop_signal && stop_signal())
+            return error_set(error, "stopped by signal %d", stop_signal());
+        pthread_mutex_lock(&rewards->lock);
+        bool all_open = rewards->open_workers == rewards->workers.count;
+        pthread_mutex_unlock(&rewards->lock);
+        if (rewards_poll(rewards, error) == REWARDS_FAILED)
+            return false;
+        if (all_open)
+            return true;
+        poll(&(struct pollfd){rewards->news, POLLIN, 0}, 1, 50);
+    }
+}
+
 struct rewards *rewards_open(const struct config *config, struct error *error) {
+    return rewards_open_until(config, NULL, error);
+}
+
+struct rewards *rewards_open_until(const struct config *config, int (*stop_signal)(void),
+                                   struct error *error) {
     curl_global_init(CURL_GLOBAL_DEFAULT);
     struct rewards *rewards = NEW(struct rewards, 1);
     *rewards = (struct rewards){
@@ -184,7 +204,6 @@ struct rewards *rewards_open(const struct config *config, struct error *error) {
         .news = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
         .stop = eventfd(0, EFD_CLOEXEC),
         .lock = PTHREAD_MUTEX_INITIALIZER,
-        .opened = PTHREAD_COND_INITIALIZER,
         .queues = NEW(struct queue, config->rewards.count),
     };
     bool ok = (rewards->news >= 0 && rewards->stop >= 0) ||
@@ -195,11 +214,7 @@ struct rewards *rewards_open(const struct config *config, struct error *error) {
         for (int64_t j = 0; ok && forms[reward->form] && j < reward->concurrency; j++)
             ok = start_worker(rewards, i, error);
     }
-    pthread_mutex_lock(&rewards->lock);
-    while (ok && !rewards->failed && rewards->open_workers < rewards->workers.count)
-        pthread_cond_wait(&rewards->opened, &rewards->lock);
-    pthread_mutex_unlock(&rewards->lock);
-    if (ok && rewards_poll(rewards, error) != REWARDS_FAILED)
+    if (ok && await_workers(rewards, stop_signal, error))
         return rewards;
     rewards_close(rewards);
     return NULL;
@@ -277,6 +292,10 @@ bool rewards_check_row(const struct rewards *rewards, const json_t *columns, str
     return true;
 }
 
+void rewards_set_epoch(struct rewards *rewards, double epoch) {
+    rewards->epoch = epoch;
+}
+
 void rewards_begin(struct rewards *rewards, int64_t step, int64_t slots, int64_t group_size) {
     INVARIANT(group_size > 0 && slots % group_size == 0);
     pthread_mutex_lock(&rewards->lock);
@@ -307,12 +326,12 @@ static json_t *describe(const struct rewards *rewards, const struct reward_input
     for (size_t i = 0; wants_ids && i < input->completion_tokens; i++)
         json_array_append_new(ids, json_integer(input->completion_ids[i]));
     json_t *sample =
-        json_pack("{sOsosososo sI sOsO? sIsI}", "prompt", input->prompt, "completion",
+        json_pack("{sOsosososo sI sOsO? sIsIsf}", "prompt", input->prompt, "completion",
                   string_of(input->completion), "full_prompt", string_of(input->full_prompt),
                   "full_completion", string_of(input->full_completion), "completion_ids", ids,
                   "completion_tokens", (json_int_t)input->completion_tokens, "row", input->columns,
                   "answer", answer_of(input->columns), "step", (json_int_t)rewards->step, "steps",
-                  (json_int_t)rewards->config->training.steps);
+                  (json_int_t)rewards->config->training.steps, "epoch", rewards->epoch);
     INVARIANT(sample);
     return sample;
 }
@@ -378,4 +397,17 @@ double rewards_total(const struct rewards *rewards, int64_t slot) {
 json_t *rewards_extras(const struct rewards *rewards, int64_t slot) {
     INVARIANT(slot >= 0 && slot < rewards->slot_count);
     return json_incref(rewards->slots[slot].extras);
+}
+
+double rewards_select(const struct config *config, const char *selector, double total,
+                      const double *values, const json_t *extras) {
+    if (!selector)
+        return total;
+    const char *key;
+    int reward = config_selected_reward(config, selector, &key);
+    INVARIANT(reward >= 0);
+    if (!key)
+        return values[reward];
+    const json_t *extra = json_object_get(extras, selector);
+    return extra ? json_number_value(extra) : NAN;
 }

@@ -20,6 +20,9 @@ struct rewards;
 
 // Starts the children and imports the Python functions. `config` must outlive the result.
 struct rewards *rewards_open(const struct config *config, struct error *error);
+// The same, but it fails within a twentieth of a second once `stop_signal` returns other than 0.
+struct rewards *rewards_open_until(const struct config *config, int (*stop_signal)(void),
+                                   struct error *error);
 void rewards_close(struct rewards *rewards); // abandons unfinished work; NULL is fine
 
 int rewards_count(const struct rewards *rewards);
@@ -28,6 +31,10 @@ const char *rewards_name(const struct rewards *rewards, int reward);
 // Whether a row has the columns that the rewards are known to need. Call it before training, with
 // the first row of each data set at least.
 bool rewards_check_row(const struct rewards *rewards, const json_t *columns, struct error *error);
+
+// For the batches that follow: the passes through the training rows that are done, as a fraction.
+// A TRL function reads it in `trainer_state.epoch`, and training.steps in `max_steps`.
+void rewards_set_epoch(struct rewards *rewards, double epoch);
 
 // Forgets the last batch, finished or not. `step` counts the steps already done.
 // Each run of `group_size` slots holds the samples of one
@@ -62,3 +69,9 @@ double rewards_value(const struct rewards *rewards, int64_t slot, int reward);
 double rewards_total(const struct rewards *rewards, int64_t slot);
 // A new reference to the numbers that came beside the values, each named "REWARD/KEY"; or NULL.
 json_t *rewards_extras(const struct rewards *rewards, int64_t slot);
+
+// A sample's value under `selector`, which is eval.pass_by or algorithm.filter_by: the unweighted
+// value of a reward, one of its extras, or for NULL the total. NaN where the sample has none. The
+// other arguments are what the three functions above gave for the sample, so it outlasts the batch.
+double rewards_select(const struct config *config, const char *selector, double total,
+                      const double *values, const json_t *extras);

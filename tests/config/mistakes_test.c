@@ -173,3 +173,17 @@ Test(mistakes, settings) {
     assert_refused(try_load("{" GRPO "}", SETTINGS("rewards.2.weight=1"), &error), "no item \"2\"");
     assert_refused(try_load("{" SFT "}", SETTINGS("data.system=\xff"), &error), "not UTF-8");
 }
+
+Test(mistakes, selectors) {
+    static const struct mistake mistakes[] = {
+        {"{" GRPO ", 'eval': {'pass_at': [1], 'pass_by': 'numbers'}}",
+         "eval.pass_by is \"numbers\", which names no reward", "the job's rewards: number"},
+        {"{" GRPO ", 'algorithm': {'filter_by': 'acc'}}", "algorithm.filter_by is \"acc\"",
+         "REWARD/KEY"},
+        {"{" GRPO ", 'algorithm': {'filter_by': 'number/acc'}}",
+         "a builtin reward gives nothing beside its value", "write \"number\""},
+        {"{" GRPO ", 'reference': {'path': 'a/b', 'score_at': 'last_token'}}",
+         "unknown key reference.score_at", ""},
+    };
+    assert_mistakes(mistakes, COUNT_OF(mistakes));
+}

@@ -8,7 +8,7 @@
     "1.2345678901234567e-6},"                                                                   \
     " 'model': {'path': 'a/b', 'lora': {'rank': 2}, 'chat_template_kwargs': {'think': false}}," \
     " 'data': {'train': 'rows', 'columns': {'a': 'b.c'}, 'eval_fraction': 0.1}, 'eval': "       \
-    "{'pass_at': [2]},"                                                                         \
+    "{'pass_at': [2], 'pass_by': 'f/acc'},"                                                     \
     " 'rewards': [{'model': 'a/c'}, {'python': 'r.py:f', 'kwargs': {'k': 0.1}}, {'command': "   \
     "['x']},"                                                                                   \
     " {'url': 'http://localhost/'}, {'builtin': 'length', 'target': 5}]}"

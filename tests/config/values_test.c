@@ -209,3 +209,19 @@ Test(values, schedules_are_those_of_transformers) {
     }
     json_decref(stored);
 }
+
+Test(values, pass_at_over_several_rewards_says_what_decides) {
+    const char *job = "{'task': 'generate', " BASE ", 'eval': {'pass_at': [2]}, 'rewards':"
+                      " [{'builtin': 'number'}, {'python': 'r.py:format', 'weight': 0.1}]}";
+    cr_assert(strstr(load_jobs(job, NULL)->notices.data,
+                     "sum of all the rewards (number, format) is above 0; set eval.pass_by"));
+    cr_assert_null(load_jobs(job, SETTINGS("eval.pass_by=number"))->notices.data);
+}
+
+Test(values, a_reward_model_is_read_where_it_records_unless_told) {
+    const struct config *config = load("{'task': 'ppo', " BASE ", 'rewards': [{'model': 'a/b'},"
+                                       " {'model': {'path': 'a/c', 'score_at': 'last_token'}}]}",
+                                       NULL);
+    cr_assert_eq(config->rewards.items[0].model.score_at, SCORE_AT_AUTO);
+    cr_assert_eq(config->rewards.items[1].model.score_at, SCORE_AT_LAST_TOKEN);
+}
