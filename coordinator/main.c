@@ -3,11 +3,11 @@
 #include <stdio.h>
 
 #include "common/terminal/terminal.h"
-#include "coordinator/cluster.h"
-#include "coordinator/conduct.h"
 #include "coordinator/engine/signals.h"
+#include "coordinator/job/cluster.h"
+#include "coordinator/job/lifecycle.h"
+#include "coordinator/job/resume.h"
 #include "coordinator/plan/describe.h"
-#include "coordinator/resume.h"
 
 static const char usage[] =
     "usage: coordinator --config run.json [--set KEY.PATH=VALUE]... [--plan]\n"
@@ -99,21 +99,21 @@ static bool check_jobs(const struct config_jobs *jobs, bool only_plan, struct er
 }
 
 static int run_jobs(const struct config_jobs *jobs, const char *config_path,
-                    struct outposts *outposts, struct error *error) {
+                    struct remotes *remotes, struct error *error) {
     // A mistake in a pipeline's last job is found before its first has run.
     bool sound = jobs->count == 1 ? resume_check_folder(jobs->items[0].output_dir, error)
                                   : check_jobs(jobs, false, error);
     int status = sound ? EXIT_SUCCESS : EXIT_BAD_INPUT;
     for (size_t i = 0; status == EXIT_SUCCESS && i < jobs->count; i++) {
         struct setup *setup = setup_open(jobs, i, SETUP_TO_RUN, error);
-        status = setup ? conduct_job(setup, config_path, outposts, error) : EXIT_BAD_INPUT;
+        status = setup ? lifecycle_run(setup, config_path, remotes, error) : EXIT_BAD_INPUT;
         setup_close(setup);
     }
     return status;
 }
 
 static int run_node(struct config_jobs *jobs, const struct arguments *arguments,
-                    struct outposts *outposts, struct error *error) {
+                    struct remotes *remotes, struct error *error) {
     struct cluster cluster;
     if (!cluster_settle(&cluster, jobs, arguments->only_plan, error))
         return EXIT_BAD_INPUT;
@@ -121,8 +121,8 @@ static int run_node(struct config_jobs *jobs, const struct arguments *arguments,
         return check_jobs(jobs, true, error) ? EXIT_SUCCESS : EXIT_BAD_INPUT;
     if (cluster.node > 0)
         return cluster_follow(&cluster, error);
-    return cluster_lead(&cluster, jobs, outposts, error)
-               ? run_jobs(jobs, arguments->path, outposts, error)
+    return cluster_lead(&cluster, jobs, remotes, error)
+               ? run_jobs(jobs, arguments->path, remotes, error)
                : EXIT_BAD_INPUT;
 }
 
@@ -131,21 +131,21 @@ int main(int argc, char **argv) {
     int status = parse_arguments(argc, argv, &arguments);
     if (status == NONE) {
         struct config_jobs jobs;
-        struct outposts outposts = {0};
+        struct remotes remotes = {0};
         struct error error;
         signals_install();
         status = EXIT_BAD_INPUT;
         if (config_load(arguments.path, arguments.settings.items, arguments.settings.count, &jobs,
                         &error)) {
             terminal_text(jobs.notices.data ? jobs.notices.data : "");
-            status = run_node(&jobs, &arguments, &outposts, &error);
+            status = run_node(&jobs, &arguments, &remotes, &error);
             config_jobs_free(&jobs);
         }
         if (status != EXIT_SUCCESS)
             terminal_error(&error);
         if (status == EXIT_BAD_INPUT && signals_stop()) // the preparation was cut short
             status = 128 + signals_stop();
-        outposts_close(&outposts, status, status == EXIT_SUCCESS ? NULL : &error);
+        remotes_close(&remotes, status, status == EXIT_SUCCESS ? NULL : &error);
     }
     ARRAY_FREE(&arguments.settings);
     return status;

@@ -1,8 +1,3 @@
-sample = declare_dependency(
-  link_with: static_library('sample', 'sample.c', dependencies: base),
-  dependencies: base,
-)
-
 subdir('hub')
 subdir('config')
 subdir('text')
@@ -13,8 +8,8 @@ subdir('plan')
 subdir('engine')
 subdir('setup')
 subdir('loop')
+subdir('job')
 
-coordinator = executable('coordinator', 'cluster.c', 'conduct.c', 'inputs.c', 'main.c',
-  'resume.c', dependencies: loop,
+coordinator = executable('coordinator', 'main.c', dependencies: lifecycle,
   build_rpath: program_build_rpath, install_rpath: program_install_rpath, install: true,
 )

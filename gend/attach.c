@@ -1,4 +1,4 @@
-// Reads the command line of `gend --attach`, and becomes an outpost.
+// Reads the command line of `gend --attach`, and becomes a remote.
 #include "gend/attach.h"
 
 #include <getopt.h>
@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "common/base/file.h"
-#include "common/outpost/outpost.h"
+#include "common/remote/remote.h"
 
 static const char usage[] =
     "usage: gend --attach OUTPUT_DIR [--device N]\n"
@@ -32,7 +32,7 @@ static bool read_device(const char *text, int32_t *device, struct error *error) 
     return error_hint(error, "write --device 0 for the first");
 }
 
-static bool read_place(const char *place, struct whereabouts *leader, struct error *error) {
+static bool read_place(const char *place, struct leader_location *leader, struct error *error) {
     if (path_is_folder(place) || !strchr(place, ':')) {
         leader->folder = place;
         return true;
@@ -52,11 +52,11 @@ int attach_main(int argc, char **argv) {
         {"attach", required_argument, NULL, 'a'}, {"key", required_argument, NULL, 'k'},
         {"device", required_argument, NULL, 'd'}, {"help", no_argument, NULL, 'h'},
         {"version", no_argument, NULL, 'v'},      {0}};
-    struct outpost_options options = {.leader = {.timeout_seconds = TIMEOUT_SECONDS,
-                                                 .first_seconds = FIRST_SECONDS,
-                                                 .away_seconds = AWAY_SECONDS},
-                                      .node = NONE,
-                                      .nodes = NONE};
+    struct remote_options options = {.leader = {.timeout_seconds = TIMEOUT_SECONDS,
+                                                .first_seconds = FIRST_SECONDS,
+                                                .away_seconds = AWAY_SECONDS},
+                                     .node = NONE,
+                                     .nodes = NONE};
     const char *place = NULL, *device = "0";
     for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
         switch (flag) {
@@ -89,7 +89,7 @@ int attach_main(int argc, char **argv) {
         read_place(place, &options.leader, &error) &&
         (options.leader.folder ||
          job_key_read(options.leader.key_file, &(struct job_key){0}, &error)))
-        status = outpost_run(&options, &error);
+        status = remote_run(&options, &error);
     if (status == EXIT_SUCCESS)
         fputs("the job has finished\n", stderr);
     else

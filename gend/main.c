@@ -7,7 +7,6 @@ struct gend {
     struct worker *worker;
     struct runner runner;
     struct scheduler scheduler; // lasts for one lease, as the cache does
-    struct sampling sampling;
 };
 
 static void stop(void *state) {
@@ -26,21 +25,21 @@ static void *start(struct worker *worker, struct error *error) {
     return NULL;
 }
 
-static bool requests_are_sound(const struct gend *gend, const struct message *message) {
-    const struct sampling *sampling = message->parts[0].items;
-    const struct sequence_request *requests = message->parts[1].items;
-    const int32_t *tokens = message->parts[2].items;
+static bool requests_are_sound(const struct gend *gend, const struct generate_body *body) {
     int64_t token_count = 0;
-    for (int64_t i = 0; i < message->parts[1].count; i++) {
-        if (requests[i].token_count < 1 || requests[i].token_count >= requests[i].limit ||
-            requests[i].limit > gend->worker->job.plan.max_positions)
+    for (int64_t i = 0; i < body->requests.count; i++) {
+        const struct sequence_request *request = &body->requests.items[i];
+        if (request->token_count < 1 || request->token_count >= request->limit ||
+            request->limit > gend->worker->job.plan.max_positions ||
+            request->stop_tokens.count > MAX_END_TOKENS)
             return false;
-        token_count += requests[i].token_count;
+        token_count += request->token_count;
     }
-    for (int64_t i = 0; i < message->parts[2].count; i++)
-        if (tokens[i] < 0 || tokens[i] >= gend->runner.model.shape.vocabulary)
+    for (int64_t i = 0; i < body->tokens.count; i++)
+        if (body->tokens.items[i] < 0 ||
+            body->tokens.items[i] >= gend->runner.model.shape.vocabulary)
             return false;
-    return token_count == message->parts[2].count && sampling->stop_tokens.count <= MAX_END_TOKENS;
+    return token_count == body->tokens.count;
 }
 
 static bool handle(void *state, const struct message *message, struct error *error) {
@@ -48,19 +47,18 @@ static bool handle(void *state, const struct message *message, struct error *err
     const struct plan *plan = &gend->worker->job.plan;
     switch (message->type) {
     case MESSAGE_GRANT:
-        runner_begin_turn(&gend->runner);
+        runner_begin_cycle(&gend->runner);
         scheduler_init(&gend->scheduler, plan->decode_rows, plan->cache_pages);
         return true;
     case MESSAGE_GENERATE:
-        if (!requests_are_sound(gend, message))
+        if (!requests_are_sound(gend, &message->generate))
             return worker_refuse(message, "its sequences do not fit the plan", error);
-        gend->sampling = *(const struct sampling *)message->parts[0].items;
-        scheduler_add(&gend->scheduler, message->parts[1].items, message->parts[1].count,
-                      message->parts[2].items);
+        scheduler_add(&gend->scheduler, message->generate.requests.items,
+                      message->generate.requests.count, message->generate.tokens.items);
         return true;
     case MESSAGE_CANCEL:
-        for (int64_t i = 0; i < message->parts[0].count; i++)
-            scheduler_cancel(&gend->scheduler, ((const int64_t *)message->parts[0].items)[i]);
+        for (int64_t i = 0; i < message->cancelled.count; i++)
+            scheduler_cancel(&gend->scheduler, message->cancelled.items[i]);
         return true;
     case MESSAGE_RECALL:
         scheduler_free(&gend->scheduler);
@@ -83,16 +81,16 @@ static bool work(void *state, struct error *error) {
     scheduler_admit(scheduler);
     runner_prefill(&gend->runner, scheduler);
     int32_t steps = scheduler_reserve(scheduler, runner_burst_steps(&gend->runner));
-    if (!runner_decode(&gend->runner, scheduler, &gend->sampling, steps, error))
+    if (!runner_decode(&gend->runner, scheduler, steps, error))
         return false;
 
     struct progress_report report = {0};
-    scheduler_advance(scheduler, gend->runner.draws, steps, &gend->sampling.stop_tokens, &report);
+    scheduler_advance(scheduler, gend->runner.draws, steps, &report);
     worker_send(worker,
                 (struct message){.type = MESSAGE_PROGRESS,
-                                 .request = worker->ticket,
-                                 .parts = {ONE(&worker->turn.versions[worker->job.generator]),
-                                           ALL_OF(report.sequences), ALL_OF(report.draws)}});
+                                 .request = worker->cycle_id,
+                                 .progress = {&worker->cycle.versions[worker->job.generator],
+                                              LIST_OF(report.sequences), LIST_OF(report.draws)}});
     ARRAY_FREE(&report.sequences);
     ARRAY_FREE(&report.draws);
     return true;

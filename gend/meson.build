@@ -4,6 +4,6 @@ scheduler = declare_dependency(
 )
 
 gend = executable('gend', 'attach.c', 'main.c', 'runner.c',
-  dependencies: [outpost, scheduler],
+  dependencies: [remote, scheduler],
   build_rpath: program_build_rpath, install_rpath: program_install_rpath, install: true,
 )

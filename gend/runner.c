@@ -18,7 +18,7 @@ bool runner_open(struct runner *runner, struct worker *worker, struct error *err
         .positions = NEW(int32_t, rows),
         .page_table = NEW(int32_t, sequences * divide_up(plan->max_positions, PAGE_TOKENS)),
         .segments = NEW(struct segment, sequences),
-        .keys = NEW(uint64_t, sequences),
+        .sampling = NEW(struct sampling, sequences),
         .draws = NEW(struct draw, sequences * DRAW_RING)};
     return model_attach(&runner->model, worker->backend, plan->max_positions, error);
 }
@@ -34,7 +34,7 @@ void runner_close(struct runner *runner) {
     free(runner->positions);
     free(runner->page_table);
     free(runner->segments);
-    free(runner->keys);
+    free(runner->sampling);
     free(runner->draws);
 }
 
@@ -44,7 +44,7 @@ static const void *whole_unit(const struct worker *worker, int32_t store, int32_
                          : regions_at(&worker->regions, job_whole_unit(&worker->job, store, unit));
 }
 
-void runner_begin_turn(struct runner *runner) {
+void runner_begin_cycle(struct runner *runner) {
     const struct worker *worker = runner->worker;
     const struct job_model *generator = &worker->job.models[worker->job.generator];
     for (int32_t unit = 0; unit < runner->model.base.units; unit++)
@@ -127,7 +127,8 @@ void runner_prefill(struct runner *runner, struct scheduler *scheduler) {
     scheduler->copies.count = 0;
 }
 
-static void run_step(const struct runner *runner, int32_t rows, const struct sampling *sampling) {
+static void run_step(const struct runner *runner, struct step_shape shape) {
+    int32_t rows = shape.rows;
     const struct generation_workspace *device = &runner->device;
     const struct model *model = &runner->model;
     struct head_view view = {runner->units[model->base.units - 1], runner->units[0]};
@@ -136,11 +137,9 @@ static void run_step(const struct runner *runner, int32_t rows, const struct sam
     pass_logits(&pass, &view, (struct chunk){0, rows});
     struct sample_tokens call = {
         .distribution = {rows, model->shape.vocabulary, activations_output_width(model),
-                         device->activations.logits, sampling->inverse_temperature},
-        .greedy = sampling->greedy,
-        .top_k = sampling->top_k,
-        .top_p = sampling->top_p,
-        .keys = device->keys,
+                         device->activations.logits, .sampling = device->sampling},
+        .any_top_k = shape.any_top_k,
+        .any_top_p = shape.any_top_p,
         .positions = device->positions,
         .tokens = device->tokens,
         .draws = device->draws};
@@ -163,57 +162,60 @@ static int32_t padded_rows(const struct runner *runner, int32_t sequences) {
     return (int32_t)smaller(round_up(sequences, step), runner->worker->job.plan.decode_rows);
 }
 
-static struct graph *find_recording(const struct runner *runner, int32_t rows,
-                                    const struct sampling *sampling) {
+static struct graph *find_recording(const struct runner *runner, struct step_shape shape) {
     for (size_t i = 0; i < runner->recordings.count; i++) {
-        const struct recording *recording = &runner->recordings.items[i];
-        const struct sampling *other = &recording->sampling;
-        if (recording->rows == rows && other->greedy == sampling->greedy &&
-            other->inverse_temperature == sampling->inverse_temperature &&
-            other->top_k == sampling->top_k && other->top_p == sampling->top_p)
-            return recording->graph;
+        struct step_shape other = runner->recordings.items[i].shape;
+        if (other.rows == shape.rows && other.any_top_k == shape.any_top_k &&
+            other.any_top_p == shape.any_top_p)
+            return runner->recordings.items[i].graph;
     }
     return NULL;
 }
 
-// The first step of its size runs directly, and is then recorded for all that follow.
-static bool step(struct runner *runner, int32_t rows, const struct sampling *sampling,
-                 struct error *error) {
+// The first step of its shape runs directly, and is then recorded for all that follow.
+static bool step(struct runner *runner, struct step_shape shape, struct error *error) {
     struct backend *backend = runner->model.backend;
-    struct graph *graph = find_recording(runner, rows, sampling);
+    struct graph *graph = find_recording(runner, shape);
     if (graph) {
         backend->graph_replay(backend, graph);
         return true;
     }
-    run_step(runner, rows, sampling);
+    run_step(runner, shape);
     if (!uses_graphs(runner))
         return true;
     backend->graph_begin(backend);
-    run_step(runner, rows, sampling);
+    run_step(runner, shape);
     graph = backend->graph_end(backend, error);
     if (graph)
-        ARRAY_PUSH(&runner->recordings, (struct recording){rows, *sampling, graph});
+        ARRAY_PUSH(&runner->recordings, (struct recording){shape, graph});
     return graph != NULL;
 }
 
-bool runner_decode(struct runner *runner, const struct scheduler *scheduler,
-                   const struct sampling *sampling, int32_t steps, struct error *error) {
+bool runner_decode(struct runner *runner, const struct scheduler *scheduler, int32_t steps,
+                   struct error *error) {
     struct backend *backend = runner->model.backend;
-    int32_t sequences = (int32_t)scheduler->running.count, rows = padded_rows(runner, sequences);
+    int32_t sequences = (int32_t)scheduler->running.count;
+    struct step_shape shape = {.rows = padded_rows(runner, sequences)};
     for (int32_t row = 0; row < sequences; row++) {
         const struct sequence *sequence = &scheduler->running.items[row];
+        struct sampling sampling = sequence->sampling;
         runner->tokens[row] = sequence->tokens.items[sequence->cached];
         runner->positions[row] = sequence->cached;
-        runner->keys[row] = sequence->key;
+        runner->sampling[row] = sampling;
+        shape.any_top_k |= !sampling.greedy && sampling.top_k > 0;
+        shape.any_top_p |= !sampling.greedy && sampling.top_p < 1;
     }
-    for (int32_t row = sequences; row < rows; row++)
+    for (int32_t row = sequences; row < shape.rows; row++) {
         runner->tokens[row] = runner->positions[row] = -1;
-    upload_rows(runner, rows);
+        runner->sampling[row] = (struct sampling){.inverse_temperature = 1, .greedy = true};
+    }
+    upload_rows(runner, shape.rows);
     upload_page_table(runner, scheduler);
-    upload(runner, runner->device.keys, runner->keys, rows * (int64_t)sizeof(uint64_t));
+    upload(runner, runner->device.sampling, runner->sampling,
+           shape.rows * (int64_t)sizeof(struct sampling));
 
     for (int32_t i = 0; i < steps; i++)
-        if (!step(runner, rows, sampling, error))
+        if (!step(runner, shape, error))
             return false;
     backend->copy(backend, LANE_COMPUTE, runner->draws, runner->device.draws,
                   (int64_t)sizeof(struct draw) * sequences * DRAW_RING);

@@ -5,10 +5,16 @@
 #include "common/job/workspace.h"
 #include "gend/scheduler.h"
 
-// One decoding step for a number of rows. It feeds itself, so it can be replayed back to back.
-struct recording {
+// All that the kernels of a decoding step depend on. The rest, each row's sampling included, is
+// data on the device.
+struct step_shape {
     int32_t rows;
-    struct sampling sampling;
+    bool any_top_k, any_top_p;
+};
+
+// A step feeds itself, so it can be replayed back to back.
+struct recording {
+    struct step_shape shape;
     struct graph *graph;
 };
 
@@ -24,7 +30,7 @@ struct runner {
     // The host's side of the workspace's arrays.
     int32_t *tokens, *positions, *page_table;
     struct segment *segments;
-    uint64_t *keys;
+    struct sampling *sampling;
     struct draw *draws;
 };
 
@@ -32,7 +38,7 @@ bool runner_open(struct runner *runner, struct worker *worker, struct error *err
 void runner_close(struct runner *runner);
 
 // Finds the weights and the workspace in a lease that has just been taken.
-void runner_begin_turn(struct runner *runner);
+void runner_begin_cycle(struct runner *runner);
 
 // Brings the cache of every running sequence up to its last token but one.
 void runner_prefill(struct runner *runner, struct scheduler *scheduler);
@@ -41,5 +47,5 @@ void runner_prefill(struct runner *runner, struct scheduler *scheduler);
 int32_t runner_burst_steps(const struct runner *runner);
 
 // Leaves each running sequence's ring in `draws`.
-bool runner_decode(struct runner *runner, const struct scheduler *scheduler,
-                   const struct sampling *sampling, int32_t steps, struct error *error);
+bool runner_decode(struct runner *runner, const struct scheduler *scheduler, int32_t steps,
+                   struct error *error);

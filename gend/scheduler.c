@@ -54,8 +54,10 @@ void scheduler_add(struct scheduler *scheduler, const struct sequence_request *r
     for (int64_t i = 0; i < count; i++) {
         const struct sequence_request *request = &requests[i];
         struct sequence *sequence = &waiting[count - 1 - i];
-        *sequence =
-            (struct sequence){.id = request->id, .key = request->key, .limit = request->limit};
+        *sequence = (struct sequence){.id = request->id,
+                                      .sampling = request->sampling,
+                                      .stop_tokens = request->stop_tokens,
+                                      .limit = request->limit};
         ARRAY_RESERVE(&sequence->tokens, request->token_count);
         memcpy(sequence->tokens.items, tokens, request->token_count * sizeof *tokens);
         sequence->tokens.count = request->token_count;
@@ -183,7 +185,7 @@ int32_t scheduler_reserve(struct scheduler *scheduler, int32_t max_steps) {
 }
 
 void scheduler_advance(struct scheduler *scheduler, const struct draw *rings, int32_t steps,
-                       const struct end_tokens *stop_tokens, struct progress_report *report) {
+                       struct progress_report *report) {
     size_t kept = 0;
     for (size_t row = 0; row < scheduler->running.count; row++) {
         struct sequence *sequence = &scheduler->running.items[row];
@@ -193,7 +195,7 @@ void scheduler_advance(struct scheduler *scheduler, const struct draw *rings, in
             struct draw draw = rings[row * DRAW_RING + sequence->cached++ % DRAW_RING];
             ARRAY_PUSH(&sequence->tokens, draw.token);
             ARRAY_PUSH(&report->draws, draw);
-            progress.finished = end_tokens_include(stop_tokens, draw.token) ||
+            progress.finished = end_tokens_include(&sequence->stop_tokens, draw.token) ||
                                 sequence->tokens.count == (size_t)sequence->limit;
         }
         ARRAY_PUSH(&report->sequences, progress);

@@ -13,7 +13,8 @@
 
 struct sequence {
     int64_t id;
-    uint64_t key;
+    struct sampling sampling;
+    struct end_tokens stop_tokens;
     int32_t limit;
     ARRAY(int32_t) tokens;
     ARRAY(int32_t) pages;
@@ -63,4 +64,4 @@ struct progress_report {
 // Takes in `steps` draws for each running sequence from its ring, up to any stop token, and retires
 // those that have finished. Appends to `report`.
 void scheduler_advance(struct scheduler *scheduler, const struct draw *rings, int32_t steps,
-                       const struct end_tokens *stop_tokens, struct progress_report *report);
+                       struct progress_report *report);

@@ -1,5 +1,5 @@
 // shardd: owns one rank's memory, and is the only writer of its weights. It keeps its own account
-// of the turns and versions, and refuses any command that does not follow from it.
+// of the cycles and versions, and refuses any command that does not follow from it.
 #include <string.h>
 
 #include "shardd/checkpoint.h"
@@ -12,9 +12,9 @@ struct shardd {
     struct worker *worker;
     struct holdings holdings;
     int64_t versions[MAX_MODELS];
-    bool open; // a turn is, and the memory may be lent
-    uint64_t ticket;
-    struct turn turn;
+    bool open; // a cycle is, and the memory may be lent
+    uint64_t cycle_id;
+    struct cycle cycle;
     struct saver *saver; // NULL unless a checkpoint is being written
     uint64_t save_request;
     struct copied copied; // a replica's
@@ -63,7 +63,7 @@ static bool reply(struct shardd *shardd, enum message_type type, const struct me
 static bool report_files(struct shardd *shardd, uint64_t request, const struct error *failure) {
     worker_send(shardd->worker, (struct message){.type = MESSAGE_WRITTEN,
                                                  .request = request,
-                                                 .parts = {{failure, failure != NULL}}});
+                                                 .failures = {failure, failure != NULL}});
     return true;
 }
 
@@ -81,42 +81,42 @@ static bool save_has_ended(const void *state) {
     return shardd->saver && saver_is_done(shardd->saver);
 }
 
-static bool open_turn(struct shardd *shardd, const struct message *message, struct error *error) {
+static bool open_cycle(struct shardd *shardd, const struct message *message, struct error *error) {
     const struct job *job = &shardd->worker->job;
-    const struct turn *turn = message->parts[0].items;
+    const struct cycle *cycle = message->cycle;
     if (shardd->open)
-        return worker_refuse(message, "a turn is open already", error);
+        return worker_refuse(message, "a cycle is open already", error);
     if (job->replica && shardd->copied.count < pieces_count(job))
         return worker_refuse(message, "this replica lacks some of the weights", error);
     if (job->replica)
         shardd->versions[job->generator] = shardd->copied.version;
-    if (memcmp(turn->versions, shardd->versions, sizeof shardd->versions) != 0)
+    if (memcmp(cycle->versions, shardd->versions, sizeof shardd->versions) != 0)
         return worker_refuse(message, "this rank holds another version", error);
     shardd->open = true;
-    shardd->ticket = message->request;
-    shardd->turn = *turn;
-    if (turn->purpose == PURPOSE_GENERATE) {
+    shardd->cycle_id = message->request;
+    shardd->cycle = *cycle;
+    if (cycle->purpose == PURPOSE_GENERATE) {
         gather_store(shardd, job->models[job->generator].base);
         gather_store(shardd, job->models[job->generator].adapters);
     }
     return reply(shardd, MESSAGE_OPENED, message, error);
 }
 
-static bool close_turn(struct shardd *shardd, const struct message *message, struct error *error) {
+static bool close_cycle(struct shardd *shardd, const struct message *message, struct error *error) {
     const struct job *job = &shardd->worker->job;
-    const struct closing *closing = message->parts[0].items;
-    if (!shardd->open || message->request != shardd->ticket)
-        return worker_refuse(message, "that turn is not open", error);
-    if (closing->commit & ~(shardd->turn.purpose == PURPOSE_TRAIN ? shardd->turn.models : 0))
+    const struct close_request *request = message->close;
+    if (!shardd->open || message->request != shardd->cycle_id)
+        return worker_refuse(message, "that cycle is not open", error);
+    if (request->commit & ~(shardd->cycle.purpose == PURPOSE_TRAIN ? shardd->cycle.models : 0))
         return worker_refuse(message, "it updates a model that was not trained", error);
     for (int32_t model = 0; model < job->model_count; model++) {
-        if (!(closing->commit & model_bit(model)))
+        if (!(request->commit & model_bit(model)))
             continue;
         const struct store *store = job_trained_store(job, model);
         if (!store)
             return worker_refuse(message, "it updates a frozen model", error);
         finish_save(shardd, error);
-        update_store(&shardd->holdings.stores[store - job->stores], &closing->updates[model]);
+        update_store(&shardd->holdings.stores[store - job->stores], &request->updates[model]);
         shardd->versions[model]++;
     }
     shardd->open = false;
@@ -128,25 +128,24 @@ static bool handle(void *state, const struct message *message, struct error *err
     struct worker *worker = shardd->worker;
     switch (message->type) {
     case MESSAGE_OPEN:
-        return open_turn(shardd, message, error);
+        return open_cycle(shardd, message, error);
     case MESSAGE_CLOSE:
-        return close_turn(shardd, message, error);
+        return close_cycle(shardd, message, error);
     case MESSAGE_EXPORT:
         if (shardd->open)
             return worker_refuse(message, "the memory is lent", error);
-        return report_files(
-            shardd, message->request,
-            export_model(&shardd->holdings, message->parts[0].items, error) ? NULL : error);
+        return report_files(shardd, message->request,
+                            export_model(&shardd->holdings, message->export, error) ? NULL : error);
     case MESSAGE_SAVE:
         if (shardd->saver)
             return worker_refuse(message, "a checkpoint is being written already", error);
-        shardd->saver = saver_start(&shardd->holdings, message->parts[0].items);
+        shardd->saver = saver_start(&shardd->holdings, message->save);
         shardd->save_request = message->request;
         return true;
     case MESSAGE_FLUSH:
         return finish_save(shardd, error);
     case MESSAGE_READ:
-        if (!shardd->open || shardd->turn.purpose != PURPOSE_GENERATE)
+        if (!shardd->open || shardd->cycle.purpose != PURPOSE_GENERATE)
             return worker_refuse(message, "the model is not gathered", error);
         return replica_read(worker, shardd->versions[worker->job.generator], message, error);
     case MESSAGE_PIECE:

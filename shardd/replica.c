@@ -16,7 +16,7 @@ static uint64_t digest_of(struct piece_label label, const void *data, int64_t by
 
 bool replica_read(struct worker *worker, int64_t version, const struct message *message,
                   struct error *error) {
-    struct piece_label label = *(const struct piece_label *)message->parts[0].items;
+    struct piece_label label = *message->piece.label;
     if (label.version != version || label.number < 0 || label.number >= pieces_count(&worker->job))
         return worker_refuse(message, "this rank has no such piece", error);
     struct piece piece = pieces_find(&worker->job, label.number);
@@ -27,23 +27,24 @@ bool replica_read(struct worker *worker, int64_t version, const struct message *
     if (ok)
         worker_send(worker, (struct message){.type = MESSAGE_PIECE,
                                              .request = message->request,
-                                             .parts = {ONE(&label), {data, piece.bytes}}});
+                                             .piece = {&label, {data, piece.bytes}}});
     free(data);
     return ok;
 }
 
 bool replica_store(struct worker *worker, struct copied *copied, const struct message *message,
                    struct error *error) {
-    const struct piece_label *label = message->parts[0].items;
-    struct part data = message->parts[1];
+    const struct piece_label *label = message->piece.label;
+    const char *data = message->piece.bytes.items;
     pieces_aim(&worker->job, copied, label->version);
     if (label->number != copied->count || label->number == pieces_count(&worker->job))
         return worker_refuse(message, "it is out of order", error);
     struct piece piece = pieces_find(&worker->job, label->number);
-    if (data.count != piece.bytes || label->digest != digest_of(*label, data.items, data.count))
+    if (message->piece.bytes.count != piece.bytes ||
+        label->digest != digest_of(*label, data, piece.bytes))
         return worker_refuse(message, "it does not match its digest", error);
-    worker->backend->copy(worker->backend, LANE_COMPUTE, address_of(worker, piece), data.items,
-                          data.count);
+    worker->backend->copy(worker->backend, LANE_COMPUTE, address_of(worker, piece), data,
+                          piece.bytes);
     copied->count++;
     worker_send(worker, (struct message){.type = MESSAGE_STORED});
     return true;

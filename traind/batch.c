@@ -29,18 +29,18 @@ static bool segments_tile_rows(const struct batch *batch, int32_t max_positions)
 }
 
 bool batch_read(const struct message *message, const struct job *job, struct batch *batch) {
-    const struct part *parts = message->parts;
-    *batch = (struct batch){.request = parts[PASS_REQUEST].items,
-                            .rows = parts[PASS_TOKENS].count,
-                            .outputs = parts[PASS_OUTPUT_ROWS].count,
-                            .sequences = parts[PASS_SEQUENCES].count,
-                            .segment_count = (int32_t)parts[PASS_SEGMENTS].count,
-                            .tokens = parts[PASS_TOKENS].items,
-                            .segments = parts[PASS_SEGMENTS].items,
-                            .sequence_outputs = parts[PASS_SEQUENCES].items,
-                            .output_rows = parts[PASS_OUTPUT_ROWS].items,
-                            .targets = parts[PASS_TARGETS].items,
-                            .terms = parts[PASS_TERMS].items};
+    const struct pass_body *body = &message->pass;
+    *batch = (struct batch){.request = body->request,
+                            .rows = body->tokens.count,
+                            .outputs = body->output_rows.count,
+                            .sequences = body->sequence_outputs.count,
+                            .segment_count = (int32_t)body->segments.count,
+                            .tokens = body->tokens.items,
+                            .segments = body->segments.items,
+                            .sequence_outputs = body->sequence_outputs.items,
+                            .output_rows = body->output_rows.items,
+                            .targets = body->targets.items,
+                            .terms = body->terms.items};
     const struct pass_request *request = batch->request;
     if (!all_below(&request->model, 1, job->model_count) || request->loss.kind >= LOSS_KINDS ||
         (request->backward && !job_trained_store(job, request->model)))
@@ -50,8 +50,8 @@ bool batch_read(const struct message *message, const struct job *job, struct bat
         outputs += batch->sequence_outputs[i];
     int32_t vocabulary = job->stores[job->models[request->model].base].shape.vocabulary;
     return larger(batch->rows, batch->outputs) <= job->plan.micro_batch_tokens &&
-           outputs == batch->outputs && parts[PASS_TARGETS].count == outputs &&
-           parts[PASS_TERMS].count == outputs &&
+           outputs == batch->outputs && body->targets.count == outputs &&
+           body->terms.count == outputs &&
            all_below(batch->sequence_outputs, batch->sequences, outputs + 1) &&
            all_below(batch->tokens, batch->rows, vocabulary) &&
            all_below(batch->targets, outputs, vocabulary) &&

@@ -32,7 +32,7 @@ static bool run_pass(struct traind *traind, const struct message *message, struc
     struct batch batch;
     if (!batch_read(message, &worker->job, &batch))
         return worker_refuse(message, "its rows do not fit the plan", error);
-    if (!(worker->turn.models & model_bit(batch.request->model)))
+    if (!(worker->cycle.models & model_bit(batch.request->model)))
         return worker_refuse(message, "the lease does not cover its model", error);
 
     float *outputs = NEW(float, batch.outputs);
@@ -43,7 +43,7 @@ static bool run_pass(struct traind *traind, const struct message *message, struc
     if (ok)
         worker_send(worker, (struct message){.type = MESSAGE_PASSED,
                                              .request = message->request,
-                                             .parts = {ONE(&result), {outputs, wanted}}});
+                                             .passed = {&result, {outputs, wanted}}});
     free(outputs);
     return ok;
 }

@@ -187,6 +187,20 @@ struct attention_backward {
 };
 enum { ATTENTION_SCRATCH_EXTRA = 4 };
 
+// How the tokens of one sequence are drawn.
+//
+// `top_k` keeps the tokens at least as likely as the k-th. Of those, `top_p` keeps the ones at
+// least as likely as the last of the fewest that hold that share of their mass. The draw after
+// position p is the first kept token, in id order, at which the running mass exceeds
+// random_uniform(key, p) of the kept mass. Greedy takes the first of the largest.
+struct sampling {
+    uint64_t key;
+    float inverse_temperature;
+    int32_t top_k; // 0 for all
+    float top_p;
+    bool greedy;
+};
+
 // Rows of logits, each standing for the distribution softmax(logits * inverse_temperature).
 struct distribution {
     int64_t rows;
@@ -194,6 +208,7 @@ struct distribution {
     int64_t stride;
     const float *logits; // [rows, stride]
     float inverse_temperature;
+    const struct sampling *sampling; // [rows]; unless it is NULL, each row has its own temperature
 };
 
 struct token_score {
@@ -226,19 +241,10 @@ enum { DRAW_RING = 16 };
 
 // Draws the token that follows position p = positions[r], and readies the row for the next decode:
 // tokens[r] = the token, draws[r][p % DRAW_RING] = the draw, positions[r] = p + 1. A row with a
-// negative position is left alone.
-//
-// `top_k` keeps the tokens at least as likely as the k-th. Of those, `top_p` keeps the ones at
-// least as likely as the last of the fewest that hold that share of their mass. The draw is the
-// first kept token, in id order, at which the running mass exceeds random_uniform(keys[r], p) of
-// the kept mass. Greedy takes the first of the largest. The token is in range even if logits are
-// not finite.
+// negative position is left alone. The token is in range even if logits are not finite.
 struct sample_tokens {
-    struct distribution distribution;
-    bool greedy;
-    int32_t top_k; // 0 for all
-    float top_p;
-    const uint64_t *keys; // [rows]
+    struct distribution distribution; // with `sampling`
+    bool any_top_k, any_top_p; // false if no row has that limit, which saves the search for it
     int32_t *positions, *tokens;
     struct draw *draws; // [rows, DRAW_RING]
 };

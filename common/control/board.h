@@ -11,7 +11,7 @@
 
 enum { NOTE_BYTES = 32 };
 
-// Written by the worker; or by the coordinator, from the reports of an outpost that runs it.
+// Written by the worker; or by the coordinator, from the reports of a remote that runs it.
 struct board_slot {
     _Atomic uint64_t beats;       // the process is running, if only to wait
     _Atomic uint64_t progress;    // it is getting work done

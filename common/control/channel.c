@@ -6,11 +6,11 @@
 #include <zmq.h>
 
 #include "common/base/text.h"
-#include "common/control/gate.h"
+#include "common/control/authenticator.h"
 
 #define MONITOR "inproc://monitor"
 
-enum { HEARTBEAT_MILLISECONDS = 500, FAREWELL_MILLISECONDS = 1000, NEVER_MILLISECONDS = 1 << 29 };
+enum { HEARTBEAT_MILLISECONDS = 500, LINGER_MILLISECONDS = 1000, NEVER_MILLISECONDS = 1 << 29 };
 
 static void set(struct channel *channel, int option, int value) {
     zmq_setsockopt(channel->socket, option, &value, sizeof value);
@@ -47,9 +47,9 @@ bool channel_listen(struct channel *channel, const char *endpoint, const struct 
     INVARIANT(key || text_starts_with(endpoint, "ipc:"));
     open_socket(channel, endpoint, NULL);
     if (key && channel->socket) {
-        channel->gate = gate_open(channel->context, key);
+        channel->authenticator = authenticator_open(channel->context, key);
         set(channel, ZMQ_CURVE_SERVER, true);
-        set(channel, ZMQ_LINGER, FAREWELL_MILLISECONDS);
+        set(channel, ZMQ_LINGER, LINGER_MILLISECONDS);
     }
     return ((!key || set_key(channel, ZMQ_CURVE_SECRETKEY, key->secret)) &&
             zmq_bind(channel->socket, endpoint) == 0) ||
@@ -91,7 +91,7 @@ void channel_close(struct channel *channel) {
         zmq_close(channel->socket);
     while (channel->context && zmq_ctx_term(channel->context) != 0 && zmq_errno() == EINTR)
         continue;
-    gate_close(channel->gate);
+    authenticator_close(channel->authenticator);
     *channel = (struct channel){0};
 }
 

@@ -1,4 +1,4 @@
-// Messages over ZeroMQ: between a worker and whoever started it, and between an outpost and its
+// Messages over ZeroMQ: between a worker and whoever started it, and between a remote and its
 // leader. An endpoint is ipc://PATH in a private folder, with no key, or tcp://ADDRESS:PORT with
 // one.
 #pragma once
@@ -11,8 +11,8 @@ enum link { LINK_CALLING, LINK_UP, LINK_REFUSED, LINK_BROKEN };
 struct channel {
     void *context, *socket;
     bool listening;
-    struct gate *gate; // of one that listens with a key
-    void *monitor;     // of a call
+    struct authenticator *authenticator; // of one that listens with a key
+    void *monitor;                       // of a call
     enum link link;
 };
 

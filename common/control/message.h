@@ -1,84 +1,133 @@
-// Control messages. Each is a type, a request number and a few arrays, which the table in message.c
-// describes. Decoding checks the protocol's version and every length against that table.
+// Control messages. Each is a type, a request number and a body of typed parts, which the table in
+// message.c lays out on the wire. Decoding checks the protocol's version and every length.
 #pragma once
 
 #include "common/base/memory.h"
-#include "common/control/posting.h"
+#include "common/control/remote_protocol.h"
 
+// A comment names the member of `struct message` that is the type's body, if it has one.
 enum message_type {
     // Start-up: HELLO, CONFIGURE, READY, and where there are collectives JOIN, JOINED.
     MESSAGE_HELLO,
-    MESSAGE_CONFIGURE, // job, seat
-    MESSAGE_READY,     // group_id, which means something from rank 0
-    MESSAGE_JOIN,      // group_id
+    MESSAGE_CONFIGURE, // configure
+    MESSAGE_READY,     // group, which means something from rank 0
+    MESSAGE_JOIN,      // group
     MESSAGE_JOINED,
     MESSAGE_STOP,
-    // The state machine's commands and their replies. The request number is the turn's ticket.
-    MESSAGE_OPEN, // turn
+    // The state machine's commands and their replies. The request number is the cycle's id.
+    MESSAGE_OPEN, // cycle
     MESSAGE_OPENED,
-    MESSAGE_GRANT, // turn
+    MESSAGE_GRANT, // cycle
     MESSAGE_RECALL,
     MESSAGE_RETURNED,
-    MESSAGE_CLOSE, // closing
+    MESSAGE_CLOSE, // close
     MESSAGE_CLOSED,
-    // Work within a turn.
-    MESSAGE_GENERATE, // sampling, sequence_request[], all their tokens[]
-    MESSAGE_CANCEL,   // sequence ids[]
-    MESSAGE_PROGRESS, // the version, sequence_progress[], all their draws[]
-    MESSAGE_PASS,     // see enum pass_part
-    MESSAGE_PASSED,   // pass_result, and under LOSS_NONE the outputs[]
-    // Files, which a shardd writes. A save goes on beside the turns, and an export between them.
-    MESSAGE_EXPORT,  // export_request
-    MESSAGE_SAVE,    // save_request
+    // Work under a lease.
+    MESSAGE_GENERATE, // generate
+    MESSAGE_CANCEL,   // cancelled
+    MESSAGE_PROGRESS, // progress; the request number is the cycle's id
+    MESSAGE_PASS,     // pass
+    MESSAGE_PASSED,   // passed
+    // Files, which a shardd writes. A save goes on beside the cycles, and an export between them.
+    MESSAGE_EXPORT,  // export
+    MESSAGE_SAVE,    // save
     MESSAGE_FLUSH,   // do nothing else until the save is written
-    MESSAGE_WRITTEN, // error[]: one if the export or the save has failed
+    MESSAGE_WRITTEN, // failures: one if the export or the save has failed
     // From a job's shardd to a replica's, by way of the coordinator.
-    MESSAGE_READ,  // piece_label
-    MESSAGE_PIECE, // piece_label, its bytes[]
+    MESSAGE_READ,  // piece, without its bytes
+    MESSAGE_PIECE, // piece
     MESSAGE_STORED,
-    // An outpost's own. It passes all those above on, to or from their `worker`.
-    MESSAGE_INTRODUCE, // introduction
-    MESSAGE_POST,      // posting
-    MESSAGE_POSTED,
+    // A remote's own. It passes all those above on, to or from their `worker`.
+    MESSAGE_REGISTER, // remote
+    MESSAGE_ASSIGN,   // assignment
+    MESSAGE_ASSIGNED,
     MESSAGE_START, // the `worker`
     MESSAGE_KILL,
-    MESSAGE_ENDED, // ending
+    MESSAGE_EXITED, // exited
     MESSAGE_PING,
-    MESSAGE_VITALS,  // vitals[]
-    MESSAGE_SIGNAL,  // its number
-    MESSAGE_RELIEVE, // the posting is over; the seconds that its workers have to exit
-    MESSAGE_DISMISS, // farewell
+    MESSAGE_HEARTBEATS, // heartbeats
+    MESSAGE_SIGNAL,     // signal_number
+    MESSAGE_UNASSIGN,   // grace_seconds, which its workers have to exit
+    MESSAGE_EXIT,       // exit
     MESSAGE_TYPES
 };
 
-enum pass_part {
-    PASS_REQUEST,
-    PASS_TOKENS,      // int32_t [rows]
-    PASS_SEGMENTS,    // struct segment []
-    PASS_SEQUENCES,   // int32_t []: how many outputs each sequence has
-    PASS_OUTPUT_ROWS, // int32_t [outputs]
-    PASS_TARGETS,     // int32_t [outputs]: the token whose log-prob is wanted
-    PASS_TERMS,       // struct term [outputs]
-    MAX_PARTS
+// A part of any length. It owns nothing.
+#define LIST(type)         \
+    struct {               \
+        const type *items; \
+        int64_t count;     \
+    }
+// Initialises a LIST from an ARRAY.
+#define LIST_OF(array) \
+    { (array).items, (int64_t)(array).count }
+
+struct configure_body {
+    const struct job *job;
+    const struct device_binding *binding;
 };
 
-struct part {
-    const void *items;
-    int64_t count;
+struct generate_body {
+    LIST(struct sequence_request) requests;
+    LIST(int32_t) tokens; // every request's, one after another
 };
 
-#define ONE(item) ((struct part){(item), 1})
-#define ALL_OF(array) ((struct part){(array).items, (int64_t)(array).count})
+struct progress_body {
+    const int64_t *version; // of the weights that drew them
+    LIST(struct sequence_progress) sequences;
+    LIST(struct draw) draws; // every sequence's, one after another
+};
+
+struct pass_body {
+    const struct pass_request *request;
+    LIST(int32_t) tokens; // [rows]
+    LIST(struct segment) segments;
+    LIST(int32_t) sequence_outputs; // how many outputs each sequence has
+    LIST(int32_t) output_rows;      // [outputs]
+    LIST(int32_t) targets;          // [outputs]: the token whose log-prob is wanted
+    LIST(struct term) terms;        // [outputs]
+};
+
+struct passed_body {
+    const struct pass_result *result;
+    LIST(float) outputs; // under LOSS_NONE
+};
+
+struct piece_body {
+    const struct piece_label *label;
+    LIST(char) bytes;
+};
 
 struct message {
     enum message_type type;
     uint64_t request;         // a reply repeats its request's
-    struct process_id worker; // on the way between an outpost and its leader
-    struct part parts[MAX_PARTS];
+    struct process_id worker; // on the way between a remote and its leader
+    union {
+        struct configure_body configure;
+        const struct group_id *group;
+        const struct cycle *cycle;
+        const struct close_request *close;
+        struct generate_body generate;
+        LIST(int64_t) cancelled; // the ids of sequences
+        struct progress_body progress;
+        struct pass_body pass;
+        struct passed_body passed;
+        const struct export_request *export;
+        const struct save_request *save;
+        LIST(struct error) failures;
+        struct piece_body piece;
+        const struct remote_info *remote;
+        const struct assignment *assignment;
+        const struct worker_exit *exited;
+        LIST(struct heartbeat) heartbeats;
+        const int32_t *signal_number;
+        const double *grace_seconds;
+        const struct exit_request *exit;
+    };
     void *storage; // of a decoded message's parts
 };
 
-enum { MAX_MESSAGE_BYTES = 1 << 30 };
+enum { MAX_PARTS = 7, MAX_MESSAGE_BYTES = 1 << 30 };
 
 const char *message_name(enum message_type type);
 

@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 enum role { ROLE_COORDINATOR, ROLE_SHARDD, ROLE_GEND, ROLE_TRAIND, ROLE_COUNT };
-enum { WORKER_ROLES = ROLE_COUNT - 1, ROLE_OUTPOST = ROLE_COUNT };
+enum { WORKER_ROLES = ROLE_COUNT - 1, ROLE_REMOTE = ROLE_COUNT };
 
 struct process_id {
     int32_t role, rank;

@@ -1,6 +1,6 @@
 // A rank's lent regions, as one process sees them. `shardd` creates them and sends their
 // descriptors once, over a Unix socket; `gend` and `traind` import them, and map weights only while
-// they hold a lease. The addresses never change, so recorded graphs stay valid from turn to turn.
+// they hold a lease. The addresses never change, so recorded graphs stay valid from cycle to cycle.
 #pragma once
 
 #include "common/control/rendezvous.h"

@@ -95,20 +95,21 @@ static bool connect_to_job(struct worker *worker, struct error *error) {
     return true;
 }
 
-// A rank's three processes take turns, so each can have all of the rank's cores.
+// A rank's three processes never compute at once, so each can have all of the rank's cores.
 static int share_of_cores(const struct job *job) {
     cpu_set_t cores;
     int count = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
     return (int)larger(count / job->node_ranks, 1);
 }
 
-static bool open_device(struct worker *worker, const struct seat *seat, struct error *error) {
+static bool open_device(struct worker *worker, const struct device_binding *binding,
+                        struct error *error) {
     const struct job *job = &worker->job;
     struct backend_options options = {.kind = job->device,
                                       .dtype = job->dtype,
-                                      .device = seat->device,
-                                      .shared_device = seat->shared_device,
-                                      .networked = seat->networked,
+                                      .device = binding->device,
+                                      .shared_device = binding->shared_device,
+                                      .networked = binding->networked,
                                       .portable = job->portable,
                                       .threads = share_of_cores(job),
                                       .on_wait = wait_for_backend,
@@ -132,9 +133,9 @@ struct loop {
 
 static bool configure(struct loop *loop, const struct message *message, struct error *error) {
     struct worker *worker = &loop->worker;
-    const struct job *job = message->parts[0].items;
+    const struct job *job = message->configure.job;
     worker->job = *job;
-    if (!open_device(worker, message->parts[1].items, error))
+    if (!open_device(worker, message->configure.binding, error))
         return false;
     loop->state = loop->daemon->start(worker, error);
     if (!loop->state)
@@ -143,7 +144,7 @@ static bool configure(struct loop *loop, const struct message *message, struct e
     if (loop->daemon->collective && job->ranks > 1 && worker->id.rank == 0 &&
         !worker->backend->group_make_id(worker->backend, &group, error))
         return false;
-    worker_send(worker, (struct message){.type = MESSAGE_READY, .parts = {ONE(&group)}});
+    worker_send(worker, (struct message){.type = MESSAGE_READY, .group = &group});
     return true;
 }
 
@@ -156,15 +157,15 @@ static bool join(struct worker *worker, const struct group_id *group, struct err
 }
 
 static bool take_lease(struct worker *worker, const struct message *grant, struct error *error) {
-    const struct turn *turn = grant->parts[0].items;
+    const struct cycle *cycle = grant->cycle;
     if (worker->leased ||
-        worker->id.role != (turn->purpose == PURPOSE_TRAIN ? ROLE_TRAIND : ROLE_GEND))
+        worker->id.role != (cycle->purpose == PURPOSE_TRAIN ? ROLE_TRAIND : ROLE_GEND))
         return worker_refuse(grant, "this process cannot take that lease", error);
     worker->leased = true;
-    worker->ticket = grant->request;
-    worker->turn = *turn;
-    worker->slot->leased = turn->models;
-    return regions_take_lease(&worker->regions, turn->purpose, error);
+    worker->cycle_id = grant->request;
+    worker->cycle = *cycle;
+    worker->slot->leased = cycle->models;
+    return regions_take_lease(&worker->regions, cycle->purpose, error);
 }
 
 static bool return_lease(struct worker *worker, struct error *error) {
@@ -172,7 +173,7 @@ static bool return_lease(struct worker *worker, struct error *error) {
         return false;
     worker->leased = false;
     worker->slot->leased = 0;
-    worker_send(worker, (struct message){.type = MESSAGE_RETURNED, .request = worker->ticket});
+    worker_send(worker, (struct message){.type = MESSAGE_RETURNED, .request = worker->cycle_id});
     return true;
 }
 
@@ -187,7 +188,7 @@ static bool dispatch(struct loop *loop, const struct message *message, struct er
     case MESSAGE_CONFIGURE:
         return configure(loop, message, error);
     case MESSAGE_JOIN:
-        return join(worker, message->parts[0].items, error);
+        return join(worker, message->group, error);
     case MESSAGE_GRANT:
         return take_lease(worker, message, error) &&
                loop->daemon->handle(loop->state, message, error);

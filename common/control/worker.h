@@ -21,8 +21,8 @@ struct worker {
 
     // The lease that a borrower holds.
     bool leased;
-    uint64_t ticket;
-    struct turn turn;
+    uint64_t cycle_id;
+    struct cycle cycle;
 };
 
 struct daemon {

@@ -100,7 +100,7 @@ bool store_is_resident(const struct store *store);
 // gives the end of both.
 int64_t job_gather_offset(const struct job *job, int32_t store);
 
-// Where a unit of such a store lies, whole, during a turn of generation.
+// Where a unit of such a store lies, whole, during a lease for generation.
 struct placement job_whole_unit(const struct job *job, int32_t store, int32_t unit);
 
 static inline int32_t job_device(const struct job *job, int32_t rank) {

@@ -1,5 +1,5 @@
 // How a replica gets the generating model: as numbered pieces, the frozen ones first. So a new
-// version replaces only the last of them, and the rest can take as many turns as they need.
+// version replaces only the last of them, and the rest can take as many cycles as they need.
 #pragma once
 
 #include "common/job/job.h"

@@ -5,12 +5,12 @@
 #include "common/model/end_tokens.h"
 
 // Where on its host a worker computes.
-struct seat {
+struct device_binding {
     int32_t device;
     bool shared_device, networked; // see backend_options
 };
 
-// A turn is one lending of a rank's memory, to its `gend` or to its `traind`.
+// A cycle is one lending of a rank's memory, to its `gend` or to its `traind`.
 enum purpose { PURPOSE_GENERATE, PURPOSE_TRAIN };
 
 typedef uint32_t model_set; // bit m stands for the job's model m
@@ -19,7 +19,7 @@ static inline model_set model_bit(int32_t model) {
     return model == NONE ? 0 : (model_set)1 << model;
 }
 
-struct turn {
+struct cycle {
     enum purpose purpose;
     model_set models;
     int64_t versions[MAX_MODELS];
@@ -32,8 +32,8 @@ struct update {
     float average_decay;
 };
 
-// How a turn ends: the models in `commit` take their updates, and go up a version.
-struct closing {
+// How a cycle ends: the models in `commit` take their updates, and go up a version.
+struct close_request {
     model_set commit;
     struct update updates[MAX_MODELS];
 };
@@ -67,18 +67,12 @@ struct piece_label {
     uint64_t digest;
 };
 
-// Generation. The sampling is the same for every sequence of a turn.
-struct sampling {
-    bool greedy;
-    float inverse_temperature, top_p;
-    int32_t top_k;
-    struct end_tokens stop_tokens;
-};
-
-// Continue these tokens, whether they are a prompt or a sample that was begun elsewhere.
+// Generation: continue these tokens, whether they are a prompt or a sample that was begun
+// elsewhere.
 struct sequence_request {
     int64_t id;
-    uint64_t key; // of its random numbers
+    struct sampling sampling;
+    struct end_tokens stop_tokens;
     int32_t token_count;
     int32_t limit; // on the tokens in all; more than token_count
 };

@@ -65,7 +65,7 @@ struct generation_workspace generation_workspace(struct arena *arena, const stru
     workspace.segments = ARENA_TAKE(arena, struct segment, sequences);
     workspace.table_stride = (int32_t)divide_up(plan->max_positions, PAGE_TOKENS);
     workspace.page_table = ARENA_TAKE(arena, int32_t, sequences * workspace.table_stride);
-    workspace.keys = ARENA_TAKE(arena, uint64_t, sequences);
+    workspace.sampling = ARENA_TAKE(arena, struct sampling, sequences);
     workspace.draws = ARENA_TAKE(arena, struct draw, sequences * DRAW_RING);
     workspace.activations = activations_lay_out(
         arena, &model, (struct activation_sizes){RETAIN_NOTHING, rows, sequences, sequences});

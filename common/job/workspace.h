@@ -38,7 +38,7 @@ struct generation_workspace {
     struct segment *segments;
     int32_t *page_table; // [decode_rows, table_stride]
     int32_t table_stride;
-    uint64_t *keys;
+    struct sampling *sampling;
     struct draw *draws;
     struct activations activations;
     char *pages;
@@ -47,7 +47,7 @@ struct generation_workspace {
 
 struct generation_workspace generation_workspace(struct arena *arena, const struct job *job);
 
-// `shardd`, between turns: room for whole units of a store as it loads or exports them.
+// `shardd`, between leases: room for whole units of a store as it loads or exports them.
 struct staging_workspace {
     void *unit;     // in fp32 if the store is trainable
     void *adapters; // a unit of the adapters that are merged into it

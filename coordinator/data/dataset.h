@@ -7,7 +7,7 @@
 #include <jansson.h>
 
 #include "coordinator/config/config.h"
-#include "coordinator/sample.h"
+#include "coordinator/data/sample.h"
 #include "coordinator/text/tokenizer.h"
 
 struct dataset_request {

@@ -1,19 +1,19 @@
-// Compares an outpost's build and devices with the job's.
+// Compares a remote's build and devices with the job's.
 #include "coordinator/engine/admission.h"
 
 #include <string.h>
 
 #include "common/base/number.h"
-#include "common/outpost/build.h"
+#include "common/remote/build.h"
 
 static const double USABLE_SHARE = 0.9; // of an attachment's memory
 
 static bool check_numbers(const struct job *job, enum device_kind kind,
-                          const struct introduction *outpost, struct error *error) {
-    const char *device = outpost->devices[kind].name;
+                          const struct remote_info *remote, struct error *error) {
+    const char *device = remote->devices[kind].name;
     bool any_processor = kind == DEVICE_CPU && job->device == DEVICE_CPU && job->portable;
-    if (strcmp(outpost->build, baton_build) != 0)
-        error_set(error, "its build of Baton is %s, and the job's is %s", outpost->build,
+    if (strcmp(remote->build, baton_build) != 0)
+        error_set(error, "its build of Baton is %s, and the job's is %s", remote->build,
                   baton_build);
     else if (strcmp(device, job->device_name) != 0 && !any_processor)
         error_set(error, "it would compute on %s, and the job on %s", device, job->device_name);
@@ -23,23 +23,23 @@ static bool check_numbers(const struct job *job, enum device_kind kind,
                              "job with cluster.allow_mixed");
 }
 
-static bool check_count(const struct introduction *outpost, enum device_kind kind, int32_t needed,
+static bool check_count(const struct remote_info *remote, enum device_kind kind, int32_t needed,
                         struct error *error) {
-    int count = outpost->devices[kind].count;
+    int count = remote->devices[kind].count;
     if (count >= needed)
         return true;
     if (kind == DEVICE_CPU) {
         error_set(error, "it would compute on the CPU, and there is no --device %d", needed - 1);
         return error_hint(error, "leave --device out");
     }
-    if (outpost->gpu_trouble.message[0])
-        error_set(error, "%s", outpost->gpu_trouble.message);
+    if (remote->gpu_trouble.message[0])
+        error_set(error, "%s", remote->gpu_trouble.message);
     else
         error_set(error, "it has %d GPU%s, and needs %d", count, count == 1 ? "" : "s", needed);
     return error_hint(error, "check nvidia-smi and CUDA_VISIBLE_DEVICES there");
 }
 
-bool admit_node(const struct job *job, bool mixed, const struct introduction *node,
+bool admit_node(const struct job *job, bool mixed, const struct remote_info *node,
                 struct error *error) {
     int32_t nodes = job->ranks / job->node_ranks;
     if (node->nodes != nodes || node->node < 1 || node->node >= nodes) {
@@ -65,7 +65,7 @@ static int32_t copy_store(const struct job *job, int32_t index, struct job *repl
 }
 
 bool admit_attachment(const struct job *job, const struct plan_request *request, bool mixed,
-                      const struct introduction *attachment, struct job *replica,
+                      const struct remote_info *attachment, struct job *replica,
                       struct error *error) {
     if (job->generator == NONE) {
         error_set(error, "the job generates nothing");

@@ -9,22 +9,23 @@
 #include "common/base/file.h"
 #include "common/control/fault.h"
 #include "common/terminal/terminal.h"
-#include "coordinator/engine/guests.h"
+#include "coordinator/engine/membership.h"
 #include "coordinator/engine/overview.h"
 #include "coordinator/engine/signals.h"
 
 static const double CHECK_SECONDS = 0.05, PROMPT_SECONDS = 1, GOODBYE_SECONDS = 10;
 
-static struct child *child_of(const struct engine *engine, enum role role, int32_t rank) {
-    return &engine->supervisor.children[worker_number(role, rank)];
+static struct worker_process *process_of(const struct engine *engine, enum role role,
+                                         int32_t rank) {
+    return &engine->supervisor.processes[worker_number(role, rank)];
 }
 
-// Each message of a turn is a fault point of the worker that gets or sends it, if that is a child.
-static void pass_point(const struct engine *engine, enum role role, int32_t rank, uint64_t ticket,
+// Each message of a cycle is a fault point of the worker that gets or sends it, if that is a child.
+static void pass_point(const struct engine *engine, enum role role, int32_t rank, uint64_t cycle_id,
                        enum message_type type) {
-    pid_t pid = child_of(engine, role, rank)->pid;
+    pid_t pid = process_of(engine, role, rank)->pid;
     if (pid)
-        fault_point(pid, "turn-%llu.%s", (unsigned long long)ticket, message_name(type));
+        fault_point(pid, "turn-%llu.%s", (unsigned long long)cycle_id, message_name(type));
 }
 
 static void step_machine(struct engine *engine, struct event event) {
@@ -35,17 +36,18 @@ static void step_machine(struct engine *engine, struct event event) {
     engine->closing.commit = machine->commit;
     for (int32_t i = 0; i < commands.count; i++) {
         struct command command = commands.items[i];
-        enum message_type type = crew_command(&engine->crew, machine, &engine->closing, command);
-        pass_point(engine, command.role, command.rank, machine->ticket, type);
+        enum message_type type =
+            worker_group_command(&engine->workers, machine, &engine->closing, command);
+        pass_point(engine, command.role, command.rank, machine->cycle_id, type);
     }
 }
 
 // Returns whether the message is work, for the caller.
 static bool route(struct engine *engine, struct process_id sender, const struct message *message) {
     if (sender.rank >= engine->options.job->ranks || message->type == MESSAGE_PIECE)
-        return guests_route(engine, sender, message);
+        return membership_route(engine, sender, message);
     struct event event;
-    if (!crew_receive(&engine->crew, sender, message, &event))
+    if (!worker_group_receive(&engine->workers, sender, message, &event))
         return message->type > MESSAGE_CLOSED;
     if (event.kind == EVENT_JOINED)
         journal_event(engine->options.journal, "join",
@@ -57,13 +59,14 @@ static bool route(struct engine *engine, struct process_id sender, const struct 
 
 // `cause` becomes the job's error if this death is the end of it. A shardd that refuses to load at
 // the first start would only refuse again; any other error may just follow from a peer's death.
-static bool mourn(struct engine *engine, const struct child *child, const struct error *cause) {
-    struct process_id id = child->id;
-    enum standing standing = engine->crew.standings[worker_number(id.role, id.rank)];
-    bool expected = standing == STANDING_ABSENT;
+static bool handle_death(struct engine *engine, const struct worker_process *process,
+                         const struct error *cause) {
+    struct process_id id = process->id;
+    enum worker_state state = engine->workers.states[worker_number(id.role, id.rank)];
+    bool expected = state == WORKER_ABSENT;
     bool hopeless =
-        WIFEXITED(child->status) && standing < STANDING_READY && !engine->options.earlier_starts;
-    crew_lose(&engine->crew, id);
+        WIFEXITED(process->status) && state < WORKER_READY && !engine->options.earlier_starts;
+    worker_group_lose(&engine->workers, id);
     step_machine(engine, (struct event){.kind = EVENT_REAPED, .role = id.role, .rank = id.rank});
     if (!expected &&
         (engine->machine.lost || ++engine->failures[id.role] > engine->options.restarts)) {
@@ -81,14 +84,14 @@ static bool watch_workers(struct engine *engine, struct error *error) {
     if (clock_now() - engine->supervisor.checked < CHECK_SECONDS)
         return true;
     supervisor_check(&engine->supervisor);
-    guests_attend(engine);
-    for (struct child *child; (child = supervisor_reap(&engine->supervisor, error));) {
-        json_t *details = supervisor_describe(&engine->supervisor, child->id);
+    membership_attend(engine);
+    for (struct worker_process *process; (process = supervisor_reap(&engine->supervisor, error));) {
+        json_t *details = supervisor_describe(&engine->supervisor, process->id);
         json_object_set_new(details, "cause", json_string(error->message));
         journal_event(engine->options.journal, "death", details);
-        if (child->id.rank >= engine->options.job->ranks)
-            guests_mourn(engine, child, error);
-        else if (!mourn(engine, child, error))
+        if (process->id.rank >= engine->options.job->ranks)
+            membership_handle_death(engine, process, error);
+        else if (!handle_death(engine, process, error))
             return false;
     }
     return true;
@@ -101,9 +104,9 @@ static bool take_written(struct engine *engine, const struct arrival *arrival,
         message->request != engine->shardd_request)
         return true;
     engine->awaited_shardds--;
-    if (message->parts[0].count == 0)
+    if (message->failures.count == 0)
         return true;
-    *error = *(const struct error *)message->parts[0].items;
+    *error = message->failures.items[0];
     engine->broken = true;
     return false;
 }
@@ -112,21 +115,21 @@ static bool take_written(struct engine *engine, const struct arrival *arrival,
 static bool receive(struct engine *engine, struct channel *channel, struct arrival *arrival,
                     struct error *error) {
     struct message *message = &arrival->message;
-    struct outposts *outposts = engine->options.outposts;
+    struct remotes *remotes = engine->options.remotes;
     enum receipt receipt = channel_receive(channel, &arrival->sender, message, error);
     if (receipt == RECEIVED_NOTHING)
         return true;
-    const struct outpost *outpost = NULL;
-    if (channel == &outposts->door || arrival->sender.role == ROLE_OUTPOST) {
-        outpost = outposts_receive(outposts, channel, arrival->sender,
-                                   receipt == RECEIVED_MESSAGE ? message : NULL);
-        if (!outpost || !guests_receive(engine, outpost, message))
+    const struct remote *remote = NULL;
+    if (channel == &remotes->listener || arrival->sender.role == ROLE_REMOTE) {
+        remote = remotes_receive(remotes, channel, arrival->sender,
+                                 receipt == RECEIVED_MESSAGE ? message : NULL);
+        if (!remote || !membership_receive(engine, remote, message))
             return true;
         arrival->sender = message->worker;
     } else if (receipt == RECEIVED_ERROR) {
         return false;
     }
-    arrival->came = supervisor_knows(&engine->supervisor, outpost, arrival->sender) &&
+    arrival->came = supervisor_knows(&engine->supervisor, remote, arrival->sender) &&
                     route(engine, arrival->sender, message);
     return true;
 }
@@ -134,17 +137,18 @@ static bool receive(struct engine *engine, struct channel *channel, struct arriv
 bool engine_poll(struct engine *engine, int descriptor, struct arrival *arrival,
                  struct error *error) {
     *arrival = (struct arrival){0};
-    if (signals_stop() && !engine->steadfast)
+    if (signals_stop() && !engine->uninterruptible)
         return error_set(error, "stopped by signal %d", signals_stop());
-    if (!watch_workers(engine, error) || (engine->assembled && !crew_advance(&engine->crew, error)))
+    if (!watch_workers(engine, error) ||
+        (engine->assembled && !worker_group_advance(&engine->workers, error)))
         return false;
-    struct channel *door = &engine->options.outposts->door;
+    struct channel *door = &engine->options.remotes->listener;
     channel_wait(&engine->channel, door, descriptor, CHECK_SECONDS);
     engine->door_next = door->socket && !engine->door_next;
     bool ok = receive(engine, engine->door_next ? door : &engine->channel, arrival, error) &&
               take_written(engine, arrival, error) &&
               engine->options.attend(engine->options.context, error);
-    guests_follow(engine);
+    membership_follow(engine);
     arrival->came &= ok;
     if (!arrival->came)
         message_free(&arrival->message);
@@ -159,15 +163,15 @@ static bool poll_idly(struct engine *engine, struct error *error) {
     return ok;
 }
 
-static bool wait_for_stage(struct engine *engine, enum stage stage, struct error *error) {
-    while (engine->machine.stage != stage)
+static bool wait_for_state(struct engine *engine, enum cycle_state state, struct error *error) {
+    while (engine->machine.state != state)
         if (!poll_idly(engine, error))
             return false;
     return true;
 }
 
 static bool wait_for_role(struct engine *engine, enum role role, struct error *error) {
-    while (!crew_is_whole(&engine->crew, role))
+    while (!worker_group_is_whole(&engine->workers, role))
         if (!poll_idly(engine, error))
             return false;
     return true;
@@ -175,24 +179,24 @@ static bool wait_for_role(struct engine *engine, enum role role, struct error *e
 
 bool engine_open(struct engine *engine, enum purpose purpose, model_set models,
                  struct error *error) {
-    INVARIANT(engine->machine.stage == STAGE_IDLE);
+    INVARIANT(engine->machine.state == CYCLE_IDLE);
     if (purpose == PURPOSE_TRAIN && !wait_for_role(engine, ROLE_TRAIND, error))
         return false;
     step_machine(engine, (struct event){.kind = EVENT_OPEN, .purpose = purpose, .models = models});
-    return wait_for_stage(engine, STAGE_LENT, error);
+    return wait_for_state(engine, CYCLE_LENT, error);
 }
 
-bool engine_close(struct engine *engine, const struct closing *closing, struct error *error) {
-    INVARIANT(engine->machine.stage == STAGE_LENT);
-    if (!engine->machine.spoilt)
-        engine->failures[machine_borrower(engine->machine.turn.purpose)] = 0;
-    engine->closing = closing ? *closing : (struct closing){0};
-    engine->steadfast |= engine->closing.commit != 0;
+bool engine_close(struct engine *engine, const struct close_request *closing, struct error *error) {
+    INVARIANT(engine->machine.state == CYCLE_LENT);
+    if (!engine->machine.aborted)
+        engine->failures[machine_borrower(engine->machine.cycle.purpose)] = 0;
+    engine->closing = closing ? *closing : (struct close_request){0};
+    engine->uninterruptible |= engine->closing.commit != 0;
     step_machine(engine, (struct event){.kind = EVENT_CLOSE, .models = engine->closing.commit});
-    if (!wait_for_stage(engine, STAGE_IDLE, error))
+    if (!wait_for_state(engine, CYCLE_IDLE, error))
         return false;
     if (closing && closing->commit)
-        fault_point(getpid(), "version-%lld.applied", (long long)engine->machine.turn.versions[0]);
+        fault_point(getpid(), "version-%lld.applied", (long long)engine->machine.cycle.versions[0]);
     return true;
 }
 
@@ -201,7 +205,7 @@ void engine_ask_shardds(struct engine *engine, struct message request) {
     engine->awaited_shardds = engine->options.job->ranks;
     request.request = ++engine->shardd_request;
     for (int32_t rank = 0; rank < engine->awaited_shardds; rank++)
-        crew_send(&engine->crew, ROLE_SHARDD, rank, &request);
+        worker_group_send(&engine->workers, ROLE_SHARDD, rank, &request);
 }
 
 bool engine_await_shardds(struct engine *engine, struct error *error) {
@@ -219,19 +223,19 @@ struct sampler engine_sampler(const struct engine *engine, int32_t rank) {
         leased = engine->machine.ranks[rank].leased;
     } else {
         const struct replica *replica = engine->replicas[rank - job->ranks];
-        if (!replica || !replica->outpost)
+        if (!replica || !replica->remote)
             return (struct sampler){.holder = NONE};
         job = &replica->job;
         leased = replica_serves(replica);
         expected = replica->punctual && replica->kept_pace;
     }
-    return (struct sampler){leased ? child_of(engine, ROLE_GEND, rank)->id.incarnation : NONE,
+    return (struct sampler){leased ? process_of(engine, ROLE_GEND, rank)->id.incarnation : NONE,
                             expected, job->plan.decode_rows};
 }
 
 void engine_send(const struct engine *engine, enum role role, int32_t rank,
                  const struct message *message) {
-    supervisor_send(&engine->supervisor, child_of(engine, role, rank), message);
+    supervisor_send(&engine->supervisor, process_of(engine, role, rank), message);
 }
 
 void engine_note_pace(struct engine *engine, int32_t rank, bool kept_pace) {
@@ -243,7 +247,7 @@ void engine_note_pace(struct engine *engine, int32_t rank, bool kept_pace) {
 bool engine_reject(struct engine *engine, int32_t rank, const struct error *cause) {
     if (rank < engine->options.job->ranks)
         return false;
-    outpost_dismiss(child_of(engine, ROLE_GEND, rank)->outpost, EXIT_FAILURE, cause);
+    remote_dismiss(process_of(engine, ROLE_GEND, rank)->remote, EXIT_FAILURE, cause);
     return true;
 }
 
@@ -267,13 +271,14 @@ bool engine_create(struct engine *engine, const struct engine_options *options,
                                              .log_folder = engine->log_folder,
                                              .timeout_seconds = options->timeout_seconds};
     supervisor_init(&engine->supervisor, options->earlier_starts);
-    crew_init(&engine->crew, job, 0, options->request->demand.passes, &engine->supervisor);
+    worker_group_init(&engine->workers, job, 0, options->request->demand.passes,
+                      &engine->supervisor);
     return true;
 }
 
 static bool wait_for_nodes(struct engine *engine, struct error *error) {
     double patience = NODE_PATIENCE * engine->options.timeout_seconds, began = clock_now();
-    for (int32_t node, named = NONE; (node = guests_missing_node(engine)) != NONE;) {
+    for (int32_t node, named = NONE; (node = membership_missing_node(engine)) != NONE;) {
         if (node != named && clock_now() - began > PROMPT_SECONDS)
             terminal_line("waiting for node %d", named = node);
         if (clock_now() - began > patience) {
@@ -286,10 +291,10 @@ static bool wait_for_nodes(struct engine *engine, struct error *error) {
         if (!poll_idly(engine, error))
             return false;
     }
-    engine->crew.seat = guests_seat(engine);
+    engine->workers.binding = membership_binding(engine);
     engine->assembled = true;
-    return crew_advance(&engine->crew,
-                        error); // before a node can be lost with no worker to show it
+    return worker_group_advance(&engine->workers,
+                                error); // before a node can be lost with no worker to show it
 }
 
 bool engine_start(struct engine *engine, struct error *error) {
@@ -297,24 +302,24 @@ bool engine_start(struct engine *engine, struct error *error) {
     for (enum role role = ROLE_SHARDD; ok && role < ROLE_COUNT; role++)
         ok = wait_for_role(engine, role, error);
     engine->started = ok;
-    guests_attend(engine);
+    membership_attend(engine);
     return ok;
 }
 
 void engine_stop(struct engine *engine, bool healthy) {
     for (int32_t i = 0; healthy && i < engine->board->worker_count; i++) {
-        struct child *child = &engine->supervisor.children[i];
-        if (child->id.rank < engine->options.job->ranks &&
-            engine->crew.standings[i] == STANDING_SERVING)
-            supervisor_send(&engine->supervisor, child, &(struct message){.type = MESSAGE_STOP});
+        struct worker_process *process = &engine->supervisor.processes[i];
+        if (process->id.rank < engine->options.job->ranks &&
+            engine->workers.states[i] == WORKER_SERVING)
+            supervisor_send(&engine->supervisor, process, &(struct message){.type = MESSAGE_STOP});
         else
-            supervisor_kill(child, "was not needed to the end");
+            supervisor_kill(process, "was not needed to the end");
     }
     double seconds = healthy ? fmin(GOODBYE_SECONDS, engine->options.timeout_seconds) : 0;
-    outposts_relieve(engine->options.outposts, seconds);
+    remotes_unassign(engine->options.remotes, seconds);
     supervisor_close(&engine->supervisor, seconds);
-    guests_free(engine);
-    crew_free(&engine->crew);
+    membership_free(engine);
+    worker_group_free(&engine->workers);
     channel_close(&engine->channel);
     board_close(engine->board);
     if (engine->rendezvous.folder[0])

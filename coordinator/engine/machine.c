@@ -5,7 +5,7 @@
 
 void machine_init(struct machine *machine, int32_t ranks, const int64_t versions[MAX_MODELS]) {
     *machine = (struct machine){.rank_count = ranks};
-    memcpy(machine->turn.versions, versions, sizeof machine->turn.versions);
+    memcpy(machine->cycle.versions, versions, sizeof machine->cycle.versions);
 }
 
 enum role machine_borrower(enum purpose purpose) {
@@ -27,63 +27,63 @@ static void ask_every_shardd(struct machine *machine, enum command_kind kind,
 
 static void grant(struct machine *machine, int32_t rank, struct commands *commands) {
     machine->ranks[rank].leased = true;
-    command(commands, COMMAND_GRANT, machine_borrower(machine->turn.purpose), rank);
+    command(commands, COMMAND_GRANT, machine_borrower(machine->cycle.purpose), rank);
 }
 
-// What is done on entering each stage.
-static void enter(struct machine *machine, enum stage stage, struct commands *commands) {
-    enum role borrower = machine_borrower(machine->turn.purpose);
-    machine->stage = stage;
-    switch (stage) {
-    case STAGE_OPENING:
+// What is done on entering each state.
+static void enter(struct machine *machine, enum cycle_state state, struct commands *commands) {
+    enum role borrower = machine_borrower(machine->cycle.purpose);
+    machine->state = state;
+    switch (state) {
+    case CYCLE_OPENING:
         ask_every_shardd(machine, COMMAND_OPEN, commands);
         break;
-    case STAGE_LENT:
+    case CYCLE_LENT:
         for (int32_t rank = 0; rank < machine->rank_count; rank++) {
             if (machine->ranks[rank].present[borrower])
                 grant(machine, rank, commands);
             else
-                machine->spoilt |= borrower == ROLE_TRAIND;
+                machine->aborted |= borrower == ROLE_TRAIND;
         }
         break;
-    case STAGE_RECALLING:
+    case CYCLE_RECALLING:
         for (int32_t rank = 0; rank < machine->rank_count; rank++)
             if (machine->ranks[rank].leased)
                 command(commands, COMMAND_RECALL, borrower, rank);
         break;
-    case STAGE_CLOSING:
+    case CYCLE_CLOSING:
         ask_every_shardd(machine, COMMAND_CLOSE, commands);
         break;
-    case STAGE_IDLE:
+    case CYCLE_IDLE:
         for (int32_t model = 0; model < MAX_MODELS; model++)
-            machine->turn.versions[model] += (machine->commit & model_bit(model)) != 0;
-        machine->turn.models = machine->commit = 0;
-        machine->spoilt = false;
+            machine->cycle.versions[model] += (machine->commit & model_bit(model)) != 0;
+        machine->cycle.models = machine->commit = 0;
+        machine->aborted = false;
         break;
     }
 }
 
-// The three stages that wait on others end by themselves, when no one is left to wait for.
+// The three states that wait on others end by themselves, when no one is left to wait for.
 static void advance(struct machine *machine, struct commands *commands) {
     bool awaited = false, leased = false;
     for (int32_t rank = 0; rank < machine->rank_count; rank++) {
         awaited |= machine->ranks[rank].awaited;
         leased |= machine->ranks[rank].leased;
     }
-    if (machine->stage == STAGE_OPENING && !awaited)
-        enter(machine, STAGE_LENT, commands);
-    else if (machine->stage == STAGE_RECALLING && !leased)
-        enter(machine, STAGE_CLOSING, commands);
-    else if (machine->stage == STAGE_CLOSING && !awaited)
-        enter(machine, STAGE_IDLE, commands);
+    if (machine->state == CYCLE_OPENING && !awaited)
+        enter(machine, CYCLE_LENT, commands);
+    else if (machine->state == CYCLE_RECALLING && !leased)
+        enter(machine, CYCLE_CLOSING, commands);
+    else if (machine->state == CYCLE_CLOSING && !awaited)
+        enter(machine, CYCLE_IDLE, commands);
 }
 
 void machine_step(struct machine *machine, struct event event, struct commands *commands) {
     struct machine_rank *rank = &machine->ranks[event.rank];
-    enum stage stage = machine->stage;
-    bool training = machine->turn.purpose == PURPOSE_TRAIN;
-    bool from_borrower = event.role == machine_borrower(machine->turn.purpose);
-    bool current = event.ticket == machine->ticket;
+    enum cycle_state state = machine->state;
+    bool training = machine->cycle.purpose == PURPOSE_TRAIN;
+    bool from_borrower = event.role == machine_borrower(machine->cycle.purpose);
+    bool current = event.cycle_id == machine->cycle_id;
     commands->count = 0;
     machine->lost |= event.kind == EVENT_REAPED && event.role == ROLE_SHARDD;
     if (machine->lost)
@@ -91,38 +91,38 @@ void machine_step(struct machine *machine, struct event event, struct commands *
 
     switch (event.kind) {
     case EVENT_OPEN:
-        if (stage != STAGE_IDLE)
+        if (state != CYCLE_IDLE)
             break;
-        machine->ticket++;
-        machine->turn.purpose = event.purpose;
-        machine->turn.models = event.models;
-        enter(machine, STAGE_OPENING, commands);
+        machine->cycle_id++;
+        machine->cycle.purpose = event.purpose;
+        machine->cycle.models = event.models;
+        enter(machine, CYCLE_OPENING, commands);
         break;
     case EVENT_CLOSE:
-        if (stage != STAGE_LENT)
+        if (state != CYCLE_LENT)
             break;
-        machine->commit = training && !machine->spoilt ? event.models & machine->turn.models : 0;
-        enter(machine, STAGE_RECALLING, commands);
+        machine->commit = training && !machine->aborted ? event.models & machine->cycle.models : 0;
+        enter(machine, CYCLE_RECALLING, commands);
         break;
     case EVENT_OPENED:
     case EVENT_CLOSED:
-        if (current && stage == (event.kind == EVENT_OPENED ? STAGE_OPENING : STAGE_CLOSING))
+        if (current && state == (event.kind == EVENT_OPENED ? CYCLE_OPENING : CYCLE_CLOSING))
             rank->awaited = false;
         break;
     case EVENT_RETURNED:
-        if (current && stage == STAGE_RECALLING && from_borrower)
+        if (current && state == CYCLE_RECALLING && from_borrower)
             rank->leased = false;
         break;
     case EVENT_JOINED:
-        // Generation takes whoever comes. A traind cannot enter a turn that its peers have begun.
+        // Generation takes whoever comes. A traind cannot enter a cycle that its peers have begun.
         rank->present[event.role] = true;
-        if (stage == STAGE_LENT && from_borrower && !training && !rank->leased)
+        if (state == CYCLE_LENT && from_borrower && !training && !rank->leased)
             grant(machine, event.rank, commands);
         break;
     case EVENT_REAPED:
         rank->present[event.role] = false;
         rank->leased &= !from_borrower;
-        machine->spoilt |= stage == STAGE_LENT && from_borrower && training;
+        machine->aborted |= state == CYCLE_LENT && from_borrower && training;
         break;
     }
     advance(machine, commands);
@@ -132,18 +132,18 @@ enum model_state machine_state(const struct machine *machine, int32_t model) {
     // clang-format off
     static const enum model_state states[][2] = {
         //                   generation       training
-        [STAGE_IDLE]      = {STATE_RELEASED,  STATE_RELEASED},
-        [STAGE_OPENING]   = {STATE_GATHERING, STATE_TRAINING},
-        [STAGE_LENT]      = {STATE_AVAILABLE, STATE_TRAINING},
-        [STAGE_RECALLING] = {STATE_AVAILABLE, STATE_TRAINING},
-        [STAGE_CLOSING]   = {STATE_RELEASING, STATE_TRAINING},
+        [CYCLE_IDLE]      = {STATE_RELEASED,  STATE_RELEASED},
+        [CYCLE_OPENING]   = {STATE_GATHERING, STATE_TRAINING},
+        [CYCLE_LENT]      = {STATE_AVAILABLE, STATE_TRAINING},
+        [CYCLE_RECALLING] = {STATE_AVAILABLE, STATE_TRAINING},
+        [CYCLE_CLOSING]   = {STATE_RELEASING, STATE_TRAINING},
     };
     // clang-format on
-    if (!(machine->turn.models & model_bit(model)))
+    if (!(machine->cycle.models & model_bit(model)))
         return STATE_RELEASED;
-    if (machine->stage == STAGE_CLOSING && machine->commit & model_bit(model))
+    if (machine->state == CYCLE_CLOSING && machine->commit & model_bit(model))
         return STATE_UPDATING;
-    return states[machine->stage][machine->turn.purpose];
+    return states[machine->state][machine->cycle.purpose];
 }
 
 const char *model_state_name(enum model_state state) {

@@ -1,28 +1,28 @@
 // The state machine that lends the weights: a pure function from a state and an event to the next
 // state and some commands. It has no I/O and no clock.
 //
-// A rank's memory is lent for one turn at a time, and every turn goes through the same stages:
+// A rank's memory is lent for one cycle at a time, and every cycle goes through the same states:
 //
-//   stage     IDLE ----> OPENING ----> LENT ----> RECALLING ----> CLOSING ----> IDLE
+//   state     IDLE ----> OPENING ----> LENT ----> RECALLING ----> CLOSING ----> IDLE
 //   waits for            each shardd   the job    each holder     each shardd
 //   generate  released   gathering     available  available       releasing     released
 //   train     released   training      training   training        updating      released
 //
-// The last two rows are the states of the turn's models. An update ends in a new version; a model
+// The last two rows are the states of the cycle's models. An update ends in a new version; a model
 // that has none skips `updating`.
 //
 // Invariants, which tests/core/test_machine.c checks in every reachable state:
-//   1. A lease is granted only after every shardd has opened the turn.
-//   2. No shardd is told to close a turn until each lease is back, or its holder dead and reaped.
+//   1. A lease is granted only after every shardd has opened the cycle.
+//   2. No shardd is told to close a cycle until each lease is back, or its holder dead and reaped.
 //   3. A gradient that a dying traind may have left unfinished is never applied.
 //   4. The models of an update go up a version together, and only once every rank has applied it.
-//   5. A reply that is repeated, late or from another turn changes nothing.
+//   5. A reply that is repeated, late or from another cycle changes nothing.
 #pragma once
 
 #include "common/control/process.h"
 #include "common/job/requests.h"
 
-enum stage { STAGE_IDLE, STAGE_OPENING, STAGE_LENT, STAGE_RECALLING, STAGE_CLOSING };
+enum cycle_state { CYCLE_IDLE, CYCLE_OPENING, CYCLE_LENT, CYCLE_RECALLING, CYCLE_CLOSING };
 
 enum model_state {
     STATE_RELEASED,
@@ -40,18 +40,18 @@ struct machine_rank {
 };
 
 struct machine {
-    enum stage stage;
-    uint64_t ticket; // numbers the turns
-    struct turn turn;
+    enum cycle_state state;
+    uint64_t cycle_id; // numbers the cycles
+    struct cycle cycle;
     model_set commit;
-    bool spoilt; // a traind was missing for part of this turn
-    bool lost;   // a shardd has died with its share of the weights, and nothing moves again
+    bool aborted; // a traind was missing for part of this cycle
+    bool lost;    // a shardd has died with its share of the weights, and nothing moves again
     int32_t rank_count;
     struct machine_rank ranks[MAX_RANKS];
 };
 
 enum event_kind {
-    // From the job. OPEN is for the stage IDLE and CLOSE for LENT; at others they are ignored.
+    // From the job. OPEN is for the state IDLE and CLOSE for LENT; at others they are ignored.
     EVENT_OPEN,
     EVENT_CLOSE,
     // Replies.
@@ -66,15 +66,15 @@ enum event_kind {
 struct event {
     enum event_kind kind;
     enum purpose purpose; // OPEN
-    model_set models;     // OPEN: the turn's. CLOSE: those to update
+    model_set models;     // OPEN: the cycle's. CLOSE: those to update
     enum role role;
     int32_t rank;
-    uint64_t ticket;
+    uint64_t cycle_id;
 };
 
 enum command_kind { COMMAND_OPEN, COMMAND_GRANT, COMMAND_RECALL, COMMAND_CLOSE };
 
-// Each carries the machine's ticket, and its turn or its `commit`.
+// Each carries the machine's cycle_id, and its cycle or its `commit`.
 struct command {
     enum command_kind kind;
     enum role role;

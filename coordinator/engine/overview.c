@@ -37,7 +37,7 @@ void overview_show_states(struct board_overview *overview, const struct machine 
     for (int32_t model = 0; model < overview->model_count; model++) {
         struct board_model *shown = &overview->models[model];
         const char *state = model_state_name(machine_state(machine, model));
-        shown->version = machine->turn.versions[model];
+        shown->version = machine->cycle.versions[model];
         if (strcmp(state, shown->state) == 0)
             continue;
         snprintf(shown->state, sizeof shown->state, "%s", state);

@@ -1,30 +1,31 @@
-// Supplies a replica with weights, and takes it through its turns.
+// Supplies a replica with weights, and takes it through its cycles.
 #include "coordinator/engine/replica.h"
 
 #include "common/base/clock.h"
 
 enum { MOST_UNSTORED = 16 }; // enough to fill a link, and few for a ping to wait behind
-static const double PUNCTUAL_SHARE = 0.2; // of a turn
+static const double PUNCTUAL_SHARE = 0.2; // of a cycle
 
 void replica_step(struct replica *replica, struct event event) {
     struct commands commands;
     machine_step(&replica->machine, event, &commands);
     for (int32_t i = 0; i < commands.count; i++)
-        crew_command(&replica->crew, &replica->machine, &(struct closing){0}, commands.items[i]);
+        worker_group_command(&replica->workers, &replica->machine, &(struct close_request){0},
+                             commands.items[i]);
 }
 
 bool replica_serves(const struct replica *replica) {
-    return replica->outpost && replica->machine.stage == STAGE_LENT &&
-           replica->machine.ticket == replica->followed && replica->machine.ranks[0].leased;
+    return replica->remote && replica->machine.state == CYCLE_LENT &&
+           replica->machine.cycle_id == replica->followed && replica->machine.ranks[0].leased;
 }
 
-static void keep_time(struct replica *replica, uint64_t ticket) {
+static void keep_time(struct replica *replica, uint64_t cycle_id) {
     double now = clock_now();
-    if (replica->followed && replica->followed != ticket)
+    if (replica->followed && replica->followed != cycle_id)
         replica->punctual = replica->granted && replica->granted - replica->opened <
                                                     PUNCTUAL_SHARE * (now - replica->opened);
-    if (replica->followed != ticket) {
-        replica->followed = ticket;
+    if (replica->followed != cycle_id) {
+        replica->followed = cycle_id;
         replica->opened = now;
         replica->granted = 0;
     }
@@ -33,32 +34,33 @@ static void keep_time(struct replica *replica, uint64_t ticket) {
 }
 
 // Replicas draw on the ranks of the leader's host in turn. Returns whether all pieces are there.
-static bool supply(struct replica *replica, const struct crew *leader, int64_t version) {
+static bool supply(struct replica *replica, const struct worker_group *leader, int64_t version) {
     int64_t count = pieces_count(&replica->job);
     pieces_aim(&replica->job, &replica->asked, version);
     for (; replica->asked.count < count && replica->unstored < MOST_UNSTORED; replica->unstored++) {
         struct piece_label label = {.version = version, .number = replica->asked.count++};
-        crew_send(leader, ROLE_SHARDD, replica->crew.first_rank % leader->job->node_ranks,
-                  &(struct message){
-                      .type = MESSAGE_READ, .request = replica->name, .parts = {ONE(&label)}});
+        worker_group_send(
+            leader, ROLE_SHARDD, replica->workers.first_rank % leader->job->node_ranks,
+            &(struct message){
+                .type = MESSAGE_READ, .request = replica->name, .piece.label = &label});
     }
     return replica->unstored == 0;
 }
 
-void replica_follow(struct replica *replica, const struct crew *leader,
+void replica_follow(struct replica *replica, const struct worker_group *leader,
                     const struct machine *machine) {
-    bool generating = machine->stage == STAGE_LENT && machine->turn.purpose == PURPOSE_GENERATE;
+    bool generating = machine->state == CYCLE_LENT && machine->cycle.purpose == PURPOSE_GENERATE;
     struct machine *own = &replica->machine;
-    keep_time(replica, generating ? machine->ticket : 0);
-    if (own->ticket != replica->followed)
+    keep_time(replica, generating ? machine->cycle_id : 0);
+    if (own->cycle_id != replica->followed)
         replica_step(replica, (struct event){.kind = EVENT_CLOSE});
 
-    int64_t version = machine->turn.versions[leader->job->generator];
-    if (!generating || own->stage != STAGE_IDLE || !crew_is_whole(&replica->crew, ROLE_SHARDD) ||
-        !supply(replica, leader, version))
+    int64_t version = machine->cycle.versions[leader->job->generator];
+    if (!generating || own->state != CYCLE_IDLE ||
+        !worker_group_is_whole(&replica->workers, ROLE_SHARDD) || !supply(replica, leader, version))
         return;
-    own->ticket = machine->ticket - 1;
-    own->turn.versions[0] = version;
+    own->cycle_id = machine->cycle_id - 1;
+    own->cycle.versions[0] = version;
     replica_step(
         replica,
         (struct event){.kind = EVENT_OPEN, .purpose = PURPOSE_GENERATE, .models = model_bit(0)});

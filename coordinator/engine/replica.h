@@ -2,28 +2,28 @@
 //
 // It has a state machine of its own, which follows the job's and is never waited for. While the job
 // has lent its weights for generation, the replica is sent the pieces that it lacks, and then lends
-// its copy under the job's ticket. When the job's turn ends, so does the replica's.
+// its copy under the job's cycle_id. When the job's cycle ends, so does the replica's.
 #pragma once
 
 #include "common/job/pieces.h"
-#include "coordinator/engine/crew.h"
+#include "coordinator/engine/worker_group.h"
 
 struct replica {
-    struct outpost *outpost; // NULL once it has been given up
-    uint64_t name;           // in its READs
+    struct remote *remote; // NULL once it has been given up
+    uint64_t name;         // in its READs
     struct job job;
-    struct crew crew;
+    struct worker_group workers;
     struct machine machine;
     struct copied asked;
     int32_t unstored; // pieces on their way
 
-    uint64_t followed;        // the ticket of the job's turn of generation, or 0 outside one
+    uint64_t followed;        // the cycle_id of the job's cycle of generation, or 0 outside one
     double opened, granted;   // when that was lent, and when the replica's lease followed
-    bool punctual, kept_pace; // in the last such turn; else a share kept for it could cost time
+    bool punctual, kept_pace; // in the last such cycle; else a share kept for it could cost time
 };
 
 // `leader` and `machine` are the job's.
-void replica_follow(struct replica *replica, const struct crew *leader,
+void replica_follow(struct replica *replica, const struct worker_group *leader,
                     const struct machine *machine);
 
 void replica_step(struct replica *replica, struct event event);

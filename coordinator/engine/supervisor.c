@@ -11,10 +11,10 @@
 #include "common/control/spawner.h"
 
 void supervisor_init(struct supervisor *supervisor, int32_t first_incarnation) {
-    supervisor->children = NEW(struct child, supervisor->board->worker_count);
+    supervisor->processes = NEW(struct worker_process, supervisor->board->worker_count);
     supervisor->checked = clock_now();
     for (int32_t i = 0; i < supervisor->board->worker_count; i++) {
-        struct process_id *id = &supervisor->children[i].id;
+        struct process_id *id = &supervisor->processes[i].id;
         *id = worker_numbered(i);
         id->incarnation = id->rank < supervisor->board->overview.ranks ? first_incarnation : 0;
     }
@@ -29,120 +29,123 @@ static struct board_worker *shown(const struct supervisor *supervisor, struct pr
 }
 
 void supervisor_assign(struct supervisor *supervisor, int32_t first_rank, int32_t ranks,
-                       struct outpost *outpost) {
-    const char *host = outpost->introduction.host;
+                       struct remote *remote) {
+    const char *host = remote->info.host;
     for (int32_t i = first_rank * WORKER_ROLES; i < (first_rank + ranks) * WORKER_ROLES; i++) {
-        supervisor->children[i].outpost = outpost;
+        supervisor->processes[i].remote = remote;
         snprintf(supervisor->board->workers[i].process.host, HOST_BYTES, "%s",
                  strcmp(host, host_name().text) == 0 ? "" : host);
     }
 }
 
-void supervisor_lose(struct supervisor *supervisor, const struct outpost *outpost) {
-    const struct introduction *who = &outpost->introduction;
+void supervisor_lose(struct supervisor *supervisor, const struct remote *remote) {
+    const struct remote_info *who = &remote->info;
     for (int32_t i = 0; i < supervisor->board->worker_count; i++) {
-        struct child *child = &supervisor->children[i];
-        if (child->outpost != outpost)
+        struct worker_process *process = &supervisor->processes[i];
+        if (process->remote != remote)
             continue;
-        child->outpost = NULL;
-        if (!child->running || child->ended)
+        process->remote = NULL;
+        if (!process->running || process->ended)
             continue;
-        child->ended = true;
-        child->status = SIGKILL;
+        process->ended = true;
+        process->status = SIGKILL;
         if (who->node == NONE)
-            snprintf(child->verdict, sizeof child->verdict,
-                     "was lost with its gend --attach on %s, which %s", who->host, outpost->loss);
+            snprintf(process->kill_reason, sizeof process->kill_reason,
+                     "was lost with its gend --attach on %s, which %s", who->host, remote->loss);
         else
-            snprintf(child->verdict, sizeof child->verdict, "was lost with node %d on %s, which %s",
-                     who->node, who->host, outpost->loss);
+            snprintf(process->kill_reason, sizeof process->kill_reason,
+                     "was lost with node %d on %s, which %s", who->node, who->host, remote->loss);
     }
 }
 
 bool supervisor_vacate(struct supervisor *supervisor, int32_t rank) {
     int32_t first = worker_number(ROLE_SHARDD, rank);
     for (int32_t i = first; i < first + WORKER_ROLES; i++)
-        if (supervisor->children[i].running)
+        if (supervisor->processes[i].running)
             return false;
     for (int32_t i = first; i < first + WORKER_ROLES; i++) {
-        supervisor->children[i] = (struct child){.id = worker_numbered(i)};
+        supervisor->processes[i] = (struct worker_process){.id = worker_numbered(i)};
         supervisor->board->workers[i] = (struct board_worker){0};
     }
     return true;
 }
 
-bool supervisor_start(struct supervisor *supervisor, struct child *child, struct error *error) {
-    *child = (struct child){.id = child->id, .outpost = child->outpost};
-    if (child->outpost)
-        supervisor_send(supervisor, child, &(struct message){.type = MESSAGE_START});
+bool supervisor_start(struct supervisor *supervisor, struct worker_process *process,
+                      struct error *error) {
+    *process = (struct worker_process){.id = process->id, .remote = process->remote};
+    if (process->remote)
+        supervisor_send(supervisor, process, &(struct message){.type = MESSAGE_START});
     else
-        child->pid = spawn_worker(supervisor->rendezvous, child->id, supervisor->log_folder, error);
-    shown(supervisor, child->id)->process.pid = child->pid;
-    shown(supervisor, child->id)->process.restarts = child->id.incarnation;
-    return child->running = child->outpost || child->pid;
+        process->pid =
+            spawn_worker(supervisor->rendezvous, process->id, supervisor->log_folder, error);
+    shown(supervisor, process->id)->process.pid = process->pid;
+    shown(supervisor, process->id)->process.restarts = process->id.incarnation;
+    return process->running = process->remote || process->pid;
 }
 
-void supervisor_send(const struct supervisor *supervisor, const struct child *child,
+void supervisor_send(const struct supervisor *supervisor, const struct worker_process *process,
                      const struct message *message) {
     struct message addressed = *message;
-    addressed.worker = child->id;
-    if (child->outpost)
-        outpost_send(child->outpost, &addressed);
+    addressed.worker = process->id;
+    if (process->remote)
+        remote_send(process->remote, &addressed);
     else
-        channel_send(supervisor->channel, &child->id, message);
+        channel_send(supervisor->channel, &process->id, message);
 }
 
-void supervisor_kill(struct child *child, const char *verdict) {
-    if (!child->running || child->ended || child->verdict[0])
+void supervisor_kill(struct worker_process *process, const char *kill_reason) {
+    if (!process->running || process->ended || process->kill_reason[0])
         return;
-    snprintf(child->verdict, sizeof child->verdict, "%s", verdict);
-    if (child->outpost)
-        outpost_send(child->outpost, &(struct message){.type = MESSAGE_KILL, .worker = child->id});
+    snprintf(process->kill_reason, sizeof process->kill_reason, "%s", kill_reason);
+    if (process->remote)
+        remote_send(process->remote,
+                    &(struct message){.type = MESSAGE_KILL, .worker = process->id});
     else
-        kill(child->pid, SIGKILL);
+        kill(process->pid, SIGKILL);
 }
 
-static struct child *find(const struct supervisor *supervisor, const struct outpost *outpost,
-                          struct process_id id) {
+static struct worker_process *find(const struct supervisor *supervisor, const struct remote *remote,
+                                   struct process_id id) {
     if (!worker_is_among(id, supervisor->board->worker_count / WORKER_ROLES))
         return NULL;
-    struct child *child = &supervisor->children[worker_number(id.role, id.rank)];
-    bool alive = child->running && !child->ended;
-    return alive && child->outpost == outpost && child->id.incarnation == id.incarnation ? child
-                                                                                         : NULL;
+    struct worker_process *process = &supervisor->processes[worker_number(id.role, id.rank)];
+    bool alive = process->running && !process->ended;
+    return alive && process->remote == remote && process->id.incarnation == id.incarnation ? process
+                                                                                           : NULL;
 }
 
-bool supervisor_knows(const struct supervisor *supervisor, const struct outpost *outpost,
+bool supervisor_knows(const struct supervisor *supervisor, const struct remote *remote,
                       struct process_id sender) {
-    const struct child *child = find(supervisor, outpost, sender);
-    return child && !child->verdict[0];
+    const struct worker_process *process = find(supervisor, remote, sender);
+    return process && !process->kill_reason[0];
 }
 
 // An attached gend is shown as the process that its user started, and can stop.
-void supervisor_take_vitals(struct supervisor *supervisor, const struct outpost *outpost,
-                            const struct vitals *vitals) {
-    if (!find(supervisor, outpost, vitals->id))
+void supervisor_take_heartbeat(struct supervisor *supervisor, const struct remote *remote,
+                               const struct heartbeat *heartbeat) {
+    if (!find(supervisor, remote, heartbeat->id))
         return;
-    struct board_worker *worker = shown(supervisor, vitals->id);
-    bool attachment = is_attached(supervisor, vitals->id) && vitals->id.role == ROLE_GEND;
-    worker->process.pid = attachment ? outpost->introduction.pid : vitals->pid;
-    worker->slot.leased = vitals->leased;
-    worker->slot.beats = vitals->beats;
-    worker->slot.progress = vitals->progress;
-    memcpy(worker->slot.activity, vitals->activity, NOTE_BYTES);
-    memcpy(worker->slot.waiting_for, vitals->waiting_for, NOTE_BYTES);
+    struct board_worker *worker = shown(supervisor, heartbeat->id);
+    bool attachment = is_attached(supervisor, heartbeat->id) && heartbeat->id.role == ROLE_GEND;
+    worker->process.pid = attachment ? remote->info.pid : heartbeat->pid;
+    worker->slot.leased = heartbeat->leased;
+    worker->slot.beats = heartbeat->beats;
+    worker->slot.progress = heartbeat->progress;
+    memcpy(worker->slot.activity, heartbeat->activity, NOTE_BYTES);
+    memcpy(worker->slot.waiting_for, heartbeat->waiting_for, NOTE_BYTES);
 }
 
-void supervisor_take_ending(struct supervisor *supervisor, const struct outpost *outpost,
-                            struct process_id id, const struct ending *ending) {
-    struct child *child = find(supervisor, outpost, id);
-    if (!child)
+void supervisor_take_exit(struct supervisor *supervisor, const struct remote *remote,
+                          struct process_id id, const struct worker_exit *exited) {
+    struct worker_process *process = find(supervisor, remote, id);
+    if (!process)
         return;
     struct error *failure = &shown(supervisor, id)->slot.failure;
-    *failure = ending->failure;
+    *failure = exited->failure;
     TERMINATE(failure->message);
     TERMINATE(failure->hint);
-    child->ended = true;
-    child->status = ending->status;
+    process->ended = true;
+    process->status = exited->status;
 }
 
 void supervisor_check(struct supervisor *supervisor) {
@@ -150,47 +153,48 @@ void supervisor_check(struct supervisor *supervisor) {
     double now = clock_now(), elapsed = fmin(now - supervisor->checked, 0.5);
     supervisor->checked = now;
     supervisor->stalled_seconds += elapsed;
-    struct child *busy = NULL;
-    char verdict[sizeof busy->verdict];
+    struct worker_process *busy = NULL;
+    char kill_reason[sizeof busy->kill_reason];
 
     for (int32_t i = 0; i < supervisor->board->worker_count; i++) {
-        struct child *child = &supervisor->children[i];
+        struct worker_process *process = &supervisor->processes[i];
         const struct board_slot *slot = &supervisor->board->workers[i].slot;
         uint64_t beats = slot->beats, progress = slot->progress;
-        if (!child->running)
+        if (!process->running)
             continue;
-        child->silent_seconds = beats == child->beats ? child->silent_seconds + elapsed : 0;
-        if (progress != child->progress)
+        process->silent_seconds = beats == process->beats ? process->silent_seconds + elapsed : 0;
+        if (progress != process->progress)
             supervisor->stalled_seconds = 0;
-        child->beats = beats;
-        child->progress = progress;
+        process->beats = beats;
+        process->progress = progress;
         if (!busy && slot->activity[0])
-            busy = child;
-        if (child->silent_seconds > supervisor->timeout_seconds) {
-            snprintf(verdict, sizeof verdict, "was silent for %g seconds (cluster.timeout_seconds)",
+            busy = process;
+        if (process->silent_seconds > supervisor->timeout_seconds) {
+            snprintf(kill_reason, sizeof kill_reason,
+                     "was silent for %g seconds (cluster.timeout_seconds)",
                      supervisor->timeout_seconds);
-            supervisor_kill(child, verdict);
+            supervisor_kill(process, kill_reason);
         }
     }
     if (busy && supervisor->stalled_seconds <= 2 * supervisor->timeout_seconds)
         return;
     if (busy) {
-        snprintf(verdict, sizeof verdict,
+        snprintf(kill_reason, sizeof kill_reason,
                  "was still waiting after the job had stalled for %g seconds",
                  2 * supervisor->timeout_seconds);
-        supervisor_kill(busy, verdict);
+        supervisor_kill(busy, kill_reason);
     }
     supervisor->stalled_seconds = 0;
 }
 
-static void explain(const struct supervisor *supervisor, const struct child *child,
+static void explain(const struct supervisor *supervisor, const struct worker_process *process,
                     struct error *cause) {
-    struct process_id id = child->id;
+    struct process_id id = process->id;
     struct process_name name = process_name(id.role, id.rank);
     const struct error *failure = &shown(supervisor, id)->slot.failure;
-    int status = child->status;
-    if (child->verdict[0]) {
-        error_set(cause, "%s %s", name.text, child->verdict);
+    int status = process->status;
+    if (process->kill_reason[0]) {
+        error_set(cause, "%s %s", name.text, process->kill_reason);
     } else if (WIFSIGNALED(status)) {
         error_set(cause, "%s died of signal %d (%s)", name.text, WTERMSIG(status),
                   strsignal(WTERMSIG(status)));
@@ -207,18 +211,18 @@ static void explain(const struct supervisor *supervisor, const struct child *chi
     }
 }
 
-struct child *supervisor_reap(struct supervisor *supervisor, struct error *cause) {
+struct worker_process *supervisor_reap(struct supervisor *supervisor, struct error *cause) {
     for (int32_t i = 0; i < supervisor->board->worker_count; i++) {
-        struct child *child = &supervisor->children[i];
-        if (child->pid)
-            child->ended = waitpid(child->pid, &child->status, WNOHANG) == child->pid;
-        if (!child->running || !child->ended)
+        struct worker_process *process = &supervisor->processes[i];
+        if (process->pid)
+            process->ended = waitpid(process->pid, &process->status, WNOHANG) == process->pid;
+        if (!process->running || !process->ended)
             continue;
-        explain(supervisor, child, cause);
-        child->running = false;
-        supervisor->board->workers[i].process.pid = child->pid = 0;
-        child->id.incarnation++;
-        return child;
+        explain(supervisor, process, cause);
+        process->running = false;
+        supervisor->board->workers[i].process.pid = process->pid = 0;
+        process->id.incarnation++;
+        return process;
     }
     return NULL;
 }
@@ -232,20 +236,20 @@ json_t *supervisor_describe(const struct supervisor *supervisor, struct process_
 
 void supervisor_close(struct supervisor *supervisor, double seconds) {
     double deadline = clock_now() + seconds;
-    int32_t count = supervisor->children ? supervisor->board->worker_count : 0;
+    int32_t count = supervisor->processes ? supervisor->board->worker_count : 0;
     for (bool running = true; running;) {
         running = false;
         for (int32_t i = 0; i < count; i++) {
-            struct child *child = &supervisor->children[i];
-            if (child->pid && clock_now() >= deadline)
-                supervisor_kill(child, "was stopped with the job");
-            if (child->pid && waitpid(child->pid, NULL, WNOHANG) != 0)
-                child->pid = 0;
-            running |= child->pid != 0;
+            struct worker_process *process = &supervisor->processes[i];
+            if (process->pid && clock_now() >= deadline)
+                supervisor_kill(process, "was stopped with the job");
+            if (process->pid && waitpid(process->pid, NULL, WNOHANG) != 0)
+                process->pid = 0;
+            running |= process->pid != 0;
         }
         if (running)
             usleep(1000);
     }
-    free(supervisor->children);
-    supervisor->children = NULL;
+    free(supervisor->processes);
+    supervisor->processes = NULL;
 }

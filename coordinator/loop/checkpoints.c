@@ -140,24 +140,24 @@ static bool pass_point(const struct checkpoints *checkpoints, int64_t step, cons
            error_system(error, "cannot write in %s/checkpoints", checkpoints->output_dir);
 }
 
-// With the subject's configuration and tokenizer in it, the folder serves as a model.
+// With the primary's configuration and tokenizer in it, the folder serves as a model.
 static bool write_own_files(const struct checkpoints *checkpoints, struct save_request *request,
                             struct error *error) {
     const struct run *run = checkpoints->run;
     const struct job *job = &run->setup->job;
-    const struct store *store = job_trained_store(job, run->cast->subject);
+    const struct store *store = job_trained_store(job, run->models->primary);
     struct weights_export export = {.folder = request->folder,
                                     .shape = &store->shape,
                                     .dtype = job->dtype,
                                     .source_folder = store->folder,
-                                    .end_tokens = run->cast->end_tokens};
+                                    .end_tokens = run->models->end_tokens};
     json_t *manifest = json_pack("{so sO}", "position", position_to_json(&checkpoints->settled),
                                  "inputs", checkpoints->inputs);
     bool ok = folder_make(request->folder, error) && model_config_write(&export, error) &&
-              tokenizer_save(run->cast->tokenizer, request->folder, error) &&
+              tokenizer_save(run->models->tokenizer, request->folder, error) &&
               pass_point(checkpoints, request->step, "manifest", error) &&
               checkpoint_write_manifest(request->folder, manifest, job,
-                                        run->engine.machine.turn.versions, &request->seal, error);
+                                        run->engine.machine.cycle.versions, &request->seal, error);
     json_decref(manifest);
     return ok;
 }
@@ -172,7 +172,7 @@ static bool begin(struct checkpoints *checkpoints, struct error *error) {
     checkpoints->writing = request.step;
     checkpoints->begun = clock_now();
     engine_ask_shardds(&checkpoints->run->engine,
-                       (struct message){.type = MESSAGE_SAVE, .parts = {ONE(&request)}});
+                       (struct message){.type = MESSAGE_SAVE, .save = &request});
     return true;
 }
 
@@ -247,7 +247,7 @@ bool checkpoints_attend(void *context, struct error *error) {
             journal_warning(checkpoints->run->journal,
                             "SIGUSR1 is ignored, since this job writes no checkpoints");
     }
-    if (!checkpoints->asked || checkpoints->writing || engine->steadfast ||
+    if (!checkpoints->asked || checkpoints->writing || engine->uninterruptible ||
         checkpoints->settled.step == 0)
         return true;
     checkpoints->asked = false;
@@ -258,7 +258,8 @@ bool checkpoints_wait(struct checkpoints *checkpoints, struct error *error) {
     struct engine *engine = &checkpoints->run->engine;
     while (checkpoints->writing) {
         for (int32_t rank = 0; rank < engine->options.job->ranks; rank++)
-            crew_send(&engine->crew, ROLE_SHARDD, rank, &(struct message){.type = MESSAGE_FLUSH});
+            worker_group_send(&engine->workers, ROLE_SHARDD, rank,
+                              &(struct message){.type = MESSAGE_FLUSH});
         if (!engine_await_shardds(engine, error))
             return false;
     }

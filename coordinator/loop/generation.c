@@ -12,6 +12,7 @@ struct dispatcher {
     struct engine *engine;
     struct episodes *episodes;
     struct sampling sampling;
+    struct end_tokens stop_tokens;
     struct dealer dealer;
     int32_t *holders;         // by rank: the incarnation that was dealt its claims, or NONE
     ARRAY(int32_t) positions; // by claim: where its next report must start
@@ -29,8 +30,11 @@ static struct sequence_request request_for(const struct dispatcher *dispatcher,
     uint64_t key = random_bits(dispatcher->engine->options.job->seed, RANDOM_SAMPLING);
     key =
         random_bits(random_bits(random_bits(key, generation->step), episode->row), episode->number);
+    struct sampling sampling = dispatcher->sampling;
+    sampling.key = key;
     return (struct sequence_request){.id = (int64_t)claim,
-                                     .key = key,
+                                     .sampling = sampling,
+                                     .stop_tokens = dispatcher->stop_tokens,
                                      .token_count = (int32_t)episode->sample.tokens.count,
                                      .limit = episode->prompt_tokens +
                                               (int32_t)generation->settings->max_new_tokens};
@@ -51,16 +55,15 @@ static void send_claims(struct dispatcher *dispatcher, int32_t rank) {
     }
     if (requests.count)
         engine_send(dispatcher->engine, ROLE_GEND, rank,
-                    &(struct message){
-                        .type = MESSAGE_GENERATE,
-                        .parts = {ONE(&dispatcher->sampling), ALL_OF(requests), ALL_OF(tokens)}});
+                    &(struct message){.type = MESSAGE_GENERATE,
+                                      .generate = {LIST_OF(requests), LIST_OF(tokens)}});
     ARRAY_FREE(&requests);
     ARRAY_FREE(&tokens);
 }
 
 static void cancel(const struct dispatcher *dispatcher, int64_t claim) {
     engine_send(dispatcher->engine, ROLE_GEND, dispatcher->dealer.claims.items[claim].rank,
-                &(struct message){.type = MESSAGE_CANCEL, .parts = {ONE(&claim)}});
+                &(struct message){.type = MESSAGE_CANCEL, .cancelled = {&claim, 1}});
 }
 
 // Straight after they are made, while their workers still hold the lease.
@@ -120,7 +123,7 @@ static void add_draw(const struct dispatcher *dispatcher, struct episode *episod
         sample_append(sample, &draw.token, 1, true, version);
     }
     ARRAY_PUSH(&episode->logprobs, draw.logprob);
-    episode->stopped = end_tokens_include(&dispatcher->sampling.stop_tokens, draw.token) ||
+    episode->stopped = end_tokens_include(&dispatcher->stop_tokens, draw.token) ||
                        completes_stop_string(dispatcher, episode);
     episode->finished = episode->stopped ||
                         episode_length(episode) == dispatcher->generation->settings->max_new_tokens;
@@ -158,17 +161,17 @@ static void take_draws(struct dispatcher *dispatcher, struct sequence_progress r
 static bool take_progress(struct dispatcher *dispatcher, int32_t rank,
                           const struct message *message, struct error *error) {
     const struct machine *machine = &dispatcher->engine->machine;
-    if (message->type != MESSAGE_PROGRESS || message->request != machine->ticket)
+    if (message->type != MESSAGE_PROGRESS || message->request != machine->cycle_id)
         return true;
-    int64_t version = *(const int64_t *)message->parts[0].items;
-    if (version != machine->turn.versions[dispatcher->engine->options.job->generator])
+    int64_t version = *message->progress.version;
+    if (version != machine->cycle.versions[dispatcher->engine->options.job->generator])
         return error_set(error, "gend.%d sent samples of version %lld", rank, (long long)version);
 
     const struct claim *claims = dispatcher->dealer.claims.items;
-    const struct sequence_progress *reports = message->parts[1].items;
-    const struct draw *draws = message->parts[2].items;
-    int64_t draws_left = message->parts[2].count;
-    for (int64_t i = 0; i < message->parts[1].count; draws += reports[i++].draw_count) {
+    const struct sequence_progress *reports = message->progress.sequences.items;
+    const struct draw *draws = message->progress.draws.items;
+    int64_t draws_left = message->progress.draws.count;
+    for (int64_t i = 0; i < message->progress.sequences.count; draws += reports[i++].draw_count) {
         struct sequence_progress report = reports[i];
         draws_left -= report.draw_count;
         if ((uint64_t)report.id >= dispatcher->positions.count || claims[report.id].rank != rank ||
@@ -193,14 +196,14 @@ bool generation_run(const struct generation *generation, struct error *error) {
         .sampling = {.greedy = settings->temperature == 0,
                      .inverse_temperature = generation_inverse_temperature(settings),
                      .top_p = (float)settings->top_p,
-                     .top_k = (int32_t)smaller(settings->top_k, INT32_MAX),
-                     .stop_tokens = generation->end_tokens},
+                     .top_k = (int32_t)smaller(settings->top_k, INT32_MAX)},
+        .stop_tokens = generation->end_tokens,
         .holders = NEW(int32_t, ranks),
         .unfinished = generation->episodes->count};
     dealer_init(&dispatcher.dealer, generation->episodes->count, generation->episodes->group,
                 ranks);
     if (settings->ignore_eos)
-        dispatcher.sampling.stop_tokens.count = 0;
+        dispatcher.stop_tokens.count = 0;
     for (size_t i = 0; i < settings->stop.count; i++)
         dispatcher.stop_bytes =
             larger((int64_t)dispatcher.stop_bytes, (int64_t)strlen(settings->stop.items[i]));

@@ -1,4 +1,4 @@
-// Has the `gend`s complete episodes, during a turn that the caller has opened.
+// Has the `gend`s complete episodes, during a cycle that the caller has opened.
 //
 // Every token is reported as it is drawn, so when a worker dies or dawdles, another continues its
 // samples from where they stand.

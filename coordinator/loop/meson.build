@@ -1,4 +1,4 @@
-loop_needs = [engine, sample, setup]
+loop_needs = [engine, setup]
 loop = declare_dependency(
   link_with: static_library('loop', 'advantages.c', 'checkpoints.c', 'dealer.c',
     'episode.c', 'generation.c', 'inference.c',

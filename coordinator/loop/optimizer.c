@@ -43,9 +43,9 @@ static bool count_skips(const struct config *config, bool skipped, struct loss_s
 
 bool optimizer_decide(const struct config *config, const int64_t *versions,
                       struct gradient *gradients, size_t count, struct loss_scale *scale,
-                      struct closing *closing, struct error *error) {
+                      struct close_request *closing, struct error *error) {
     const struct config_training *training = &config->training;
-    *closing = (struct closing){0};
+    *closing = (struct close_request){0};
     bool finite = true;
     for (struct gradient *gradient = gradients; gradient < gradients + count; gradient++) {
         gradient->norm = sqrt(gradient->sum_of_squares) / scale->value;

@@ -24,4 +24,4 @@ struct gradient {
 // scale, when ten steps in a row have been skipped.
 bool optimizer_decide(const struct config *config, const int64_t *versions,
                       struct gradient *gradients, size_t count, struct loss_scale *scale,
-                      struct closing *closing, struct error *error);
+                      struct close_request *closing, struct error *error);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/job/requests.h"
-#include "coordinator/sample.h"
+#include "coordinator/data/sample.h"
 
 enum output_choice {
     OUTPUT_BEFORE_TRAINED, // the position before each trained token, which predicts it

@@ -45,15 +45,14 @@ static void send_sweep(struct engine *engine, struct sweep *sweep, bool first, b
         struct message message = {
             .type = MESSAGE_PASS,
             .request = ++engine->requests,
-            .parts = {
-                [PASS_REQUEST] = ONE(&request),
-                [PASS_TOKENS] = ALL_OF(batch->tokens),
-                [PASS_SEGMENTS] = ALL_OF(batch->segments),
-                [PASS_SEQUENCES] = ALL_OF(batch->sequence_outputs),
-                [PASS_OUTPUT_ROWS] = ALL_OF(batch->output_rows),
-                [PASS_TARGETS] = ALL_OF(batch->targets),
-                [PASS_TERMS] = {sweep->terms ? sweep->terms + first_output : zeros, outputs}}};
-        crew_send(&engine->crew, ROLE_TRAIND, (int32_t)(i % job->ranks), &message);
+            .pass = {.request = &request,
+                     .tokens = LIST_OF(batch->tokens),
+                     .segments = LIST_OF(batch->segments),
+                     .sequence_outputs = LIST_OF(batch->sequence_outputs),
+                     .output_rows = LIST_OF(batch->output_rows),
+                     .targets = LIST_OF(batch->targets),
+                     .terms = {sweep->terms ? sweep->terms + first_output : zeros, outputs}}};
+        worker_group_send(&engine->workers, ROLE_TRAIND, (int32_t)(i % job->ranks), &message);
         ARRAY_PUSH(
             &errands->all,
             (struct errand){.sweep = sweep, .first_output = first_output, .outputs = outputs});
@@ -71,10 +70,10 @@ static bool take_reply(struct errands *errands, const struct message *message) {
         return false;
     struct errand *errand = &errands->all.items[index];
     errand->done = true;
-    errand->result = *(const struct pass_result *)message->parts[0].items;
+    errand->result = *message->passed.result;
     if (errand->sweep->loss.kind == LOSS_NONE) {
-        INVARIANT(message->parts[1].count == errand->outputs);
-        memcpy(errand->sweep->outputs + errand->first_output, message->parts[1].items,
+        INVARIANT(message->passed.outputs.count == errand->outputs);
+        memcpy(errand->sweep->outputs + errand->first_output, message->passed.outputs.items,
                errand->outputs * sizeof(float));
     }
     return true;
@@ -93,11 +92,11 @@ static bool adds_to(const struct sweep *sweep, const struct sweep *other) {
     return other->backward && other->model == sweep->model;
 }
 
-// Returns early, and well, if the turn is spoilt.
+// Returns early, and well, if the cycle is aborted.
 static bool attempt(struct engine *engine, struct sweep *sweeps, size_t count,
                     struct error *error) {
     struct errands errands = {.first_request = engine->requests + 1};
-    for (size_t i = 0; i < count && !engine->machine.spoilt; i++) {
+    for (size_t i = 0; i < count && !engine->machine.aborted; i++) {
         sweeps[i].result = (struct pass_result){0};
         send_sweep(engine, &sweeps[i], i == 0 || !adds_to(&sweeps[i], &sweeps[i - 1]),
                    i + 1 == count || !adds_to(&sweeps[i], &sweeps[i + 1]), &errands);
@@ -106,7 +105,7 @@ static bool attempt(struct engine *engine, struct sweep *sweeps, size_t count,
         if (sweeps[i].meanwhile)
             sweeps[i].meanwhile(sweeps[i].context);
     bool ok = true;
-    for (size_t awaited = errands.all.count; ok && awaited && !engine->machine.spoilt;) {
+    for (size_t awaited = errands.all.count; ok && awaited && !engine->machine.aborted;) {
         struct arrival arrival;
         ok = engine_poll(engine, -1, &arrival, error);
         awaited -= arrival.came && take_reply(&errands, &arrival.message);
@@ -126,7 +125,7 @@ bool passes_run(struct engine *engine, struct sweep *sweeps, size_t count, struc
         if (!engine_open(engine, PURPOSE_TRAIN, models, error) ||
             !attempt(engine, sweeps, count, error))
             return false;
-        if (!engine->machine.spoilt)
+        if (!engine->machine.aborted)
             return true;
         if (!engine_close(engine, NULL, error))
             return false;

@@ -1,4 +1,4 @@
-// Has every rank's `traind` run workloads through models, all within one turn.
+// Has every rank's `traind` run workloads through models, all within one cycle.
 #pragma once
 
 #include "coordinator/engine/engine.h"
@@ -11,8 +11,8 @@ struct sweep {
     struct loss loss;
     const struct term *terms; // one for each output; NULL for all zeros
     bool backward;            // a model's backward sweeps are adjacent, and add up to its gradient
-    // Work for the time that the devices spend on the sweep; may be NULL. A turn that is done again
-    // calls it again.
+    // Work for the time that the devices spend on the sweep; may be NULL. A cycle that is done
+    // again calls it again.
     void (*meanwhile)(void *context);
     void *context;
 
@@ -20,9 +20,9 @@ struct sweep {
     struct pass_result result; // summed over the micro-batches, in their order
 };
 
-// Opens a turn and leaves it open, with the gradients in place, for the caller to close. If a
-// `traind` dies, the turn is given up and done again.
+// Opens a cycle and leaves it open, with the gradients in place, for the caller to close. If a
+// `traind` dies, the cycle is given up and done again.
 bool passes_run(struct engine *engine, struct sweep *sweeps, size_t count, struct error *error);
 
-// The same, for sweeps with no gradient: it closes the turn. With no sweeps it opens none.
+// The same, for sweeps with no gradient: it closes the cycle. With no sweeps it opens none.
 bool passes_score(struct engine *engine, struct sweep *sweeps, size_t count, struct error *error);

@@ -141,9 +141,10 @@ static void note_policy(struct training *training, const struct sweep *sweep, si
 static bool update(struct run *run, const struct minibatch *batch, int64_t prompts,
                    struct training *training, struct error *error) {
     const struct config *config = run->config;
-    const struct cast *cast = run->cast;
-    bool with_policy = cast->critic == NONE || run->at.step >= config->critic.warmup_steps;
-    bool on_policy = run->engine.machine.turn.versions[cast->subject] == training->sampled_version;
+    const struct models *models = run->models;
+    bool with_policy = models->critic == NONE || run->at.step >= config->critic.warmup_steps;
+    bool on_policy =
+        run->engine.machine.cycle.versions[models->primary] == training->sampled_version;
     struct workload workload = {batch->samples.items, (int64_t)batch->samples.count, 1,
                                 OUTPUT_BEFORE_TRAINED};
     struct lesson pretraining = {0};
@@ -152,7 +153,7 @@ static bool update(struct run *run, const struct minibatch *batch, int64_t promp
     bool ok = true;
 
     if (with_policy)
-        sweeps[count++] = (struct sweep){.model = cast->subject,
+        sweeps[count++] = (struct sweep){.model = models->primary,
                                          .workload = workload,
                                          .loss = policy_loss(run),
                                          .terms = batch->policy_terms.items};
@@ -162,9 +163,9 @@ static bool update(struct run *run, const struct minibatch *batch, int64_t promp
                            &run->at.pretrain_rows, prompts, config->algorithm.pretrain_coef, error);
         sweeps[count++] = pretraining.sweep;
     }
-    if (cast->critic != NONE)
+    if (models->critic != NONE)
         sweeps[count++] = (struct sweep){
-            .model = cast->critic,
+            .model = models->critic,
             .workload = workload,
             .loss = {.kind = LOSS_VALUE, .value_clip = (float)config->algorithm.value_clip},
             .terms = batch->value_terms.items};
@@ -175,7 +176,7 @@ static bool update(struct run *run, const struct minibatch *batch, int64_t promp
 
     if (ok && with_policy)
         note_policy(training, &sweeps[0], batch->policy_terms.count, on_policy);
-    if (ok && cast->critic != NONE) {
+    if (ok && models->critic != NONE) {
         training->value_loss.sum += sweeps[count - 1].result.totals.loss;
         training->value_loss.count++;
     }
@@ -235,7 +236,7 @@ static bool step(struct run *run, struct tally *tally, json_t *line, struct erro
     struct summary summary = summary_new(run->setup);
     struct training training = {run, tally, &episodes,
                                 .sampled_version =
-                                    run->engine.machine.turn.versions[run->cast->subject]};
+                                    run->engine.machine.cycle.versions[run->models->primary]};
 
     bool ok = sample_batch(run, &episodes, &summary, error);
     if (ok) {

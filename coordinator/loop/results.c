@@ -9,7 +9,7 @@
 // As the user named it, unless that was a checkpoint of the adapters.
 static const char *base_model(const struct run *run) {
     const struct job *job = &run->setup->job;
-    int32_t adapters = job->models[run->cast->subject].adapters;
+    int32_t adapters = job->models[run->models->primary].adapters;
     const char *path = run->config->model.path;
     bool is_adapter = adapters != NONE && strcmp(job->stores[adapters].adapter_folder, path) == 0;
     return is_adapter ? job->stores[adapters].folder : path;
@@ -18,16 +18,16 @@ static const char *base_model(const struct run *run) {
 static bool write_folder(struct run *run, const char *name, int32_t model, enum export_form form,
                          struct error *error) {
     struct export_request request = {
-        .model = model, .form = form, .end_tokens = run->cast->end_tokens};
+        .model = model, .form = form, .end_tokens = run->models->end_tokens};
     char *folder = path_join(run->config->output_dir, name);
     snprintf(request.folder, sizeof request.folder, "%s.partial", folder);
     snprintf(request.base_model, sizeof request.base_model, "%s", base_model(run));
     bool ok = folder_remove(request.folder, error);
     if (ok)
         engine_ask_shardds(&run->engine,
-                           (struct message){.type = MESSAGE_EXPORT, .parts = {ONE(&request)}});
+                           (struct message){.type = MESSAGE_EXPORT, .export = &request});
     ok = ok && engine_await_shardds(&run->engine, error) &&
-         tokenizer_save(run->cast->tokenizer, request.folder, error) &&
+         tokenizer_save(run->models->tokenizer, request.folder, error) &&
          folder_remove(folder, error) && path_commit(request.folder, folder, error);
     if (!ok)
         folder_remove(request.folder, &(struct error){0});
@@ -36,20 +36,20 @@ static bool write_folder(struct run *run, const char *name, int32_t model, enum 
 }
 
 bool results_write(struct run *run, struct error *error) {
-    const struct cast *cast = run->cast;
+    const struct models *models = run->models;
     const struct job *job = &run->setup->job;
-    const struct store *trained = job_trained_store(job, cast->subject);
+    const struct store *trained = job_trained_store(job, models->primary);
     const struct {
         bool exists;
         const char *name;
         int32_t model;
         enum export_form form;
     } folders[] = {
-        {job->models[cast->subject].adapters != NONE, "final-adapter", cast->subject,
+        {job->models[models->primary].adapters != NONE, "final-adapter", models->primary,
          EXPORT_ADAPTERS},
-        {cast->critic != NONE, "final-critic", cast->critic, EXPORT_MODEL},
-        {trained && trained->averaged, "final-ema", cast->subject, EXPORT_AVERAGE},
-        {true, "final", cast->subject, EXPORT_MODEL},
+        {models->critic != NONE, "final-critic", models->critic, EXPORT_MODEL},
+        {trained && trained->averaged, "final-ema", models->primary, EXPORT_AVERAGE},
+        {true, "final", models->primary, EXPORT_MODEL},
     };
     run_enter(run, PHASE_EXPORT);
     for (size_t i = 0; i < COUNT_OF(folders); i++)

@@ -19,7 +19,7 @@ static void submission_free(struct submission *submission) {
 }
 
 static bool rewards_read_text(const struct setup *setup) {
-    return setup->rewards && rewards_count(setup->rewards) > setup->cast.judge_count;
+    return setup->rewards && rewards_count(setup->rewards) > setup->models.reward_model_count;
 }
 
 static struct buffer full_prompt(const struct episode *episode, const struct tokenizer *tokenizer) {
@@ -41,7 +41,7 @@ static bool begin_rewards(void *context, struct error *error) {
         return false;
     for (size_t i = 0; rewards_read_text(setup) && i < episodes->count; i += episodes->group)
         ARRAY_PUSH(&submission->full_prompts,
-                   full_prompt(&episodes->items[i], setup->cast.tokenizer));
+                   full_prompt(&episodes->items[i], setup->models.tokenizer));
     if (setup->rewards)
         rewards_begin(setup->rewards, submission->run->at.step, (int64_t)episodes->count,
                       (int64_t)episodes->group);
@@ -73,7 +73,7 @@ static void submit(void *context, size_t index) {
                                  .completion_tokens = episode_length(episode)};
     if (submission->full_prompts.items) {
         input.full_prompt = submission->full_prompts.items[index / submission->episodes->group];
-        spell_out(episode, setup->cast.tokenizer, &input);
+        spell_out(episode, setup->models.tokenizer, &input);
     }
     rewards_submit(setup->rewards, (int64_t)index, &input);
     buffer_free(&input.completion);
@@ -85,15 +85,15 @@ bool rollout_generate(struct run *run, struct episodes *episodes,
     struct submission submission = {.run = run, .episodes = episodes};
     struct generation generation = {.engine = &run->engine,
                                     .settings = settings,
-                                    .tokenizer = run->cast->tokenizer,
-                                    .end_tokens = run->cast->end_tokens,
+                                    .tokenizer = run->models->tokenizer,
+                                    .end_tokens = run->models->end_tokens,
                                     .step = step,
                                     .episodes = episodes,
                                     .on_started = begin_rewards,
                                     .on_finished = submit,
                                     .context = &submission};
     run_enter(run, PHASE_GATHER);
-    if (!engine_open(&run->engine, PURPOSE_GENERATE, model_bit(run->cast->subject), error))
+    if (!engine_open(&run->engine, PURPOSE_GENERATE, model_bit(run->models->primary), error))
         return false;
     run_enter(run, PHASE_GENERATE);
     bool ok = generation_run(&generation, error);
@@ -116,7 +116,7 @@ bool rollout_adopt(struct run *run, struct episodes *episodes, struct error *err
 
 // What a reward model reads: the episode, ending with its end token, and losing its start if it
 // has more tokens than the model has positions.
-static bool judged_sample(const struct run *run, const struct judge *judge,
+static bool judged_sample(const struct run *run, const struct reward_model *judge,
                           const struct episode *episode, struct sample *sample,
                           struct error *error) {
     const struct job *job = &run->setup->job;
@@ -124,7 +124,7 @@ static bool judged_sample(const struct run *run, const struct judge *judge,
     int32_t limit = (int32_t)smaller(job->plan.max_positions, positions ? positions : INT32_MAX);
     if (!judge->same_tokens) {
         struct buffer text = {0};
-        episode_text(episode, run->cast->tokenizer, &text);
+        episode_text(episode, run->models->tokenizer, &text);
         bool ok = dataset_reward_sample(judge->tokenizer, episode->text.prompt, text.data,
                                         text.bytes, limit, sample, error);
         buffer_free(&text);
@@ -140,7 +140,7 @@ static bool judged_sample(const struct run *run, const struct judge *judge,
     return true;
 }
 
-// The sweeps of one turn, and the samples that they read.
+// The sweeps of one cycle, and the samples that they read.
 struct scoring {
     struct episodes *episodes;
     struct sweep sweeps[MAX_MODELS];
@@ -170,27 +170,28 @@ static float *outputs_of(const struct sweep *sweep, int64_t first, const struct 
 
 static bool run_models(struct run *run, struct scoring *scoring, unsigned scores,
                        struct error *error) {
-    const struct cast *cast = run->cast;
+    const struct models *models = run->models;
     struct episodes *episodes = scoring->episodes;
     size_t count = episodes->count;
-    int judges = scores & SCORE_REWARDS ? cast->judge_count : 0;
+    int judges = scores & SCORE_REWARDS ? models->reward_model_count : 0;
     for (size_t i = 0; i < count; i++)
         scoring->samples[i] = &episodes->items[i].sample;
     for (int j = 0; j < judges; j++) {
         for (size_t i = 0; i < count; i++) {
             struct sample *sample = &scoring->judged[j * count + i];
             scoring->samples[(1 + j) * count + i] = sample;
-            if (!judged_sample(run, &cast->judges[j], &episodes->items[i], sample, error))
+            if (!judged_sample(run, &models->reward_models[j], &episodes->items[i], sample, error))
                 return false;
         }
-        add_sweep(scoring, cast->judges[j].model, 1 + j, 1);
+        add_sweep(scoring, models->reward_models[j].model, 1 + j, 1);
     }
     bool baselines = scores & SCORE_BASELINES;
     float heat = generation_inverse_temperature(&run->config->generation);
-    const struct sweep *reference = add_sweep(scoring, baselines ? cast->reference : NONE, 0, heat);
-    const struct sweep *critic = add_sweep(scoring, baselines ? cast->critic : NONE, 0, 1);
+    const struct sweep *reference =
+        add_sweep(scoring, baselines ? models->reference : NONE, 0, heat);
+    const struct sweep *critic = add_sweep(scoring, baselines ? models->critic : NONE, 0, 1);
     const struct sweep *policy =
-        add_sweep(scoring, scores & SCORE_LOGPROBS ? cast->subject : NONE, 0, heat);
+        add_sweep(scoring, scores & SCORE_LOGPROBS ? models->primary : NONE, 0, heat);
     if (!passes_score(&run->engine, scoring->sweeps, scoring->count, error))
         return false;
 
@@ -198,7 +199,7 @@ static bool run_models(struct run *run, struct scoring *scoring, unsigned scores
     for (size_t i = 0; i < count; first += episode_length(&episodes->items[i++])) {
         struct episode *episode = &episodes->items[i];
         for (int j = 0; j < judges; j++)
-            rewards_set(run->setup->rewards, (int64_t)i, cast->judges[j].reward,
+            rewards_set(run->setup->rewards, (int64_t)i, models->reward_models[j].reward,
                         scoring->sweeps[j].outputs[i]);
         if (reference)
             episode->reference = outputs_of(reference, first, episode);
@@ -233,7 +234,7 @@ static bool await_rewards(struct run *run, struct episodes *episodes, struct err
 
 bool rollout_score(struct run *run, struct episodes *episodes, unsigned scores,
                    struct error *error) {
-    size_t judged = run->cast->judge_count * episodes->count;
+    size_t judged = run->models->reward_model_count * episodes->count;
     struct scoring scoring = {.episodes = episodes,
                               .judged = NEW(struct sample, judged),
                               .samples = NEW(const struct sample *, judged + episodes->count)};
@@ -252,5 +253,5 @@ bool rollout_score(struct run *run, struct episodes *episodes, unsigned scores,
 void rollout_log(struct run *run, const struct episodes *episodes, int64_t step, int64_t count) {
     for (int64_t i = 0; i < smaller(count, (int64_t)episodes->count); i++)
         journal_sample(run->journal,
-                       episode_to_json(&episodes->items[i], step, run->cast->tokenizer));
+                       episode_to_json(&episodes->items[i], step, run->models->tokenizer));
 }

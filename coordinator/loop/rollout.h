@@ -4,7 +4,7 @@
 #include "coordinator/loop/episode.h"
 #include "coordinator/loop/run.h"
 
-// Completes the episodes in one turn. Each one's rewards start as soon as it has finished.
+// Completes the episodes in one cycle. Each one's rewards start as soon as it has finished.
 bool rollout_generate(struct run *run, struct episodes *episodes,
                       const struct config_generation *settings, int64_t step, struct error *error);
 
@@ -17,7 +17,7 @@ enum scores {
     SCORE_LOGPROBS = 4   // the policy's own, for completions that it did not sample
 };
 
-// Runs the models that give those, in one turn.
+// Runs the models that give those, in one cycle.
 bool rollout_score(struct run *run, struct episodes *episodes, unsigned scores,
                    struct error *error);
 

@@ -36,8 +36,8 @@ int64_t run_next_example(const struct dataset *dataset, struct cursor *cursor) {
 
 double run_learning_rate(const struct run *run, int32_t model) {
     const struct config *config = run->config;
-    double peak =
-        model == run->cast->critic ? config->critic.learning_rate : config->training.learning_rate;
+    double peak = model == run->models->critic ? config->critic.learning_rate
+                                               : config->training.learning_rate;
     return peak * config_rate_factor(&config->training, run->at.step);
 }
 
@@ -59,15 +59,15 @@ bool run_update(struct run *run, struct sweep *sweeps, size_t count, struct tall
                 (struct gradient){.model = model,
                                   .sum_of_squares = sweeps[i].result.sum_of_squares,
                                   .learning_rate = run_learning_rate(run, model)};
-        if (model == run->cast->subject)
+        if (model == run->models->primary)
             tally->loss += sweeps[i].result.totals.loss;
     }
-    struct closing closing;
-    if (!optimizer_decide(run->config, run->engine.machine.turn.versions, gradients, models,
+    struct close_request closing;
+    if (!optimizer_decide(run->config, run->engine.machine.cycle.versions, gradients, models,
                           &run->at.loss_scale, &closing, error))
         return false;
     tally->skipped += !closing.commit;
-    if (models && gradients[0].model == run->cast->subject) {
+    if (models && gradients[0].model == run->models->primary) {
         tally->updates++;
         tally->grad_norm += gradients[0].norm;
     }

@@ -35,7 +35,7 @@ struct position {
 struct run {
     const struct setup *setup;
     const struct config *config;
-    const struct cast *cast;
+    const struct models *models;
     struct journal *journal;
     struct engine engine;
     struct position at;
@@ -49,7 +49,7 @@ struct run {
 // What a step did, summed over its updates, whatever the task.
 struct tally {
     int64_t samples, tokens;
-    int64_t updates, skipped; // of the subject; the second are those of the first that overflowed
+    int64_t updates, skipped; // of the primary; the second are those of the first that overflowed
     double loss, grad_norm;
 };
 

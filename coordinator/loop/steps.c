@@ -35,7 +35,7 @@ static json_t *metrics_line(const struct run *run, const struct tally *tally,
     set_count(line, "step", run->at.step + 1);
     set_number(line, "loss", tally->loss / updates);
     set_number(line, "grad_norm", tally->grad_norm / updates);
-    set_number(line, "learning_rate", trains ? run_learning_rate(run, run->cast->subject) : 0);
+    set_number(line, "learning_rate", trains ? run_learning_rate(run, run->models->primary) : 0);
     set_count(line, "samples", tally->samples);
     set_count(line, "tokens", tally->tokens);
     set_number(line, "samples_per_second", (double)tally->samples / total_seconds);
@@ -68,7 +68,7 @@ static bool take_step(struct run *run, struct error *error) {
     json_decref(own);
     if (!ok || !journal_flush(run->journal, error))
         return false;
-    run->engine.steadfast = false;
+    run->engine.uninterruptible = false;
     return checkpoints_after_step(run->checkpoints, error);
 }
 
@@ -130,8 +130,8 @@ bool steps_run(struct run *run, struct error *error) {
     if (engine->broken)
         return false;
     // The stores are those of the last finished step, unless a later update has been applied.
-    bool stopping = signals_stop() && !engine->steadfast;
-    engine->steadfast = true;
+    bool stopping = signals_stop() && !engine->uninterruptible;
+    engine->uninterruptible = true;
     if (stopping)
         run->stopped = checkpoints_finish(run->checkpoints, error);
     else if (reward_has_failed(run))

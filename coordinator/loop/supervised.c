@@ -8,7 +8,7 @@
 
 static bool score_reference(struct lesson *lesson, struct run *run, int64_t outputs,
                             struct error *error) {
-    struct sweep sweep = {.model = run->cast->reference,
+    struct sweep sweep = {.model = run->models->reference,
                           .workload = lesson->sweep.workload,
                           .loss = {.kind = LOSS_NONE, .inverse_temperature = 1},
                           .outputs = NEW(float, outputs)};
@@ -46,7 +46,7 @@ bool lesson_prepare(struct lesson *lesson, struct run *run, enum loss_kind kind,
     for (int64_t i = 0; i < outputs; i++)
         lesson->terms[i].weight = (float)(weight / (double)lesson->count);
     const struct config_algorithm *algorithm = &run->config->algorithm;
-    lesson->sweep = (struct sweep){.model = run->cast->subject,
+    lesson->sweep = (struct sweep){.model = run->models->primary,
                                    .workload = workload,
                                    .loss = {.kind = kind,
                                             .inverse_temperature = 1,
@@ -86,7 +86,7 @@ static bool step(struct run *run, struct tally *tally, json_t *line, struct erro
 }
 
 static bool evaluate(struct run *run, json_t *line, struct error *error) {
-    enum { ROWS_IN_A_TURN = 1024 };
+    enum { ROWS_IN_A_CYCLE = 1024 };
     const struct dataset *dataset = run->setup->data.eval;
     double loss = 0, correct = 0, count = 0;
     bool ok = true;
@@ -94,7 +94,7 @@ static bool evaluate(struct run *run, json_t *line, struct error *error) {
     journal_survey(run->journal, "data.eval", dataset_counts(dataset)->kept);
     for (struct cursor cursor = {0}; ok && cursor.epoch == 0;) {
         struct lesson lesson;
-        int64_t rows = smaller(ROWS_IN_A_TURN, dataset_counts(dataset)->kept - cursor.position);
+        int64_t rows = smaller(ROWS_IN_A_CYCLE, dataset_counts(dataset)->kept - cursor.position);
         ok = lesson_prepare(&lesson, run, loss_of(run), dataset, &cursor, rows, 1, error) &&
              passes_score(&run->engine, &lesson.sweep, 1, error);
         loss += lesson.sweep.result.totals.loss * (double)lesson.count;

@@ -9,24 +9,24 @@
 #include "common/base/clock.h"
 #include "common/base/file.h"
 #include "common/terminal/terminal.h"
-#include "coordinator/output/briefing.h"
 #include "coordinator/output/line.h"
 #include "coordinator/output/progress.h"
 #include "coordinator/output/report.h"
+#include "coordinator/output/synopsis.h"
 #include "coordinator/output/tensorboard.h"
 #include "coordinator/output/warnings.h"
 
-enum book { BOOK_METRICS, BOOK_EVAL, BOOK_SAMPLES, BOOK_EVENTS, BOOK_COUNT };
+enum log_file { LOG_METRICS, LOG_EVAL, LOG_SAMPLES, LOG_EVENTS, LOG_COUNT };
 
-static const char *const file_names[BOOK_COUNT] = {"metrics.jsonl", "eval.jsonl", "samples.jsonl",
-                                                   "events.jsonl"};
-static const char *const prefixes[] = {[BOOK_METRICS] = "", [BOOK_EVAL] = "eval/"};
+static const char *const file_names[LOG_COUNT] = {"metrics.jsonl", "eval.jsonl", "samples.jsonl",
+                                                  "events.jsonl"};
+static const char *const prefixes[] = {[LOG_METRICS] = "", [LOG_EVAL] = "eval/"};
 
 struct journal {
     const struct config *config;
     int64_t first_step, step; // those done when it was opened, and by now
     double opened;
-    FILE *files[BOOK_COUNT];
+    FILE *files[LOG_COUNT];
     bool failed;
     struct error failure;
 
@@ -41,14 +41,14 @@ struct journal {
     struct report *report; // likewise
 };
 
-static void write_line(struct journal *journal, enum book book, const json_t *line) {
+static void write_line(struct journal *journal, enum log_file log, const json_t *line) {
     // Nine digits give back every fp32 value exactly; a time of day needs more.
-    char *text = json_dumps(line, JSON_REAL_PRECISION(book == BOOK_EVENTS ? 16 : 9));
-    FILE *file = journal->files[book];
+    char *text = json_dumps(line, JSON_REAL_PRECISION(log == LOG_EVENTS ? 16 : 9));
+    FILE *file = journal->files[log];
     if ((fprintf(file, "%s\n", text) < 0 || fflush(file) != 0) && !journal->failed) {
         journal->failed = true;
         error_system(&journal->failure, "cannot write %s/%s", journal->config->output_dir,
-                     file_names[book]);
+                     file_names[log]);
     }
     free(text);
 }
@@ -78,32 +78,32 @@ static bool is_incident(const json_t *event) {
 }
 
 // What is remembered of a line, be it new or from an earlier start.
-static void digest(struct journal *journal, enum book book, json_t *line, bool old) {
+static void digest(struct journal *journal, enum log_file log, json_t *line, bool old) {
     struct report *report = journal->report;
-    if (report && (book == BOOK_METRICS || book == BOOK_EVAL))
-        report_figures(report, prefixes[book], line);
-    if (report && book == BOOK_SAMPLES)
+    if (report && (log == LOG_METRICS || log == LOG_EVAL))
+        report_figures(report, prefixes[log], line);
+    if (report && log == LOG_SAMPLES)
         report_sample(report, line);
-    if (report && book == BOOK_EVENTS && journal->first_step && is_incident(line))
+    if (report && log == LOG_EVENTS && journal->first_step && is_incident(line))
         report_warning(report, line);
-    if (book == BOOK_METRICS)
+    if (log == LOG_METRICS)
         give_warnings(journal, warnings_after_step(&journal->watch, line), old);
-    if (book == BOOK_EVAL)
+    if (log == LOG_EVAL)
         give_warnings(journal, warnings_after_evaluation(journal->config, line), old);
 }
 
 // Reads the whole lines of the steps that are done, and cuts the file after them. Events all stay.
-static bool reread(struct journal *journal, enum book book) {
-    FILE *file = journal->files[book];
+static bool reread(struct journal *journal, enum log_file log) {
+    FILE *file = journal->files[log];
     char *text = NULL;
     size_t capacity = 0;
     off_t kept = 0;
     for (ssize_t bytes; (bytes = getline(&text, &capacity, file)) > 0; kept += bytes) {
         json_t *line = text[bytes - 1] == '\n' ? json_loads(text, JSON_ALLOW_NUL, NULL) : NULL;
         bool done = journal->first_step && line_step(line) <= journal->first_step;
-        bool keep = line && (done || book == BOOK_EVENTS);
+        bool keep = line && (done || log == LOG_EVENTS);
         if (keep)
-            digest(journal, book, line, true);
+            digest(journal, log, line, true);
         json_decref(line);
         if (!keep)
             break;
@@ -122,10 +122,10 @@ struct journal *journal_open(const struct config *config, int64_t steps_done, st
                                 .watch = {config},
                                 .report = config->log.report ? report_new(config) : NULL};
     bool ok = true;
-    for (enum book book = 0; ok && book < BOOK_COUNT; book++) {
-        char *path = path_join(config->output_dir, file_names[book]);
-        journal->files[book] = fopen(path, "a+e");
-        ok = (journal->files[book] && reread(journal, book)) ||
+    for (enum log_file log = 0; ok && log < LOG_COUNT; log++) {
+        char *path = path_join(config->output_dir, file_names[log]);
+        journal->files[log] = fopen(path, "a+e");
+        ok = (journal->files[log] && reread(journal, log)) ||
              error_system(error, "cannot write %s", path);
         free(path);
     }
@@ -143,9 +143,9 @@ struct journal *journal_open(const struct config *config, int64_t steps_done, st
 void journal_close(struct journal *journal) {
     if (!journal)
         return;
-    for (enum book book = 0; book < BOOK_COUNT; book++)
-        if (journal->files[book])
-            fclose(journal->files[book]);
+    for (enum log_file log = 0; log < LOG_COUNT; log++)
+        if (journal->files[log])
+            fclose(journal->files[log]);
     if (journal->tensorboard)
         fclose(journal->tensorboard);
     report_free(journal->report);
@@ -181,11 +181,11 @@ static void refresh_report(struct journal *journal) {
         lose_report(journal, &error);
 }
 
-void journal_begin(struct journal *journal, json_t *briefing) {
-    briefing_print(briefing);
+void journal_begin(struct journal *journal, json_t *synopsis) {
+    synopsis_print(synopsis);
     if (journal->report)
-        report_briefing(journal->report, briefing);
-    json_decref(briefing);
+        report_synopsis(journal->report, synopsis);
+    json_decref(synopsis);
     give_warnings(journal, warnings_at_start(journal->config), journal->first_step > 0);
     terminal_status("starting...");
     refresh_report(journal);
@@ -200,15 +200,15 @@ void journal_end(struct journal *journal, const struct error *failure) {
     if (journal->report && !report_finish(journal->report, cause.data, &error))
         lose_report(journal, &error);
     if (!failure)
-        briefing_print_results(journal->config, clock_now() - journal->opened);
+        synopsis_print_results(journal->config, clock_now() - journal->opened);
     buffer_free(&cause);
 }
 
-static void record_figures(struct journal *journal, enum book book, json_t *line) {
-    write_line(journal, book, line);
-    if (journal->tensorboard && !tensorboard_write(journal->tensorboard, prefixes[book], line))
+static void record_figures(struct journal *journal, enum log_file log, json_t *line) {
+    write_line(journal, log, line);
+    if (journal->tensorboard && !tensorboard_write(journal->tensorboard, prefixes[log], line))
         lose_tensorboard(journal);
-    digest(journal, book, line, false);
+    digest(journal, log, line, false);
     refresh_report(journal);
     json_decref(line);
 }
@@ -229,24 +229,24 @@ void journal_advance(struct journal *journal, int64_t samples) {
 void journal_metrics(struct journal *journal, json_t *line) {
     journal->step = line_step(line);
     progress_step(&journal->progress, line);
-    record_figures(journal, BOOK_METRICS, line);
+    record_figures(journal, LOG_METRICS, line);
 }
 
 void journal_eval(struct journal *journal, json_t *line) {
     progress_evaluation(&journal->progress, line);
-    record_figures(journal, BOOK_EVAL, line);
+    record_figures(journal, LOG_EVAL, line);
 }
 
 void journal_sample(struct journal *journal, json_t *line) {
-    write_line(journal, BOOK_SAMPLES, line);
-    digest(journal, BOOK_SAMPLES, line, false);
+    write_line(journal, LOG_SAMPLES, line);
+    digest(journal, LOG_SAMPLES, line, false);
     json_decref(line);
 }
 
 void journal_event(struct journal *journal, const char *event, json_t *details) {
     json_t *line = json_pack("{sf ss}", "time", clock_wall(), "event", event);
     json_object_update_new(line, details);
-    write_line(journal, BOOK_EVENTS, line);
+    write_line(journal, LOG_EVENTS, line);
     json_decref(line);
 }
 

@@ -16,8 +16,8 @@ struct journal *journal_open(const struct config *config, int64_t steps_done, st
 void journal_close(struct journal *journal); // takes NULL
 bool journal_flush(struct journal *journal, struct error *error);
 
-// These two enclose the job's work. `briefing` is from briefing_new; `failure` is NULL on success.
-void journal_begin(struct journal *journal, json_t *briefing);
+// These two enclose the job's work. `synopsis` is from synopsis_new; `failure` is NULL on success.
+void journal_begin(struct journal *journal, json_t *synopsis);
 void journal_end(struct journal *journal, const struct error *failure);
 
 // Shows the progress of a pass over the data set `key`, from its start until `samples` are done.

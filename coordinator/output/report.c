@@ -32,7 +32,7 @@ struct report {
     const struct config *config;
     int64_t step;
     ARRAY(struct curve) curves;
-    json_t *briefing, *warnings;
+    json_t *synopsis, *warnings;
     json_t *early, *late; // samples of the first step that had any, and of the latest after it
     double next_refresh;
 };
@@ -50,15 +50,15 @@ void report_free(struct report *report) {
     for (size_t i = 0; i < report->curves.count; i++)
         free(report->curves.items[i].name);
     ARRAY_FREE(&report->curves);
-    json_decref(report->briefing);
+    json_decref(report->synopsis);
     json_decref(report->warnings);
     json_decref(report->early);
     json_decref(report->late);
     free(report);
 }
 
-void report_briefing(struct report *report, json_t *briefing) {
-    report->briefing = json_incref(briefing);
+void report_synopsis(struct report *report, json_t *synopsis) {
+    report->synopsis = json_incref(synopsis);
 }
 
 static struct curve *find_curve(struct report *report, const char *name) {
@@ -168,7 +168,7 @@ static json_t *history_to_json(const struct report *report, const char *state,
     json_int_t steps = task_trains(config->task) ? config->training.steps : report->step;
     return json_pack("{ss ss ss? sI sI sI sO? sO so sO sO}", "task", task_name(config->task),
                      "state", state, "failure", failure, "written", (json_int_t)clock_wall(),
-                     "step", (json_int_t)report->step, "steps", steps, "briefing", report->briefing,
+                     "step", (json_int_t)report->step, "steps", steps, "synopsis", report->synopsis,
                      "warnings", report->warnings, "curves", curves, "early", report->early, "late",
                      report->late);
 }

@@ -10,7 +10,7 @@ struct report *report_new(const struct config *config);
 void report_free(struct report *report); // takes NULL
 
 // None of these takes over its JSON. Curves are named by line_visit, with `prefix`.
-void report_briefing(struct report *report, json_t *briefing);
+void report_synopsis(struct report *report, json_t *synopsis);
 void report_figures(struct report *report, const char *prefix, json_t *line);
 void report_sample(struct report *report, json_t *line);
 void report_warning(struct report *report, json_t *warning);

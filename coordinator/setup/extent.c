@@ -15,15 +15,15 @@ static int64_t positions_of(const struct job *job, int32_t model) {
 }
 
 // A reward model is not among these: it is given as much of a sample as it can take.
-static struct ceiling ceiling_of(const struct job *job, const struct cast *cast,
+static struct ceiling ceiling_of(const struct job *job, const struct models *models,
                                  const struct config_generation *generation) {
     struct ceiling ceiling = {INT32_MAX / 4, "policy"};
     if (job->generator != NONE && generation->max_total_tokens)
         ceiling = (struct ceiling){generation->max_total_tokens, NULL};
-    int32_t models[] = {cast->subject, cast->reference, cast->critic};
-    for (size_t i = 0; i < COUNT_OF(models); i++)
-        if (positions_of(job, models[i]) < ceiling.positions)
-            ceiling = (struct ceiling){positions_of(job, models[i]), job->models[models[i]].name};
+    int32_t readers[] = {models->primary, models->reference, models->critic};
+    for (size_t i = 0; i < COUNT_OF(readers); i++)
+        if (positions_of(job, readers[i]) < ceiling.positions)
+            ceiling = (struct ceiling){positions_of(job, readers[i]), job->models[readers[i]].name};
     return ceiling;
 }
 
@@ -78,9 +78,9 @@ static bool settle_generation(struct config *config, struct ceiling ceiling, str
     return check_evaluation(config, error);
 }
 
-bool extent_settle_limits(struct config *config, const struct job *job, const struct cast *cast,
+bool extent_settle_limits(struct config *config, const struct job *job, const struct models *models,
                           struct error *error) {
-    struct ceiling ceiling = ceiling_of(job, cast, &config->generation);
+    struct ceiling ceiling = ceiling_of(job, models, &config->generation);
     if (job->generator != NONE && !settle_generation(config, ceiling, error))
         return false;
     int64_t *row = &config->data.max_tokens;
@@ -97,20 +97,20 @@ static int32_t longest_sample(const struct dataset *dataset) {
 
 // The most that a reward model is given. Another tokenizer may need more tokens for the same text.
 static int64_t judged_tokens(const struct config *config, const struct job *job,
-                             const struct cast *cast, int64_t sample_tokens) {
+                             const struct models *models, int64_t sample_tokens) {
     int64_t most = 0;
-    for (int i = 0; i < cast->judge_count; i++) {
-        const struct judge *judge = &cast->judges[i];
-        int64_t tokens = judge->same_tokens ? sample_tokens + 1 : 2 * sample_tokens + 256;
-        if (cast->subject == NONE)
+    for (int i = 0; i < models->reward_model_count; i++) {
+        const struct reward_model *reward_model = &models->reward_models[i];
+        int64_t tokens = reward_model->same_tokens ? sample_tokens + 1 : 2 * sample_tokens + 256;
+        if (models->primary == NONE)
             tokens = config->data.max_tokens;
-        most = larger(most, smaller(tokens, positions_of(job, judge->model)));
+        most = larger(most, smaller(tokens, positions_of(job, reward_model->model)));
     }
     return most;
 }
 
 struct demand extent_demand(const struct config *config, const struct job *job,
-                            const struct cast *cast, const struct datasets *data) {
+                            const struct models *models, const struct datasets *data) {
     if (config->task == TASK_EXPORT)
         return (struct demand){.max_positions = 1, .unit_tokens = 1};
     bool trains = task_trains(config->task);
@@ -121,7 +121,7 @@ struct demand extent_demand(const struct config *config, const struct job *job,
     int64_t together = config->task == TASK_REWARD || config->task == TASK_DPO ? 2 : 1;
     int64_t sequences = together * (trains ? smaller(rows, config->training.batch_size) : rows);
 
-    struct demand demand = {.passes = config->task != TASK_GENERATE || cast->judge_count};
+    struct demand demand = {.passes = config->task != TASK_GENERATE || models->reward_model_count};
     bool reinforces = task_is_rl(config->task);
     demand.minibatches = reinforces ? (int32_t)config->training.minibatches : 1;
     demand.updates = reinforces ? demand.minibatches * (int32_t)config->training.passes : 1;
@@ -134,7 +134,7 @@ struct demand extent_demand(const struct config *config, const struct job *job,
         longest += demand.new_tokens;
         sequences = divide_up(sequences, trains ? config->training.minibatches : 1) * demand.group;
     }
-    int64_t judged = judged_tokens(config, job, cast, longest);
+    int64_t judged = judged_tokens(config, job, models, longest);
     demand.max_positions = (int32_t)larger(larger(longest, judged), longest_sample(data->pretrain));
     demand.unit_tokens = demand.passes ? larger(together * longest, demand.max_positions) : 1;
     demand.update_tokens = divide_up(sequences, job->ranks * together) * together * (longest + 1);

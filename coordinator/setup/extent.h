@@ -3,12 +3,12 @@
 
 #include "coordinator/data/dataset.h"
 #include "coordinator/plan/planner.h"
-#include "coordinator/setup/cast.h"
+#include "coordinator/setup/models.h"
 
 // Fits the token limits that are auto to the models' positions, and refuses any that exceed them.
-bool extent_settle_limits(struct config *config, const struct job *job, const struct cast *cast,
+bool extent_settle_limits(struct config *config, const struct job *job, const struct models *models,
                           struct error *error);
 
 // Data that is not open, as an earlier job has yet to write it, is taken to reach the limits.
 struct demand extent_demand(const struct config *config, const struct job *job,
-                            const struct cast *cast, const struct datasets *data);
+                            const struct models *models, const struct datasets *data);

@@ -13,12 +13,12 @@ bool hardware_is_described(const struct config *config) {
            config->memory_gb != CONFIG_AUTO;
 }
 
-static bool find_gpus(const struct config *config, bool imagined, struct device_info *gpus,
+static bool find_gpus(const struct config *config, bool hypothetical, struct device_info *gpus,
                       struct error *error) {
     *gpus = (struct device_info){0};
     if (config->device == CONFIG_DEVICE_CPU)
         return true;
-    if (imagined) {
+    if (hypothetical) {
         gpus->count = (int)config->ranks_per_node;
         return true;
     }
@@ -31,10 +31,10 @@ static bool find_gpus(const struct config *config, bool imagined, struct device_
                       "set device to \"cpu\"; or, for --plan, set ranks_per_node and memory_gb");
 }
 
-bool hardware_choose(struct config *config, bool imagined, struct job *job,
+bool hardware_choose(struct config *config, bool hypothetical, struct job *job,
                      struct plan_request *request, struct error *error) {
     struct device_info gpus, host;
-    if (!find_gpus(config, imagined, &gpus, error) ||
+    if (!find_gpus(config, hypothetical, &gpus, error) ||
         !backend_probe(DEVICE_CPU, ANY_DEVICE, &host, error))
         return false;
     config->device = gpus.count ? CONFIG_DEVICE_CUDA : CONFIG_DEVICE_CPU;
@@ -70,7 +70,7 @@ bool hardware_choose(struct config *config, bool imagined, struct job *job,
     if (config->memory_gb == CONFIG_AUTO)
         config->memory_gb = (double)(there >> 20) / 1024;
     request->device_bytes = (int64_t)(config->memory_gb * (double)GIB);
-    if (imagined)
+    if (hypothetical)
         request->host_bytes = INT64_MAX; // the plan then says how much the host will need
     else
         request->device_bytes = smaller(request->device_bytes, there);

@@ -8,6 +8,6 @@
 bool hardware_is_described(const struct config *config);
 
 // Fills in those keys of `config` that are auto, the same fields of `job`, and the sizes of
-// `request`. With `imagined`, it looks for no GPU.
-bool hardware_choose(struct config *config, bool imagined, struct job *job,
+// `request`. With `hypothetical`, it looks for no GPU.
+bool hardware_choose(struct config *config, bool hypothetical, struct job *job,
                      struct plan_request *request, struct error *error);

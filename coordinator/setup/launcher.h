@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-#include "common/outpost/address.h"
+#include "common/remote/address.h"
 
 struct launch {
     int32_t nodes, node;   // 1 and NONE if there is no launcher

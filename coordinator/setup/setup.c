@@ -42,32 +42,32 @@ static bool fetch_files(struct setup *setup, struct config_texts *files, struct 
 }
 
 // Whether an earlier job writes any of the files. One that is there already may be half written.
-static bool awaits_data(const struct casting *casting) {
-    const struct config_data *data = &casting->config->data;
+static bool awaits_data(const struct model_search *search) {
+    const struct config_data *data = &search->config->data;
     const struct config_texts lists[] = {data->train, data->eval, data->pretrain};
     for (size_t list = 0; list < COUNT_OF(lists); list++)
         for (size_t i = 0; i < lists[list].count; i++)
-            if (casting_owner(casting, lists[list].items[i]))
+            if (models_earlier_job(search, lists[list].items[i]))
                 return true;
     return false;
 }
 
 // These come before the models, which may take minutes to download.
-static bool check_paths(const struct casting *casting, bool imagined, struct error *error) {
-    if (!imagined && !folder_check_writable(casting->config->output_dir, error))
+static bool check_paths(const struct model_search *search, bool hypothetical, struct error *error) {
+    if (!hypothetical && !folder_check_writable(search->config->output_dir, error))
         return error_context(error, "output_dir");
-    return awaits_data(casting) || datasets_glance(casting->config, error);
+    return awaits_data(search) || datasets_glance(search->config, error);
 }
 
-static bool open_data(struct setup *setup, const struct casting *casting, struct error *error) {
+static bool open_data(struct setup *setup, const struct model_search *search, struct error *error) {
     const struct job *job = &setup->job;
-    if (setup->config.task == TASK_EXPORT || awaits_data(casting))
+    if (setup->config.task == TASK_EXPORT || awaits_data(search))
         return true;
     struct config *local = keep(setup, memory_copy(&setup->config, sizeof setup->config));
     struct dataset_request request = {
         .config = local,
-        .tokenizer = setup->cast.tokenizer,
-        .vocabulary = setup->cast.subject == NONE ? 0 : job->stores[0].shape.vocabulary,
+        .tokenizer = setup->models.tokenizer,
+        .vocabulary = setup->models.primary == NONE ? 0 : job->stores[0].shape.vocabulary,
         .max_prompt_tokens = (int32_t)local->data.max_prompt_tokens,
         .max_tokens = (int32_t)local->data.max_tokens,
         .progress = report_rows,
@@ -124,7 +124,7 @@ static bool make_plan(struct setup *setup, struct error *error) {
     _Static_assert(CONFIG_AUTO == PLAN_FREE, "numbers pass from one to the other as they are");
     struct config *config = &setup->config;
     struct plan_request *request = &setup->request;
-    request->demand = extent_demand(config, &setup->job, &setup->cast, &setup->data);
+    request->demand = extent_demand(config, &setup->job, &setup->models, &setup->data);
     request->stage = (int32_t)config->sharding.stage;
     request->offload_optimizer = choice_of(config->sharding.offload_optimizer);
     request->offload_parameters = choice_of(config->sharding.offload_parameters);
@@ -172,16 +172,16 @@ struct setup *setup_open(const struct config_jobs *jobs, size_t index, enum setu
     struct config *config = &setup->config;
     *config = jobs->items[index];
     setup->job.seed = (uint64_t)config->seed;
-    bool imagined = aim == SETUP_TO_PLAN && hardware_is_described(config);
+    bool hypothetical = aim == SETUP_TO_PLAN && hardware_is_described(config);
     struct hub_progress hub_progress = {report_download, &setup->meter};
-    struct casting casting = {config, jobs->items, aim == SETUP_TO_RUN ? 0 : index, imagined,
-                              &hub_progress};
+    struct model_search search = {config, jobs->items, aim == SETUP_TO_RUN ? 0 : index,
+                                  hypothetical, &hub_progress};
 
-    if (hardware_choose(config, imagined, &setup->job, &setup->request, error) &&
-        check_paths(&casting, imagined, error) &&
-        cast_open(&setup->cast, &casting, &setup->job, error) &&
-        extent_settle_limits(config, &setup->job, &setup->cast, error) &&
-        open_rewards(setup, error) && open_data(setup, &casting, error) &&
+    if (hardware_choose(config, hypothetical, &setup->job, &setup->request, error) &&
+        check_paths(&search, hypothetical, error) &&
+        models_open(&setup->models, &search, &setup->job, error) &&
+        extent_settle_limits(config, &setup->job, &setup->models, error) &&
+        open_rewards(setup, error) && open_data(setup, &search, error) &&
         check_first_row(setup, setup->data.train, error) &&
         check_first_row(setup, setup->data.eval, error) && make_plan(setup, error))
         return setup;
@@ -196,7 +196,7 @@ void setup_close(struct setup *setup) {
         return;
     rewards_close(setup->rewards);
     datasets_close(&setup->data);
-    cast_close(&setup->cast);
+    models_close(&setup->models);
     for (size_t i = 0; i < setup->blocks.count; i++)
         free(setup->blocks.items[i]);
     ARRAY_FREE(&setup->blocks);

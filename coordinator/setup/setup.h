@@ -6,12 +6,12 @@
 #include "coordinator/output/progress.h"
 #include "coordinator/plan/planner.h"
 #include "coordinator/rewards/rewards.h"
-#include "coordinator/setup/cast.h"
+#include "coordinator/setup/models.h"
 
 struct setup {
     struct config config; // with nothing left auto
     struct job job;
-    struct cast cast;
+    struct models models;
     struct datasets data;
     struct rewards *rewards; // NULL if the task has none
     struct plan_request request;

@@ -6,7 +6,7 @@
 
 namespace {
 
-using tally = unsigned long long;
+using weight_sum = unsigned long long;
 
 constexpr int DIGIT_BITS = 11, BINS = 1 << DIGIT_BITS, THREAD_BINS = BINS / CHUNK_THREADS;
 constexpr int DIGIT_SHIFTS[] = {21, 10, 0}; // the last two digits overlap by a bit, harmlessly
@@ -17,16 +17,28 @@ constexpr int LOWER_BITS = 20;
 
 // One row's search. It starts zeroed.
 struct search {
-    tally histogram[BINS];
-    tally needed;    // of the weight within the prefix
-    uint32_t prefix; // the digits found so far
-    uint32_t floor;  // the rank of the least likely token that is kept
+    weight_sum histogram[BINS];
+    weight_sum needed; // of the weight within the prefix
+    uint32_t prefix;   // the digits found so far
+    uint32_t floor;    // the rank of the least likely token that is kept
     float kept_mass[MAX_CHUNKS];
 };
 
 constexpr int64_t SUMMARY_BYTES = sizeof(summary) * BATCH_ROWS * MAX_CHUNKS;
 static_assert(SUMMARY_BYTES + sizeof(search) * BATCH_ROWS <= WORKSPACE_BYTES);
 static_assert(BATCH_ROWS <= COUNTER_COUNT);
+
+// Whether the row has the limit that is sought by mass (top_p), or by count (top_k).
+DEVICE bool is_limited(const distribution &rows, int row, bool by_mass) {
+    sampling settings = rows.sampling[row];
+    if (settings.greedy)
+        return false;
+    return by_mass ? settings.top_p < 1 : settings.top_k > 0 && settings.top_k < rows.vocabulary;
+}
+
+DEVICE bool is_limited(const distribution &rows, int row) {
+    return is_limited(rows, row, false) || is_limited(rows, row, true);
+}
 
 // An integer that orders as z does.
 DEVICE uint32_t rank_of(float z) {
@@ -36,10 +48,10 @@ DEVICE uint32_t rank_of(float z) {
 
 // Finds the highest digit at which the weight from the top reaches what is needed, and clears the
 // histogram for the next.
-DEVICE void choose_digit(const sample_tokens &op, search &row, bool by_mass, int shift) {
-    __shared__ tally partials[WARP];
+DEVICE void choose_digit(const sampling &settings, search &row, bool by_mass, int shift) {
+    __shared__ weight_sum partials[WARP];
     bool first_digit = shift + DIGIT_BITS == 32;
-    tally needed = row.needed, weights[THREAD_BINS], held = 0;
+    weight_sum needed = row.needed, weights[THREAD_BINS], held = 0;
     uint32_t prefix = first_digit ? 0 : row.prefix;
     int top = BINS - 1 - threadIdx.x * THREAD_BINS;
     for (int i = 0; i < THREAD_BINS; i++)
@@ -49,7 +61,7 @@ DEVICE void choose_digit(const sample_tokens &op, search &row, bool by_mass, int
 
     auto [above, total] = block_scan(held, partials);
     if (first_digit) {
-        needed = by_mass ? __double2ull_ru(double{op.top_p} * total) : op.top_k;
+        needed = by_mass ? __double2ull_ru(double{settings.top_p} * total) : settings.top_k;
         needed = max(1ULL, min(needed, total));
     }
     for (int i = 0; i < THREAD_BINS; above += weights[i++])
@@ -71,6 +83,8 @@ __global__ void __launch_bounds__(CHUNK_THREADS)
         uppers[bin] = lowers[bin] = 0;
     dependency_trigger();
     dependency_wait();
+    if (!is_limited(op.distribution, blockIdx.y, by_mass))
+        return;
     __syncthreads();
     search &row = searches[blockIdx.y];
     const summary *chunks = summaries + blockIdx.y * gridDim.x;
@@ -84,7 +98,7 @@ __global__ void __launch_bounds__(CHUNK_THREADS)
             uint32_t rank = rank_of(z), bin = rank >> shift & (BINS - 1);
             if (rank < lowest || rank > highest)
                 continue;
-            tally weight = by_mass ? __float2ull_rn(mass_below(z, peak) * MASS_UNITS) : 1;
+            weight_sum weight = by_mass ? __float2ull_rn(mass_below(z, peak) * MASS_UNITS) : 1;
             if (uint32_t upper = weight >> LOWER_BITS)
                 atomicAdd(&uppers[bin], upper);
             if (uint32_t lower = weight & ((1 << LOWER_BITS) - 1))
@@ -92,7 +106,7 @@ __global__ void __launch_bounds__(CHUNK_THREADS)
         }
         __syncthreads();
         for (int bin = threadIdx.x; bin < BINS; bin += CHUNK_THREADS)
-            if (tally weight = (tally{uppers[bin]} << LOWER_BITS) + lowers[bin])
+            if (weight_sum weight = (weight_sum{uppers[bin]} << LOWER_BITS) + lowers[bin])
                 atomicAdd(&row.histogram[bin], weight);
     }
 
@@ -104,7 +118,7 @@ __global__ void __launch_bounds__(CHUNK_THREADS)
         __threadfence();
     }
     if (__syncthreads_or(last))
-        choose_digit(op, row, by_mass, shift);
+        choose_digit(op.distribution.sampling[blockIdx.y], row, by_mass, shift);
 }
 
 // The masses of this thread's tokens relative to `peak`, zero under the floor. Returns their sum.
@@ -123,7 +137,7 @@ __global__ void __launch_bounds__(CHUNK_THREADS)
     dependency_wait();
     search &row = searches[blockIdx.y];
     float peak = summaries[blockIdx.y * gridDim.x + blockIdx.x].peak, masses[THREAD_LOGITS];
-    if (rank_of(peak) < row.floor)
+    if (!is_limited(rows, blockIdx.y) || rank_of(peak) < row.floor)
         return;
     held_logits held(rows, blockIdx.y, blockIdx.x);
     float mass = block_sum(keep(masses, held, peak, row.floor), partials);
@@ -198,10 +212,11 @@ __global__ void __launch_bounds__(CHUNK_THREADS)
         return;
     const summary *chunks = summaries + row * chunk_count(rows);
     summary whole = summary_merge(chunks, chunk_count(rows));
-    int token =
-        op.greedy ? greedy_token(rows, row, chunks, whole.peak)
-                  : random_token(rows, row, chunks, whole.peak, searches ? searches + row : nullptr,
-                                 random_uniform(op.keys[row], position));
+    sampling settings = rows.sampling[row];
+    const search *filter = searches && is_limited(rows, row) ? searches + row : nullptr;
+    int token = settings.greedy ? greedy_token(rows, row, chunks, whole.peak)
+                                : random_token(rows, row, chunks, whole.peak, filter,
+                                               random_uniform(settings.key, position));
     if (threadIdx.x == 0) {
         op.tokens[row] = token;
         op.draws[row * DRAW_RING + position % DRAW_RING] = {
@@ -214,8 +229,7 @@ __global__ void __launch_bounds__(CHUNK_THREADS)
 // Queues the searches for the rows' floors, or returns NULL if every token is kept.
 const search *filter(cuda_context *context, const sample_tokens &op, const summary *summaries) {
     const distribution &rows = op.distribution;
-    bool by_count = op.top_k > 0 && op.top_k < rows.vocabulary, by_mass = op.top_p < 1;
-    if (op.greedy || !(by_count || by_mass))
+    if (!op.any_top_k && !op.any_top_p)
         return nullptr;
     auto *searches =
         reinterpret_cast<search *>(static_cast<char *>(context->workspace) + SUMMARY_BYTES);
@@ -227,9 +241,9 @@ const search *filter(cuda_context *context, const sample_tokens &op, const summa
             cuda_launch(context, digit_kernel, shape, op, summaries, searches, context->counters,
                         weighed, shift);
     };
-    if (by_count)
+    if (op.any_top_k)
         find_floor(false);
-    if (by_mass)
+    if (op.any_top_p)
         find_floor(true);
     cuda_launch(context, kept_mass_kernel, shape, rows, summaries, searches);
     return searches;
@@ -242,7 +256,7 @@ void cuda_sample_tokens(backend *base, const sample_tokens *op) {
     for (int64_t first = 0; first < op->distribution.rows; first += BATCH_ROWS) {
         sample_tokens batch = *op;
         batch.distribution = softmax_batch(op->distribution, first);
-        batch.keys += first;
+
         batch.positions += first;
         batch.tokens += first;
         batch.draws += first * DRAW_RING;

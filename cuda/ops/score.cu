@@ -44,11 +44,12 @@ template <typename T> __global__ void score_backward_kernel(const score_tokens_b
     token_score score = op.forward.scores[row];
     token_slope slope = op.slopes[row];
     int token = op.forward.tokens[row];
+    float inverse_temperature = inverse_temperature_of(rows, row);
     for (int i = 0; i < PACK; i++) {
-        float log_p = gap_below(logits[i] * rows.inverse_temperature, score.log_sum);
+        float log_p = gap_below(logits[i] * inverse_temperature, score.log_sum);
         float pull = fmaf(slope.entropy, log_p + score.entropy, slope.logprob);
         float dz = fmaf(-__expf(log_p), pull, column + i == token ? slope.logprob : 0);
-        d[i] = column + i < rows.vocabulary ? dz * rows.inverse_temperature : 0;
+        d[i] = column + i < rows.vocabulary ? dz * inverse_temperature : 0;
     }
     pack_store<T>(op.d_logits, row * rows.stride + column, d);
 }
@@ -59,6 +60,8 @@ distribution softmax_batch(const distribution &rows, int64_t first) {
     distribution batch = rows;
     batch.rows = smaller(BATCH_ROWS, rows.rows - first);
     batch.logits += first * rows.stride;
+    if (batch.sampling)
+        batch.sampling += first;
     return batch;
 }
 

@@ -22,6 +22,10 @@ HOST_AND_DEVICE int chunk_count(const distribution &rows) {
     return (rows.vocabulary + CHUNK_LOGITS - 1) / CHUNK_LOGITS;
 }
 
+DEVICE float inverse_temperature_of(const distribution &rows, int64_t row) {
+    return rows.sampling ? rows.sampling[row].inverse_temperature : rows.inverse_temperature;
+}
+
 // This thread's consecutive scaled logits; -infinity past the vocabulary.
 struct held_logits {
     int first; // token
@@ -29,6 +33,7 @@ struct held_logits {
 
     DEVICE held_logits(const distribution &rows, int64_t row, int chunk)
         : first(chunk * CHUNK_LOGITS + threadIdx.x * THREAD_LOGITS) {
+        float inverse_temperature = inverse_temperature_of(rows, row);
 #pragma unroll
         for (int at = 0; at < THREAD_LOGITS; at += PACK) {
             int left = rows.vocabulary - first - at;
@@ -36,7 +41,7 @@ struct held_logits {
                 left > 0 ? pack_load<float>(rows.logits, row * rows.stride + first + at) : pack{};
             // Adding zero turns -0 into 0, so that equal values have equal bits.
             for (int i = 0; i < PACK; i++)
-                z[at + i] = i < left ? fmaf(logits[i], rows.inverse_temperature, 0) : -INFINITY;
+                z[at + i] = i < left ? fmaf(logits[i], inverse_temperature, 0) : -INFINITY;
         }
     }
 };
@@ -69,7 +74,7 @@ DEVICE summary summary_merge(const summary *chunks, int count) {
 
 DEVICE token_score score_of(const distribution &rows, int64_t row, int token,
                             const summary &whole) {
-    float z = rows.logits[row * rows.stride + token] * rows.inverse_temperature;
+    float z = rows.logits[row * rows.stride + token] * inverse_temperature_of(rows, row);
     float log_mass = logf(whole.mass);
     return {z - whole.peak - log_mass, log_mass - whole.moment / whole.mass, whole.peak + log_mass};
 }

@@ -5,7 +5,7 @@
 
 #include "common/base/memory.h"
 #include "common/base/number.h"
-#include "common/outpost/build.h"
+#include "common/remote/build.h"
 #include "tests/core/cast.h"
 #include "tests/support/support.h"
 
@@ -19,7 +19,7 @@ Test(admission, a_job_on_gpus_wants_the_same_model_and_room_for_the_policy) {
     strcpy(job->device_name, "H100");
     struct plan_request request =
         free_request((struct demand){8, true, 8, 8, 1, 1, 4, 4, 1, 1}, 80 * GIB, GIB);
-    struct introduction guest = {.devices[DEVICE_CPU] = {1, 80 * GIB, "CPU"}};
+    struct remote_info guest = {.devices[DEVICE_CPU] = {1, 80 * GIB, "CPU"}};
     snprintf(guest.build, sizeof guest.build, "%s", baton_build);
     assert_refused(admit_attachment(job, &request, false, &guest, replica, &error),
                    "compute on CPU");
@@ -45,7 +45,7 @@ Test(admission, a_node_needs_the_leaders_gpus_or_else_its_host) {
     struct error error;
     struct job *job = NEW(struct job, 1);
     *job = (struct job){DEVICE_CUDA, "H100", .ranks = 16, .node_ranks = 8, .devices = 8};
-    struct introduction node = {.host = "elsewhere", .node = 1, .nodes = 2};
+    struct remote_info node = {.host = "elsewhere", .node = 1, .nodes = 2};
     snprintf(node.build, sizeof node.build, "%s", baton_build);
     node.devices[DEVICE_CUDA] = (struct device_info){8, 80 * GIB, "H100"};
     assert_ok(admit_node(job, false, &node, &error));

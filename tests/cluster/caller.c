@@ -1,4 +1,4 @@
-// Speaks the outposts' protocol, or fails to.
+// Speaks the remotes' protocol, or fails to.
 #include "tests/cluster/caller.h"
 
 #include <stdio.h>
@@ -6,7 +6,7 @@
 
 #include "common/base/clock.h"
 #include "common/control/channel.h"
-#include "common/outpost/build.h"
+#include "common/remote/build.h"
 #include "tests/support/support.h"
 
 enum { DEADLINE_SECONDS = 120 };
@@ -36,9 +36,9 @@ static const char *outcome_of(struct channel *channel) {
             outcome = "refused";
         if (channel_receive(channel, NULL, &message, &(struct error){0}) != RECEIVED_MESSAGE)
             continue;
-        const struct farewell *farewell = message.parts[0].items;
-        if (message.type == MESSAGE_DISMISS)
-            outcome = formatted("%d %s", farewell->status, farewell->reason.message);
+
+        if (message.type == MESSAGE_EXIT)
+            outcome = formatted("%d %s", message.exit->status, message.exit->reason.message);
         else if (message.type != MESSAGE_PING)
             outcome = message_name(message.type);
         message_free(&message);
@@ -51,21 +51,20 @@ static struct channel call(const char *place, const struct job_key *key) {
     static int32_t calls;
     struct error error;
     struct channel channel;
-    assert_ok(channel_call(&channel, place, key, (struct process_id){ROLE_OUTPOST, calls++, 0},
+    assert_ok(channel_call(&channel, place, key, (struct process_id){ROLE_REMOTE, calls++, 0},
                            DEADLINE_SECONDS, &error));
     return channel;
 }
 
 static const char *introduce(struct channel channel, const char *build, const char *device) {
     struct error error;
-    struct introduction introduction = {.host = "elsewhere", .node = NONE, .nodes = NONE};
-    struct device_info *cpu = &introduction.devices[DEVICE_CPU];
+    struct remote_info info = {.host = "elsewhere", .node = NONE, .nodes = NONE};
+    struct device_info *cpu = &info.devices[DEVICE_CPU];
     assert_ok(backend_probe(DEVICE_CPU, 0, cpu, &error));
-    snprintf(introduction.build, sizeof introduction.build, "%s", build ? build : baton_build);
+    snprintf(info.build, sizeof info.build, "%s", build ? build : baton_build);
     if (device)
         snprintf(cpu->name, sizeof cpu->name, "%s", device);
-    channel_send(&channel, NULL,
-                 &(struct message){.type = MESSAGE_INTRODUCE, .parts = {ONE(&introduction)}});
+    channel_send(&channel, NULL, &(struct message){.type = MESSAGE_REGISTER, .remote = &info});
     return outcome_of(&channel);
 }
 
@@ -94,7 +93,7 @@ const char *call_with_public_key(const char *place, const char *key_file,
     channel.socket = zmq_socket(channel.context, ZMQ_DEALER);
     channel.monitor = zmq_socket(channel.context, ZMQ_PAIR);
     zmq_setsockopt(channel.socket, ZMQ_LINGER, &(int){0}, sizeof(int));
-    zmq_setsockopt(channel.socket, ZMQ_ROUTING_ID, &(struct process_id){ROLE_OUTPOST, NONE, 0},
+    zmq_setsockopt(channel.socket, ZMQ_ROUTING_ID, &(struct process_id){ROLE_REMOTE, NONE, 0},
                    sizeof(struct process_id));
     zmq_setsockopt(channel.socket, ZMQ_CURVE_SERVERKEY, job.public, KEY_BYTES);
     zmq_setsockopt(channel.socket, ZMQ_CURVE_PUBLICKEY, own.public, KEY_BYTES);

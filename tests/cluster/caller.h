@@ -1,5 +1,6 @@
-// Calls a job as something other than a proper outpost. Each returns the outcome: "refused" if the
-// handshake failed, "post" for admission, or else the exit status and the reason that it was given.
+// Calls a job as something other than a proper remote. Each returns the outcome: "refused" if the
+// handshake failed, "assign" for admission, or else the exit status and the reason that it was
+// given.
 #pragma once
 
 // With the key in the file, and this build and device unless others are named.

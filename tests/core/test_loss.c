@@ -102,7 +102,7 @@ struct optimizer {
     struct config config;
     struct loss_scale scale;
     struct gradient gradients[2];
-    struct closing closing;
+    struct close_request closing;
 };
 
 static struct optimizer optimizer_for(enum dtype dtype) {

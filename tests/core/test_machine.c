@@ -1,4 +1,4 @@
-// Visits every world that the state machine can reach on two ranks, over any number of turns. Then
+// Visits every world that the state machine can reach on two ranks, over any number of cycles. Then
 // does the same to mutants, which meson.build makes by altering one line of machine.c each.
 #include <dlfcn.h>
 #include <xxhash.h>
@@ -7,7 +7,7 @@
 #include "tests/core/world.h"
 #include "tests/support/support.h"
 
-enum { TABLE_SIZE = 1 << 20, LONGEST_TURN = 100 };
+enum { TABLE_SIZE = 1 << 20, LONGEST_CYCLE = 100 };
 
 struct search {
     ARRAY(struct world) worlds; // in the order that they were found
@@ -25,13 +25,13 @@ static void remember(struct search *search, const struct world *world) {
 }
 
 // It must end with no help from a further death or a newcomer.
-static void finish_turn(struct trial *trial) {
-    for (int steps = 0; trial->machine.stage != STAGE_IDLE && !trial->broken; steps++) {
+static void finish_cycle(struct trial *trial) {
+    for (int steps = 0; trial->machine.state != CYCLE_IDLE && !trial->broken; steps++) {
         int move = 0;
         while (move < PROGRESS_MOVES && !world_move(trial, move))
             move++;
-        if (move == PROGRESS_MOVES || steps == LONGEST_TURN)
-            trial->broken = "the turn cannot end";
+        if (move == PROGRESS_MOVES || steps == LONGEST_CYCLE)
+            trial->broken = "the cycle cannot end";
     }
 }
 
@@ -58,7 +58,7 @@ static struct verdict explore(struct subject subject) {
             remember(&search, &trial.world);
             world_load(&trial, &world);
         }
-        finish_turn(&trial);
+        finish_cycle(&trial);
     }
     struct verdict verdict = {trial.broken, search.worlds.count, states};
     ARRAY_FREE(&search.worlds);
@@ -88,20 +88,20 @@ static void assert_caught(const char *mutant, const char *rule) {
         assert_caught(#name, rule); \
     }
 
-MUTANT(grants_early, "no turn open")
-MUTANT(grants_at_any_stage, "no turn open")
+MUTANT(grants_early, "no cycle open")
+MUTANT(grants_at_any_state, "no cycle open")
 MUTANT(closes_early, "while a lease is out")
 MUTANT(forgets_a_lease_at_any_death, "while a lease is out")
 MUTANT(shows_a_release_early, "outside available")
-MUTANT(commits_a_spoilt_turn, "unfinished gradient")
+MUTANT(commits_a_aborted_cycle, "unfinished gradient")
 MUTANT(overlooks_a_death, "unfinished gradient")
 MUTANT(overlooks_an_absence, "unfinished gradient")
 MUTANT(admits_a_late_traind, "peers have begun")
 MUTANT(commits_any_model, "refuses to close")
 MUTANT(ends_early, "another version")
 MUTANT(counts_only_the_policy, "another version")
-MUTANT(stays_spoilt, "update is lost")
-MUTANT(ignores_tickets, "repeated or stale")
-MUTANT(reuses_tickets, "repeated or stale")
+MUTANT(stays_aborted, "update is lost")
+MUTANT(ignores_cycle_ids, "repeated or stale")
+MUTANT(reuses_cycle_ids, "repeated or stale")
 MUTANT(waits_for_the_dead, "cannot end")
 MUTANT(outlives_a_shardd, "after a shardd has died")

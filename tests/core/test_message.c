@@ -53,24 +53,22 @@ static struct buffer fullest_message(enum message_type type) {
 
 Test(message, parts_arrive_whole_and_aligned) {
     struct error error;
-    struct sampling sampling = {.top_k = 5};
-    struct sequence_request requests[] = {{.id = 1, .limit = 9}, {.id = 2, .limit = 8}};
+
+    struct sequence_request requests[] = {{.id = 1, .limit = 9}, {.id = 2, .sampling.top_k = 5}};
     int32_t tokens[] = {7, 8, 9};
     struct buffer bytes = {0};
     buffer_append(&bytes, "?", 1);
-    message_encode(&(struct message){MESSAGE_GENERATE, 42,
-                                     .parts = {ONE(&sampling), {requests, 2}, {tokens, 3}}},
-                   &bytes);
+    message_encode(
+        &(struct message){MESSAGE_GENERATE, 42, .generate = {{requests, 2}, {tokens, 3}}}, &bytes);
     struct message message;
     assert_ok(message_decode(bytes.data + 1, bytes.bytes - 1, &message, &error));
     buffer_free(&bytes);
     cr_assert(message.type == MESSAGE_GENERATE && message.request == 42);
-    for (int part = 0; part < 3; part++)
-        cr_assert(message.parts[part].count == part + 1 &&
-                  (uintptr_t)message.parts[part].items % 8 == 0);
-    cr_assert_eq(((const struct sampling *)message.parts[0].items)->top_k, 5);
-    cr_assert_arr_eq(message.parts[1].items, requests, sizeof requests);
-    cr_assert_arr_eq(message.parts[2].items, tokens, sizeof tokens);
+    struct generate_body body = message.generate;
+    cr_assert(body.requests.count == 2 && (uintptr_t)body.requests.items % 8 == 0);
+    cr_assert(body.tokens.count == 3 && (uintptr_t)body.tokens.items % 8 == 0);
+    cr_assert(body.requests.items[0].limit == 9 && body.requests.items[1].sampling.top_k == 5);
+    cr_assert_arr_eq(body.tokens.items, tokens, sizeof tokens);
     message_free(&message);
 }
 

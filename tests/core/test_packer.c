@@ -26,13 +26,13 @@ static struct sample random_sample(struct dice *dice, int32_t *tokens) {
 static bool traind_accepts(const struct micro_batch *batch, int64_t capacity) {
     static struct job job = {.model_count = 1, .stores = {{.shape.vocabulary = VOCABULARY}}};
     job.plan = (struct plan){.micro_batch_tokens = capacity, .max_positions = MAX_TOKENS};
-    struct message message = {.parts = {[PASS_REQUEST] = ONE(&(struct pass_request){0}),
-                                        [PASS_TOKENS] = ALL_OF(batch->tokens),
-                                        [PASS_SEGMENTS] = ALL_OF(batch->segments),
-                                        [PASS_SEQUENCES] = ALL_OF(batch->sequence_outputs),
-                                        [PASS_OUTPUT_ROWS] = ALL_OF(batch->output_rows),
-                                        [PASS_TARGETS] = ALL_OF(batch->targets),
-                                        [PASS_TERMS] = {NULL, (int64_t)batch->targets.count}}};
+    struct message message = {.pass = {.request = &(struct pass_request){0},
+                                       .tokens = LIST_OF(batch->tokens),
+                                       .segments = LIST_OF(batch->segments),
+                                       .sequence_outputs = LIST_OF(batch->sequence_outputs),
+                                       .output_rows = LIST_OF(batch->output_rows),
+                                       .targets = LIST_OF(batch->targets),
+                                       .terms = {NULL, (int64_t)batch->targets.count}}};
     return batch_read(&message, &job, &(struct batch){0});
 }
 

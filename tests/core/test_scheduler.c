@@ -153,7 +153,7 @@ static bool burst(struct device *device) {
     struct draw rings[MAX_SEQUENCES * DRAW_RING];
     struct progress_report report = {0};
     decode(device, steps, rings);
-    scheduler_advance(scheduler, rings, steps, &(struct end_tokens){1, {STOP}}, &report);
+    scheduler_advance(scheduler, rings, steps, &report);
     check_report(device, &report);
     check_pages(device);
     ARRAY_FREE(&report.sequences);
@@ -166,7 +166,10 @@ static void add_group(struct device *device, int32_t group, const int32_t *promp
     struct sequence_request requests[MAX_SEQUENCES];
     int32_t tokens[MAX_SEQUENCES * MAX_TOKENS];
     for (int64_t i = 0; i < group; i++) {
-        requests[i] = (struct sequence_request){device->sequence_count, 0, count, limit};
+        requests[i] = (struct sequence_request){.id = device->sequence_count,
+                                                .stop_tokens = {1, {STOP}},
+                                                .token_count = count,
+                                                .limit = limit};
         struct expected *sequence = &device->sequences[device->sequence_count++];
         *sequence = (struct expected){.count = count, .limit = limit};
         memcpy(sequence->tokens, prompt, count * sizeof *prompt);

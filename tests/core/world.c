@@ -44,12 +44,12 @@ static void post(struct trial *trial, struct command command) {
     for (int32_t rank = 0; rank < RANKS; rank++) {
         if (command.kind == COMMAND_GRANT)
             require(trial, process_of(trial, ROLE_SHARDD, rank)->holds,
-                    "a lease is granted while a shardd has no turn open");
+                    "a lease is granted while a shardd has no cycle open");
         if (command.kind == COMMAND_CLOSE)
             require(trial,
                     !lease_of(process_of(trial, ROLE_GEND, rank)) &&
                         !lease_of(process_of(trial, ROLE_TRAIND, rank)),
-                    "a turn is closed while a lease is out");
+                    "a cycle is closed while a lease is out");
     }
     struct process *process = process_of(trial, command.role, command.rank);
     if (process->life == ABSENT)
@@ -58,48 +58,48 @@ static void post(struct trial *trial, struct command command) {
     struct letter *letter = &process->inbox[process->letters++];
     *letter =
         (struct letter){command.kind,
-                        machine->ticket,
-                        command.kind == COMMAND_CLOSE ? machine->commit : machine->turn.models,
+                        machine->cycle_id,
+                        command.kind == COMMAND_CLOSE ? machine->commit : machine->cycle.models,
                         {0}};
     for (int model = 0; model < MODELS; model++)
-        letter->versions[model] = machine->turn.versions[model];
+        letter->versions[model] = machine->cycle.versions[model];
 }
 
-static void end_turn(struct trial *trial) {
+static void end_cycle(struct trial *trial) {
     struct world *world = &trial->world;
     for (int model = 0; model < MODELS; model++) {
-        int64_t *version = &trial->machine.turn.versions[model];
+        int64_t *version = &trial->machine.cycle.versions[model];
         for (int32_t rank = 0; rank < RANKS; rank++) {
             struct process *shardd = process_of(trial, ROLE_SHARDD, rank);
             require(trial, !shardd->holds && shardd->versions[model] == *version,
-                    "a turn ends with a rank at another version");
+                    "a cycle ends with a rank at another version");
             shardd->versions[model] = 0;
         }
         require(trial, *version || !(world->owed & model_bit(model)), "a sound update is lost");
         *version = 0;
     }
     for (struct process *each = world->processes; each < world->processes + PROCESSES; each++)
-        each->replies[0] = each->replies[1] = each->ticket = 0;
-    trial->machine.ticket = world->gradients = world->abandoned = world->owed = 0;
+        each->replies[0] = each->replies[1] = each->cycle_id = 0;
+    trial->machine.cycle_id = world->gradients = world->abandoned = world->owed = 0;
 }
 
 static void happen(struct trial *trial, struct event event) {
     const struct machine *machine = &trial->machine;
-    enum stage before = machine->stage;
+    enum cycle_state before = machine->state;
     trial->subject.step(&trial->machine, event, &trial->commands);
     for (int32_t i = 0; i < trial->commands.count; i++) {
         struct command command = trial->commands.items[i];
         require(trial,
                 command.kind != COMMAND_GRANT || command.role != ROLE_TRAIND ||
-                    before != STAGE_LENT,
-                "a traind enters a turn that its peers have begun");
+                    before != CYCLE_LENT,
+                "a traind enters a cycle that its peers have begun");
         post(trial, command);
     }
-    bool training = machine->stage == STAGE_LENT && machine->turn.purpose == PURPOSE_TRAIN;
+    bool training = machine->state == CYCLE_LENT && machine->cycle.purpose == PURPOSE_TRAIN;
     for (int32_t rank = 0; training && rank < RANKS; rank++)
         trial->world.abandoned |= process_of(trial, ROLE_TRAIND, rank)->life == ABSENT;
-    if (before != STAGE_IDLE && machine->stage == STAGE_IDLE)
-        end_turn(trial);
+    if (before != CYCLE_IDLE && machine->state == CYCLE_IDLE)
+        end_cycle(trial);
     save_machine(trial);
 }
 
@@ -109,12 +109,12 @@ static void shardd_obeys(struct trial *trial, struct process *shardd, struct let
         require(trial, !shardd->holds && memcmp(letter.versions, shardd->versions, MODELS) == 0,
                 "a shardd refuses to open");
         shardd->holds = letter.models;
-        shardd->ticket = letter.ticket;
+        shardd->cycle_id = letter.cycle_id;
         shardd->replies[0] = IN_FLIGHT;
         return;
     }
     require(trial,
-            letter.kind == COMMAND_CLOSE && shardd->holds && letter.ticket == shardd->ticket &&
+            letter.kind == COMMAND_CLOSE && shardd->holds && letter.cycle_id == shardd->cycle_id &&
                 !(letter.models & ~shardd->holds),
             "a shardd refuses to close");
     require(trial, !letter.models || trial->world.gradients == (1 << RANKS) - 1,
@@ -131,7 +131,7 @@ static void borrower_obeys(struct trial *trial, struct process *borrower, struct
             "a borrower refuses a command");
     borrower->holds = letter.kind == COMMAND_GRANT ? letter.models : 0;
     if (letter.kind == COMMAND_GRANT)
-        borrower->ticket = letter.ticket;
+        borrower->cycle_id = letter.cycle_id;
     else
         borrower->replies[0] = IN_FLIGHT;
 }
@@ -147,12 +147,12 @@ static bool read_letter(struct trial *trial, struct process *process, struct pro
     return true;
 }
 
-static struct event reply_of(struct process_id id, int which, uint64_t ticket) {
+static struct event reply_of(struct process_id id, int which, uint64_t cycle_id) {
     enum event_kind kind = which ? EVENT_CLOSED : EVENT_OPENED;
     return (struct event){.kind = id.role == ROLE_SHARDD ? kind : EVENT_RETURNED,
                           .role = id.role,
                           .rank = id.rank,
-                          .ticket = ticket};
+                          .cycle_id = cycle_id};
 }
 
 static bool deliver_reply(struct trial *trial, struct process *process, struct process_id id) {
@@ -160,7 +160,7 @@ static bool deliver_reply(struct trial *trial, struct process *process, struct p
     if (process->replies[which] != IN_FLIGHT)
         return false;
     process->replies[which] = DELIVERED;
-    happen(trial, reply_of(id, which, process->ticket));
+    happen(trial, reply_of(id, which, process->cycle_id));
     return true;
 }
 
@@ -177,7 +177,7 @@ static bool reap(struct trial *trial, struct process *process, struct process_id
     if (process->life != DEAD)
         return false;
     *process = (struct process){.replies = {process->replies[0] ? DELIVERED : UNSENT},
-                                .ticket = process->replies[0] ? process->ticket : 0};
+                                .cycle_id = process->replies[0] ? process->cycle_id : 0};
     happen(trial, (struct event){.kind = EVENT_REAPED, .role = id.role, .rank = id.rank});
     return true;
 }
@@ -205,13 +205,13 @@ static bool join(struct trial *trial, struct process *process, struct process_id
     return true;
 }
 
-// The job is as careless as it may be: it asks for the update in a turn of any kind, and as soon as
-// it has no one left to wait for.
-static bool close_turn(struct trial *trial, model_set models) {
-    const struct turn *turn = &trial->machine.turn;
+// The job is as careless as it may be: it asks for the update in a cycle of any kind, and as soon
+// as it has no one left to wait for.
+static bool close_cycle(struct trial *trial, model_set models) {
+    const struct cycle *cycle = &trial->machine.cycle;
     struct world *world = &trial->world;
-    bool updating = models && turn->purpose == PURPOSE_TRAIN && turn->models == TRAINED;
-    if (trial->machine.stage != STAGE_LENT ||
+    bool updating = models && cycle->purpose == PURPOSE_TRAIN && cycle->models == TRAINED;
+    if (trial->machine.state != CYCLE_LENT ||
         (updating && !world->abandoned && world->gradients != (1 << RANKS) - 1))
         return false;
     world->owed = updating && !world->abandoned ? TRAINED : 0;
@@ -219,8 +219,8 @@ static bool close_turn(struct trial *trial, model_set models) {
     return true;
 }
 
-static bool open_turn(struct trial *trial, enum purpose purpose, model_set models) {
-    if (trial->machine.stage != STAGE_IDLE)
+static bool open_cycle(struct trial *trial, enum purpose purpose, model_set models) {
+    if (trial->machine.state != CYCLE_IDLE)
         return false;
     happen(trial, (struct event){.kind = EVENT_OPEN, .purpose = purpose, .models = models});
     return true;
@@ -236,15 +236,15 @@ static bool make_process_move(struct trial *trial, int move) {
 bool world_move(struct trial *trial, int move) {
     switch (move) {
     case 0:
-        return close_turn(trial, 0);
+        return close_cycle(trial, 0);
     case MOVES - 4:
-        return close_turn(trial, TRAINED);
+        return close_cycle(trial, TRAINED);
     case MOVES - 3:
-        return open_turn(trial, PURPOSE_GENERATE, model_bit(POLICY));
+        return open_cycle(trial, PURPOSE_GENERATE, model_bit(POLICY));
     case MOVES - 2:
-        return open_turn(trial, PURPOSE_TRAIN, model_bit(REFERENCE));
+        return open_cycle(trial, PURPOSE_TRAIN, model_bit(REFERENCE));
     case MOVES - 1:
-        return open_turn(trial, PURPOSE_TRAIN, TRAINED);
+        return open_cycle(trial, PURPOSE_TRAIN, TRAINED);
     default:
         return make_process_move(trial, move - 1);
     }
@@ -268,7 +268,7 @@ static void check_process(struct trial *trial, const struct process *process,
     for (int which = 0; which < 2; which++) {
         require_no_effect(trial, reply_of(id, which, 0), repeated);
         if (process->replies[which] == DELIVERED)
-            require_no_effect(trial, reply_of(id, which, process->ticket), repeated);
+            require_no_effect(trial, reply_of(id, which, process->cycle_id), repeated);
     }
     if (id.role == ROLE_SHARDD)
         return;
@@ -282,8 +282,8 @@ static void check_process(struct trial *trial, const struct process *process,
     require_no_effect(trial, (struct event){.kind = EVENT_JOINED, .role = id.role, .rank = id.rank},
                       repeated);
     if (id.role == ROLE_GEND && trial->subject.state(machine, POLICY) == STATE_AVAILABLE)
-        require(trial, machine->stage != STAGE_LENT || lease_of(process),
-                "a gend stands idle through a turn");
+        require(trial, machine->state != CYCLE_LENT || lease_of(process),
+                "a gend stands idle through a cycle");
 }
 
 static void check_loss(struct trial *trial, int32_t rank) {
@@ -296,9 +296,9 @@ static void check_loss(struct trial *trial, int32_t rank) {
         struct event event = {.kind = kind,
                               .models = TRAINED,
                               .role = from_shardd ? ROLE_SHARDD
-                                                  : machine_borrower(trial->machine.turn.purpose),
+                                                  : machine_borrower(trial->machine.cycle.purpose),
                               .rank = 1 - rank,
-                              .ticket = trial->machine.ticket};
+                              .cycle_id = trial->machine.cycle_id};
         require_no_effect(trial, event, "the machine moves after a shardd has died");
     }
     memcpy(&trial->machine, trial->world.machine, sizeof trial->world.machine);
@@ -309,11 +309,11 @@ void world_check(struct trial *trial) {
     for (int number = 0; number < PROCESSES; number++)
         check_process(trial, &trial->world.processes[number], worker_numbered(number));
     for (int model = 0; model < MODELS; model++)
-        require(trial, machine->turn.versions[model] == 0, "a version goes up within a turn");
+        require(trial, machine->cycle.versions[model] == 0, "a version goes up within a cycle");
     const char *untimely = "an untimely request has an effect";
-    if (machine->stage != STAGE_IDLE)
+    if (machine->state != CYCLE_IDLE)
         require_no_effect(trial, (struct event){.kind = EVENT_OPEN, .models = TRAINED}, untimely);
-    if (machine->stage != STAGE_LENT)
+    if (machine->state != CYCLE_LENT)
         require_no_effect(trial, (struct event){.kind = EVENT_CLOSE, .models = TRAINED}, untimely);
     for (int32_t rank = 0; rank < RANKS; rank++)
         check_loss(trial, rank);

@@ -2,7 +2,7 @@
 // messages are on their way. A move changes the world by one indivisible step, and notes the first
 // rule that it sees broken.
 //
-// Tickets and versions are counted from the start of the turn, so that any number of turns pass
+// Cycle ids and versions are counted from the start of the cycle, so that any number of cycles pass
 // through finitely many worlds.
 #pragma once
 
@@ -19,7 +19,7 @@ struct subject {
 };
 
 struct letter {
-    uint8_t kind, ticket, models, versions[MODELS];
+    uint8_t kind, cycle_id, models, versions[MODELS];
 };
 
 enum life { ABSENT, SERVING, DEAD }; // the dead hold their memory until they are reaped
@@ -27,11 +27,11 @@ enum reply { UNSENT, IN_FLIGHT, DELIVERED };
 
 struct process {
     uint8_t life;
-    uint8_t holds; // the models of a shardd's open turn, or of a borrower's lease
+    uint8_t holds; // the models of a shardd's open cycle, or of a borrower's lease
     uint8_t letters;
     struct letter inbox[INBOX];
-    uint8_t replies[2]; // of this turn: OPENED and CLOSED, or a borrower's RETURNED
-    uint8_t ticket;     // which they carry
+    uint8_t replies[2]; // of this cycle: OPENED and CLOSED, or a borrower's RETURNED
+    uint8_t cycle_id;   // which they carry
     uint8_t versions[MODELS];
 };
 
@@ -40,8 +40,8 @@ struct world {
     uint8_t machine[offsetof(struct machine, ranks) + RANKS * sizeof(struct machine_rank)];
     struct process processes[RANKS * WORKER_ROLES]; // by worker_number
     uint8_t gradients;                              // a bit for each rank that has finished its own
-    uint8_t abandoned;                              // a traind has been missing from the turn
-    uint8_t owed;                                   // the updates that the turn must end with
+    uint8_t abandoned;                              // a traind has been missing from the cycle
+    uint8_t owed;                                   // the updates that the cycle must end with
 };
 
 struct trial {

@@ -47,12 +47,15 @@ static struct decoder make_decoder(struct rig *rig) {
     d.head = (struct linear){DECODE_ROWS, HIDDEN,     VOCABULARY,  x,
                              table,       .scale = 1, .y = logits, .y_stride = VOCABULARY,
                              .wide = true};
-    d.sample = (struct sample_tokens){{DECODE_ROWS, VOCABULARY, VOCABULARY, logits, 1},
-                                      .top_k = 100,
-                                      .top_p = 0.95F,
+    d.sample = (struct sample_tokens){{DECODE_ROWS, VOCABULARY, VOCABULARY, .logits = logits},
+                                      .any_top_k = true,
+                                      .any_top_p = true,
                                       .positions = positions,
                                       .tokens = tokens};
-    d.sample.keys = rig_upload(rig, (uint64_t[DECODE_ROWS]){1, 2, 3, 4}, DECODE_ROWS * 8L);
+    struct sampling sampling[DECODE_ROWS];
+    for (int row = 0; row < DECODE_ROWS; row++)
+        sampling[row] = (struct sampling){row + 1, 1, .top_k = 100, .top_p = 0.95F};
+    d.sample.distribution.sampling = rig_upload(rig, sampling, sizeof sampling);
     d.sample.draws = rig_garbage(rig, DTYPE_FP32, 2L * DECODE_ROWS * DRAW_RING);
     return d;
 }
@@ -107,7 +110,7 @@ static void run_head(struct rig *rig, struct head h, const void *weight, const i
     struct backend *b = rig->backend;
     b->linear(b, &(struct linear){h.rows, WIDTH, STRIDE, h.x, weight, .scale = 1, .y = h.logits,
                                   .y_stride = STRIDE, .wide = true});
-    struct score_tokens score = {{h.rows, 50257, STRIDE, h.logits, 1}, tokens, h.scores};
+    struct score_tokens score = {{h.rows, 50257, STRIDE, h.logits, 1, NULL}, tokens, h.scores};
     b->score_tokens(b, &score);
     b->score_tokens_backward(b, &(struct score_tokens_backward){score, slopes, h.d_logits});
     b->linear_backward(b, &(struct linear_backward){h.rows, WIDTH, STRIDE, NULL, weight, 1,

@@ -124,7 +124,8 @@ static void run_score(struct backend *backend, const void *op) {
 Test(cpu, score_gradients) {
     struct rig *rig = open_fp32();
     float score[3], d_logits[16];
-    struct score_tokens op = {{1, 13, 16, noise(rig, 16), 1.5F}, &(int32_t){4}, (void *)score};
+    struct score_tokens op = {
+        {1, 13, 16, noise(rig, 16), 1.5F, NULL}, &(int32_t){4}, (void *)score};
     struct function f = {run_score, &op, score, (float[]){0.7F, -2}, 2};
     loss(rig, &f);
     rig->backend->score_tokens_backward(

@@ -32,7 +32,7 @@ static void run_score(struct rig *rig, const void *parameters) {
     const struct score_case *c = parameters;
     struct backend *b = rig->backend;
     rig_label(rig, "%d rows of %d logits", c->rows, c->vocabulary);
-    struct distribution d = {c->rows, c->vocabulary, c->stride, NULL, c->inverse_temperature};
+    struct distribution d = {c->rows, c->vocabulary, c->stride, NULL, c->inverse_temperature, NULL};
     float *logits = make_logits(rig, d, c->deviation, 0);
     int32_t *tokens = NEW(int32_t, c->rows);
     for (int r = 0; r < c->rows; r++)
@@ -126,28 +126,63 @@ static int32_t position_of(int row) {
     return row % 5 == 2 ? -1 : row * 7;
 }
 
-// Row r has the key r, and the position that `position_of` gives it.
-static struct sample_tokens sample(struct rig *rig, const struct sample_case *c,
-                                   const float *logits) {
-    struct sample_tokens op = {{c->rows, c->vocabulary, c->stride, NULL, c->inverse_temperature},
-                               c->greedy,
-                               c->top_k,
-                               .top_p = c->top_p};
-    uint64_t *keys = NEW(uint64_t, c->rows);
+static struct sampling sampling_of(const struct sample_case *c, int row) {
+    return (struct sampling){random_bits(4, row), c->inverse_temperature, c->top_k, c->top_p,
+                             c->greedy};
+}
+
+// Row r takes the settings of cases[r % case_count], and the position that `position_of` gives it.
+static struct sample_tokens sample_mixed(struct rig *rig, const struct sample_case *cases,
+                                         int case_count, const float *logits) {
+    const struct sample_case *c = cases;
+    struct sample_tokens op = {.distribution = {c->rows, c->vocabulary, .stride = c->stride}};
+    struct sampling *sampling = NEW(struct sampling, c->rows);
     int32_t *numbers = NEW(int32_t, c->rows);
     op.tokens = rig_upload(rig, numbers, c->rows * 4L);
     for (int r = 0; r < c->rows; r++) {
-        keys[r] = random_bits(4, r);
+        sampling[r] = sampling_of(&cases[r % case_count], r);
         numbers[r] = position_of(r);
+        op.any_top_k |= sampling[r].top_k > 0;
+        op.any_top_p |= sampling[r].top_p < 1;
     }
     op.distribution.logits = rig_upload(rig, logits, 4L * c->rows * c->stride);
-    op.keys = rig_upload(rig, keys, c->rows * 8L);
+    op.distribution.sampling = rig_upload(rig, sampling, c->rows * (int64_t)sizeof *sampling);
     op.positions = rig_upload(rig, numbers, c->rows * 4L);
     op.draws = rig_garbage(rig, DTYPE_FP32, 2L * c->rows * DRAW_RING);
     rig->backend->sample_tokens(rig->backend, &op);
-    free(keys);
+    free(sampling);
     free(numbers);
     return op;
+}
+
+static struct sample_tokens sample(struct rig *rig, const struct sample_case *c,
+                                   const float *logits) {
+    return sample_mixed(rig, c, 1, logits);
+}
+
+// A row draws the same among rows of other settings as among rows of its own.
+static void check_mixed_settings(struct rig *rig) {
+    enum { ROWS = 36, VOCABULARY = 9001, STRIDE = 9008 };
+    static const struct sample_case cases[] = {
+        {ROWS, VOCABULARY, STRIDE, 1, 0, 1, 0, false},
+        {ROWS, VOCABULARY, STRIDE, 0.5F, 7, 1, 0, false},
+        {ROWS, VOCABULARY, STRIDE, 1.7F, 0, 0.6F, 0, false},
+        {ROWS, VOCABULARY, STRIDE, 0.8F, 50, 0.9F, 0, false},
+        {ROWS, VOCABULARY, STRIDE, 1, 3, 0.5F, 0, true},
+        {ROWS, VOCABULARY, STRIDE, 2, VOCABULARY, 1, 0, false},
+    };
+    enum { CASE_COUNT = COUNT_OF(cases) };
+    float *logits =
+        make_logits(rig, (struct distribution){ROWS, VOCABULARY, .stride = STRIDE}, 3, 0);
+    const struct draw *mixed = sample_mixed(rig, cases, CASE_COUNT, logits).draws;
+    for (int64_t i = 0; i < CASE_COUNT; i++) {
+        rig_label(rig, "mixed settings, case %d", (int)i);
+        const struct draw *alike = sample(rig, &cases[i], logits).draws;
+        for (int64_t r = i; r < ROWS; r += CASE_COUNT)
+            expect_same(rig, "the ring of draws", mixed + r * DRAW_RING, alike + r * DRAW_RING,
+                        DRAW_RING * sizeof *mixed);
+    }
+    free(logits);
 }
 
 static void check_sample_case(struct rig *rig, const struct sample_case *c) {
@@ -164,6 +199,8 @@ static void check_sample_case(struct rig *rig, const struct sample_case *c) {
 
     struct score_tokens score = {op.distribution, op.tokens,
                                  rig_garbage(rig, DTYPE_FP32, 3L * c->rows)};
+    score.distribution.sampling = NULL;
+    score.distribution.inverse_temperature = c->inverse_temperature;
     rig->backend->score_tokens(rig->backend, &score);
     struct token_score *scores = rig_download(rig, score.scores, c->rows * 12L);
     struct draw *draws = NEW(struct draw, (size_t)c->rows * DRAW_RING);
@@ -239,7 +276,7 @@ static void check_score_invariance(struct rig *rig) {
     struct backend *b = rig->backend;
     rig_label(rig, "one row of logits among many");
     int64_t rows = b->kind == DEVICE_CPU ? 6 : 300;
-    struct score_tokens op = {.distribution = {rows, 50257, 50304, NULL, 1.25F}};
+    struct score_tokens op = {.distribution = {rows, 50257, 50304, NULL, 1.25F, NULL}};
     op.distribution.logits = rig_random(rig, DTYPE_FP32, rows * 50304, 3);
     op.tokens = rig_garbage(rig, DTYPE_FP32, rows);
     b->zero(b, (void *)op.tokens, rows * 4);
@@ -257,6 +294,7 @@ static void check_sampling(struct rig *rig) {
         return;
     for (size_t i = 0; i < COUNT_OF(sample_cases); i++)
         check_sample_case(rig, &sample_cases[i]);
+    check_mixed_settings(rig);
     check_frequencies(rig);
     check_logits_that_are_not_finite(rig);
     check_score_invariance(rig);
@@ -283,8 +321,8 @@ static void check_far_rows(struct rig *rig) {
     struct token_score *scores = rig_garbage(rig, DTYPE_FP32, 3L * ROWS);
     b->linear(b, &(struct linear){ROWS, WIDTH, VOCABULARY, x, weight, .scale = 1, .y = logits,
                                   .y_stride = stride, .wide = true});
-    b->score_tokens(b,
-                    &(struct score_tokens){{ROWS, VOCABULARY, stride, logits, 1}, tokens, scores});
+    b->score_tokens(
+        b, &(struct score_tokens){{ROWS, VOCABULARY, stride, logits, 1, NULL}, tokens, scores});
 
     float *alone = rig_garbage(rig, DTYPE_FP32, VOCABULARY);
     struct token_score *score = rig_garbage(rig, DTYPE_FP32, 3);
@@ -293,8 +331,8 @@ static void check_far_rows(struct rig *rig) {
         b->linear(b, &(struct linear){1, WIDTH, VOCABULARY,
                                       skip_elements(x, rig->dtype, row * WIDTH), weight, .scale = 1,
                                       .y = alone, .y_stride = VOCABULARY, .wide = true});
-        b->score_tokens(
-            b, &(struct score_tokens){{1, VOCABULARY, VOCABULARY, alone, 1}, tokens + row, score});
+        b->score_tokens(b, &(struct score_tokens){
+                               {1, VOCABULARY, VOCABULARY, alone, 1, NULL}, tokens + row, score});
         expect_same(rig, "logits", logits + row * stride, alone, VOCABULARY * 4L);
         expect_same(rig, "scores", scores + row, score, sizeof *score);
     }

@@ -33,12 +33,17 @@ INLINE floats log_weights_at(const struct softmax *row, int i) {
     return maximum(splat(-FLT_MAX), (x - row->largest) * row->inverse_temperature);
 }
 
+static float inverse_temperature_of(const struct distribution *distribution, int64_t row) {
+    return distribution->sampling ? distribution->sampling[row].inverse_temperature
+                                  : distribution->inverse_temperature;
+}
+
 // Also stores the weights, unless `weights` is NULL.
 static struct softmax softmax_of(const struct distribution *distribution, int64_t index,
                                  float *weights) {
     struct softmax row = {.logits = distribution->logits + index * distribution->stride,
                           .count = distribution->vocabulary,
-                          .inverse_temperature = distribution->inverse_temperature};
+                          .inverse_temperature = inverse_temperature_of(distribution, index)};
     floats largest = splat(-INFINITY);
     for (int i = 0; i < row.count; i += LANES)
         largest = maximum(logits_at(row.logits, row.count, i), largest);
@@ -85,17 +90,18 @@ static void score_backward_task(const struct task *task) {
     const struct score_tokens_backward op = *(const struct score_tokens_backward *)task->arguments;
     const struct distribution d = op.forward.distribution;
     for (int64_t r = task->first; r < task->end; r++) {
+        float inverse_temperature = inverse_temperature_of(&d, r);
         struct token_score score = op.forward.scores[r];
         struct token_slope slope = op.slopes[r];
         int32_t token = op.forward.tokens[r];
         for (int i = 0; i < d.stride; i += LANES) {
-            floats z = logits_at(d.logits + r * d.stride, d.vocabulary, i) * d.inverse_temperature;
+            floats z = logits_at(d.logits + r * d.stride, d.vocabulary, i) * inverse_temperature;
             floats log_p = maximum(splat(-FLT_MAX), z - score.log_sum), p = exponential(log_p);
             floats onehot = choose(count_from(i) == token, splat(1), splat(0));
             floats dz =
                 slope.logprob * (onehot - p) - slope.entropy * (p * (log_p + score.entropy));
             store(op.d_logits, task->dtype, r * d.stride + i,
-                  choose(count_from(i) < d.vocabulary, dz * d.inverse_temperature, splat(0)));
+                  choose(count_from(i) < d.vocabulary, dz * inverse_temperature, splat(0)));
         }
     }
 }
@@ -148,13 +154,14 @@ static int32_t first_largest(const struct softmax *row) {
     return 0;
 }
 
-static int32_t draw_token(const struct sample_tokens *op, const struct softmax *row,
-                          const float *weights, float uniform) {
+static int32_t draw_token(struct sampling sampling, const struct softmax *row, const float *weights,
+                          float uniform) {
     float floor = -INFINITY;
-    if (op->top_k > 0 && op->top_k < row->count)
-        floor = highest_floor(row, NULL, op->top_k);
-    if (op->top_p < 1)
-        floor = fmaxf(floor, highest_floor(row, weights, op->top_p * mass(row, weights, floor)));
+    if (sampling.top_k > 0 && sampling.top_k < row->count)
+        floor = highest_floor(row, NULL, sampling.top_k);
+    if (sampling.top_p < 1)
+        floor =
+            fmaxf(floor, highest_floor(row, weights, sampling.top_p * mass(row, weights, floor)));
 
     double target = uniform * mass(row, weights, floor), running = 0;
     for (int start = 0; start < row->count; start += CHUNK) {
@@ -184,9 +191,10 @@ static void sample_task(const struct task *task) {
         if (position < 0)
             continue;
         struct softmax row = softmax_of(&op->distribution, r, weights);
-        int32_t token = op->greedy
-                            ? first_largest(&row)
-                            : draw_token(op, &row, weights, random_uniform(op->keys[r], position));
+        struct sampling sampling = op->distribution.sampling[r];
+        int32_t token = sampling.greedy ? first_largest(&row)
+                                        : draw_token(sampling, &row, weights,
+                                                     random_uniform(sampling.key, position));
         op->tokens[r] = token;
         op->draws[r * DRAW_RING + position % DRAW_RING] =
             (struct draw){token, logprob_of(&row, token)};

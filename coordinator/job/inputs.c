@@ -1,0 +1,111 @@
+// Digests data sets and model folders.
+#include "coordinator/job/inputs.h"
+
+#include <inttypes.h>
+#include <xxhash.h>
+
+#include "common/base/file.h"
+#include "common/checkpoint/source.h"
+
+static void set_digest(json_t *inputs, const char *section, const char *key, uint64_t digest) {
+    char *name = text_format("%s.%s", section, key);
+    json_object_set_new(inputs, name, json_sprintf("%016" PRIx64, digest));
+    free(name);
+}
+
+static bool digest_settings(const char *folder, uint64_t *digest, struct error *error) {
+    static const char *const names[] = {
+        "config.json", "generation_config.json", "adapter_config.json", "tokenizer.json",
+        "vocab.json",  "tokenizer_config.json",  "chat_template.jinja", "merges.txt"};
+    bool ok = true;
+    for (size_t i = 0; ok && i < COUNT_OF(names); i++) {
+        char *path = path_join(folder, names[i]);
+        struct buffer contents = {0};
+        ok = !path_exists(path) || file_read(path, SIZE_MAX, &contents, error);
+        if (contents.bytes)
+            *digest = XXH3_64bits_withSeed(contents.data, contents.bytes, *digest);
+        buffer_free(&contents);
+        free(path);
+    }
+    return ok;
+}
+
+// Closes `source`, which is NULL if it could not be opened.
+static bool digest_weights(struct source *source, uint64_t *digest, struct error *error) {
+    bool ok = source && source_digest(source, digest, error);
+    source_close(source);
+    return ok;
+}
+
+static bool digest_base(const struct store *store, uint64_t *digest, struct error *error) {
+    return digest_settings(store->folder, digest, error) &&
+           (store->random ||
+            digest_weights(source_open(store->folder, &store->shape, error), digest, error));
+}
+
+static bool digest_adapter(const struct store *store, uint64_t *digest, struct error *error) {
+    const char *folder = store->adapter_folder;
+    struct lora lora;
+    return !folder[0] || (digest_settings(folder, digest, error) &&
+                          digest_weights(source_open_adapter(folder, &store->shape, &lora, error),
+                                         digest, error));
+}
+
+// A reference or critic without a path is made from another key's files. An adapter without a key
+// is that of a LoRA checkpoint in `path`.
+static bool add_model(json_t *inputs, const char *key, const struct config_model *config,
+                      const struct job *job, int32_t index, struct error *error) {
+    if (index == NONE)
+        return true;
+    const struct job_model *model = &job->models[index];
+    const struct store *top = &job->stores[model->adapters == NONE ? model->base : model->adapters];
+    bool has_tokenizer = config->tokenizer && config->tokenizer[0] == '/';
+    uint64_t path = 0, adapter = 0, tokenizer = 0;
+    if ((config->path && !digest_base(top, &path, error)) ||
+        ((config->path || config->adapter) &&
+         !digest_adapter(top, config->adapter ? &adapter : &path, error)) ||
+        (has_tokenizer && !digest_settings(config->tokenizer, &tokenizer, error)))
+        return error_context(error, "%s", key);
+    if (config->path)
+        set_digest(inputs, key, "path", path);
+    if (config->adapter)
+        set_digest(inputs, key, "adapter", adapter);
+    if (has_tokenizer)
+        set_digest(inputs, key, "tokenizer", tokenizer);
+    return true;
+}
+
+json_t *inputs_digest(const struct setup *setup, struct error *error) {
+    const struct config *config = &setup->config;
+    const struct models *models = &setup->models;
+    const struct job *job = &setup->job;
+    json_t *inputs = json_object();
+    bool ok = add_model(inputs, "model", &config->model, job, models->primary, error) &&
+              add_model(inputs, "reference", &config->reference, job, models->reference, error) &&
+              add_model(inputs, "critic", &config->critic.model, job, models->critic, error);
+    for (const struct reward_model *scorer = models->reward_models;
+         scorer < models->reward_models + models->reward_model_count; scorer++) {
+        char *key = text_format("rewards.%d.model", scorer->reward);
+        ok = ok && add_model(inputs, key, &config->rewards.items[scorer->reward].model, job,
+                             scorer->model, error);
+        free(key);
+    }
+    if (setup->data.train)
+        set_digest(inputs, "data", "train", dataset_counts(setup->data.train)->digest);
+    if (setup->data.pretrain)
+        set_digest(inputs, "data", "pretrain", dataset_counts(setup->data.pretrain)->digest);
+    if (ok)
+        return inputs;
+    json_decref(inputs);
+    return NULL;
+}
+
+const char *inputs_changed(json_t *before, const json_t *now) {
+    const char *name;
+    json_t *digest;
+    json_object_foreach(before, name, digest) {
+        if (json_object_get(now, name) && !json_equal(digest, json_object_get(now, name)))
+            return name;
+    }
+    return NULL;
+}

@@ -1,0 +1,189 @@
+// Reads resume.json and the checkpoints, and decides where a job starts.
+#include "coordinator/job/resume.h"
+
+#include <stdio.h>
+
+#include "common/base/file.h"
+#include "common/checkpoint/checkpoint.h"
+#include "coordinator/engine/signals.h"
+#include "coordinator/job/inputs.h"
+#include "coordinator/loop/checkpoints.h"
+#include "coordinator/loop/steps.h"
+
+#define RECORD "resume.json"
+
+enum { RECORD_FORMAT = 1, MAX_RECORD_BYTES = 16 << 20 };
+
+bool resume_check_folder(const char *output_dir, struct error *error) {
+    static const char *const names[] = {
+        "run.json", "metrics.jsonl", "eval.jsonl",   "samples.jsonl", "events.jsonl", "report.html",
+        "final",    "final-adapter", "final-critic", "final-ema",     "status.json"};
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        if (!folder_has(output_dir, names[i]) || folder_has(output_dir, RECORD))
+            continue;
+        error_set(error, "output_dir: the job would overwrite %s/%s, which is not its own",
+                  output_dir, names[i]);
+        return error_hint(error, "give the job a folder of its own, such as %s/out", output_dir);
+    }
+    return true;
+}
+
+static bool check_record(struct resumption *resumption, const char *path, struct error *error) {
+    const struct config *config = &resumption->setup->config;
+    json_t *record = file_read_json(path, MAX_RECORD_BYTES, 0, error);
+    if (!record)
+        return error_hint(error, "restore the file, or choose another output_dir");
+    json_t *own = json_object_get(record, "resume");
+    if (json_integer_value(json_object_get(own, "format")) > RECORD_FORMAT) {
+        json_decref(record);
+        error_set(error, "%s is from a later release of Baton", path);
+        return error_hint(error, "resume the job with that release, or a later one");
+    }
+    const json_t *steps = json_object_get(own, "finished_steps");
+    resumption->finished_steps = json_is_integer(steps) ? json_integer_value(steps) : NONE;
+    step_list saved = checkpoint_list(config->output_dir, "");
+    json_t *resolved = config_to_json(config);
+    struct config_start before = {record, json_object_get(own, "given"),
+                                  json_object_get(own, "inputs")};
+    struct config_start now = {resolved, config->given, resumption->inputs};
+    bool ok = (resumption->finished_steps == NONE && saved.count == 0) ||
+              config_check_resume(&before, &now, error) ||
+              error_context(error, "%s", config->output_dir);
+    json_decref(resolved);
+    ARRAY_FREE(&saved);
+    json_decref(record);
+    return ok;
+}
+
+bool resume_open(struct resumption *resumption, const struct setup *setup, struct error *error) {
+    resumption->setup = setup;
+    resumption->inputs = inputs_digest(setup, error);
+    resumption->finished_steps = NONE;
+    resumption->warnings = json_array();
+    char *path = path_join(setup->config.output_dir, RECORD);
+    bool ok = resumption->inputs && (!path_exists(path) || check_record(resumption, path, error));
+    free(path);
+    return ok;
+}
+
+void resume_close(struct resumption *resumption) {
+    json_decref(resumption->inputs);
+    json_decref(resumption->warnings);
+}
+
+bool resume_is_finished(const struct resumption *resumption) {
+    const struct config *config = &resumption->setup->config;
+    return resumption->finished_steps >= steps_in_all(config) &&
+           (!steps_end_in_a_model(config) || folder_has(config->output_dir, "final"));
+}
+
+bool resume_record(const struct resumption *resumption, struct error *error) {
+    const struct config *config = &resumption->setup->config;
+    json_t *record = config_to_json(config);
+    json_t *steps =
+        resumption->finished_steps == NONE ? NULL : json_integer(resumption->finished_steps);
+    json_object_set_new(record, "resume",
+                        json_pack("{si sO sO so*}", "format", RECORD_FORMAT, "given", config->given,
+                                  "inputs", resumption->inputs, "finished_steps", steps));
+    char *path = path_join(config->output_dir, RECORD);
+    bool ok = file_write_json(path, record, error);
+    free(path);
+    json_decref(record);
+    return ok;
+}
+
+static struct checkpoint *open_whole(const char *folder, struct position *at, struct error *error) {
+    struct checkpoint *checkpoint = checkpoint_open(folder, error);
+    bool ok = checkpoint != NULL;
+    for (int32_t rank = 0; ok && rank < checkpoint->ranks; rank++)
+        ok = signals_stop() ? error_set(error, "stopped by signal %d", signals_stop())
+                            : checkpoint_verify(checkpoint, rank, error);
+    if (ok && (position_from_manifest(checkpoint->manifest, at) ||
+               error_set(error, "%s does not say where its job stood", folder)))
+        return checkpoint;
+    checkpoint_close(checkpoint);
+    return NULL;
+}
+
+static bool adopt(struct resumption *resumption, const struct checkpoint *checkpoint,
+                  struct error *error) {
+    const struct config *config = &resumption->setup->config;
+    struct job *job = &resumption->job;
+    if (!task_trains(config->task) || resumption->at.step > steps_in_all(config)) {
+        error_set(error, "%s is past the end of this job", checkpoint->folder);
+        return error_hint(error, "choose another output_dir");
+    }
+    for (int32_t model = 0; model < job->model_count; model++) {
+        if (!job_trained_store(job, model))
+            continue;
+        const struct saved_model *saved = checkpoint_match(checkpoint, job, model, error);
+        if (!saved)
+            return false;
+        job->versions[model] = saved->version;
+    }
+    snprintf(job->checkpoint, sizeof job->checkpoint, "%s", checkpoint->folder);
+    const char *changed =
+        inputs_changed(json_object_get(checkpoint->manifest, "inputs"), resumption->inputs);
+    if (!changed)
+        return true;
+    error_set(error, "%s has changed since %s was written", changed, checkpoint->folder);
+    return error_hint(error, "restore the files to resume, or choose another output_dir");
+}
+
+// The job will write that step again. The folder is kept, since its damage may be mendable.
+static bool set_aside(const char *output_dir, int64_t step, struct error *error) {
+    char *from = checkpoint_path(output_dir, step, "");
+    char *to = checkpoint_path(output_dir, step, ".damaged");
+    bool ok = folder_remove(to, error) && path_commit(from, to, error);
+    free(from);
+    free(to);
+    return ok;
+}
+
+// Leaves in `damaged` the number of steps that were passed over.
+static struct checkpoint *open_newest(struct resumption *resumption, step_list steps,
+                                      size_t *damaged, struct error *error) {
+    const char *output_dir = resumption->setup->config.output_dir;
+    for (*damaged = 0; *damaged < steps.count; ++*damaged) {
+        long long step = steps.items[*damaged];
+        char *folder = checkpoint_path(output_dir, step, "");
+        struct checkpoint *checkpoint = open_whole(folder, &resumption->at, error);
+        bool decided = checkpoint || signals_stop() || checkpoint_is_too_new(folder);
+        free(folder);
+        if (decided)
+            return checkpoint;
+        char *warning = text_format("the checkpoint of step %lld is damaged, so an earlier one is "
+                                    "used: %s",
+                                    step, error->message);
+        json_array_append_new(resumption->warnings, json_string_nocheck(warning));
+        free(warning);
+    }
+    error_context(error, "no checkpoint is whole");
+    error_hint(error, "restore one from a copy; or, to start again, remove %s/checkpoints",
+               output_dir);
+    return NULL;
+}
+
+bool resume_find(struct resumption *resumption, struct error *error) {
+    const struct config *config = &resumption->setup->config;
+    resumption->job = resumption->setup->job;
+    resumption->at = (struct position){.loss_scale = loss_scale_initial(config),
+                                       .kl_coef = config->algorithm.kl_coef};
+    json_array_clear(resumption->warnings);
+    step_list steps = checkpoint_list(config->output_dir, "");
+    if (steps.count == 0 && resumption->finished_steps > 0)
+        json_array_append_new(resumption->warnings,
+                              json_string("the finished job left no checkpoint, so it starts again "
+                                          "from its first step"));
+    if (steps.count == 0)
+        return true;
+
+    size_t damaged;
+    struct checkpoint *checkpoint = open_newest(resumption, steps, &damaged, error);
+    bool ok = checkpoint && adopt(resumption, checkpoint, error);
+    for (size_t i = 0; ok && i < damaged; i++)
+        ok = set_aside(config->output_dir, steps.items[i], error);
+    checkpoint_close(checkpoint);
+    ARRAY_FREE(&steps);
+    return ok;
+}
