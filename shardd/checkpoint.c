@@ -25,7 +25,7 @@ struct saver {
 };
 
 // The next value of a shard that is being written.
-struct walk {
+struct cursor {
     struct saver *saver;
     const struct holding *holding;
     struct saved_model model;
@@ -41,46 +41,49 @@ static const struct holding *trained_holding(const struct holdings *holdings, in
 }
 
 static bool fill_block(void *context, int64_t count, float *to, struct error *error) {
-    struct walk *walk = context;
-    const struct holding *holding = walk->holding;
+    struct cursor *cursor = context;
+    const struct holding *holding = cursor->holding;
     struct backend *backend = holding->worker->backend;
     while (count) {
-        int64_t share = saved_model_share(&walk->model, walk->unit);
-        int64_t taken = smaller(count, share - walk->element);
-        const float *from = holding_state(holding, arrays[walk->array], walk->unit,
-                                          holding->partition.rank * share + walk->element);
+        int64_t share = cursor->model.shares[cursor->unit];
+        int64_t taken = smaller(count, share - cursor->element);
+        const float *from = holding_state(holding, arrays[cursor->array], cursor->unit,
+                                          holding->state_shares.rank * share + cursor->element);
         if (!backend->download(backend, to, from, 4 * taken, error))
             return false;
         to += taken;
         count -= taken;
-        walk->element += taken;
-        if (walk->element == share) {
-            walk->element = 0;
-            walk->unit = (walk->unit + 1) % walk->model.units;
-            walk->array += walk->unit == 0;
+        cursor->element += taken;
+        if (cursor->element == share) {
+            cursor->element = 0;
+            cursor->unit++;
+        }
+        if (cursor->unit == cursor->model.units) {
+            cursor->unit = 0;
+            cursor->array++;
         }
     }
-    walk->saver->blocks++;
+    cursor->saver->blocks++;
     return true;
 }
 
-static bool pass_point(const struct saver *saver, const char *model, const char *place,
-                       struct error *error) {
+static bool check_fault_point(const struct saver *saver, const char *model, const char *place,
+                              struct error *error) {
     return fault_point(getpid(), "step-%lld.%s.%s", (long long)saver->request.step, model, place) ||
            error_system(error, "cannot write in %s", saver->request.folder);
 }
 
 static bool save_model(struct saver *saver, int32_t model, struct error *error) {
     const struct worker *worker = saver->holdings->worker;
-    struct walk walk = {.saver = saver, .holding = trained_holding(saver->holdings, model)};
-    if (!walk.holding)
+    struct cursor cursor = {.saver = saver, .holding = trained_holding(saver->holdings, model)};
+    if (!cursor.holding)
         return true;
-    walk.model = saved_model_of(&worker->job, model);
-    struct shard shard = {saver->request.folder, walk.model.name, worker->id.rank,
-                          saver->request.seal, saved_model_values(&walk.model)};
-    return pass_point(saver, shard.model, "write", error) &&
-           shard_write(&shard, fill_block, &walk, error) &&
-           pass_point(saver, shard.model, "written", error);
+    cursor.model = saved_model_of(&worker->job, model);
+    struct shard shard = {saver->request.folder, cursor.model.name, worker->id.rank,
+                          saver->request.seal, saved_model_values(&cursor.model)};
+    return check_fault_point(saver, shard.model, "write", error) &&
+           shard_write(&shard, fill_block, &cursor, error) &&
+           check_fault_point(saver, shard.model, "written", error);
 }
 
 static void *save(void *context) {
@@ -128,7 +131,7 @@ struct restorer {
 };
 
 static bool upload(const struct restorer *restorer, enum saved_array array, int32_t unit,
-                   struct extent extent, void *to, struct error *error) {
+                   struct unit_range extent, void *to, struct error *error) {
     struct worker *worker = restorer->holding->worker;
     float *host = NEW(float, extent.count);
     bool ok =
@@ -145,13 +148,14 @@ static bool restore_unit(const struct restorer *restorer, int32_t unit, void *st
                          struct error *error) {
     const struct holding *holding = restorer->holding;
     struct backend *backend = holding->worker->backend;
-    struct extent extent = holding_extent(holding, holding->store->weights, unit);
+    struct unit_range extent =
+        partition_extent(&holding->state_shares, holding->store->weights.sharded, unit);
     if (extent.count == 0)
         return true;
     bool ok = upload(restorer, SAVED_WEIGHTS, unit, extent, staged, error);
-    backend->convert(backend, holding_weights(holding, unit, extent.first), backend->dtype, staged,
-                     DTYPE_FP32, extent.count);
-    extent = holding_extent(holding, holding->store->optimizer, unit);
+    backend->convert(backend, holding_trained_weights(holding, unit, extent.first), backend->dtype,
+                     staged, DTYPE_FP32, extent.count);
+    extent = holding_state_extent(holding, unit);
     for (enum saved_array array = 0; ok && array < COUNT_OF(arrays); array++)
         if (optimizer_has(holding->store, backend->dtype, arrays[array]))
             ok = upload(restorer, array, unit, extent,

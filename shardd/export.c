@@ -22,22 +22,23 @@ static void gather(const struct exporter *exporter, const struct holding *holdin
 }
 
 // W[target] += scale * B * A, which is what linear_backward adds to dx, for dy = B and weight = A.
-static void merge_adapters(const struct exporter *exporter) {
+static void merge_adapters(const struct exporter *exporter, int32_t unit) {
     const struct model *model = &exporter->model;
-    for (int32_t i = 0; i < model->adapters.adapter_count; i++) {
-        const struct adapter *adapter = &model->adapters.adapters[i];
-        struct tensor target = model->base.tensors[adapter->target.tensor];
-        target.offset += (int64_t)adapter->target.first_row * target.columns;
-        struct linear_backward call = {
-            .rows = adapter->target.rows,
-            .inputs = target.columns,
-            .outputs = adapter->a.rows,
-            .weight = model_weight(model, exporter->staging.adapters, adapter->a),
-            .scale = model->adapters.adapter_scale,
-            .dy = model_weight(model, exporter->staging.adapters, adapter->b),
-            .dy_stride = adapter->b.columns,
-            .dx = (void *)model_weight(model, exporter->staging.unit, target),
-            .accumulate = true};
+    const struct unit_layout *base = layout_unit(&model->base, unit);
+    const struct unit_layout *adapters = layout_unit(&model->adapters, unit);
+    for (int32_t i = 0; i < adapters->adapter_count; i++) {
+        const struct adapter *adapter = &adapters->adapters[i];
+        struct tensor target = tensor_rows(base->tensors[adapter->target.tensor], adapter->rows);
+        struct linear_backward call = {.rows = target.rows,
+                                       .inputs = target.columns,
+                                       .outputs = adapter->a.rows,
+                                       .weight =
+                                           tensor_weights(adapter->a, exporter->staging.adapters),
+                                       .scale = model->adapters.adapter_scale,
+                                       .dy = tensor_weights(adapter->b, exporter->staging.adapters),
+                                       .dy_stride = adapter->b.columns,
+                                       .dx = (char *)exporter->staging.unit + target.offset,
+                                       .accumulate = true};
         exporter->backend->linear_backward(exporter->backend, &call);
     }
 }
@@ -48,29 +49,27 @@ static void stage_unit(const struct exporter *exporter, int32_t unit) {
     if (exporter->form == EXPORT_ADAPTERS)
         return;
     gather(exporter, exporter->base, unit, exporter->staging.unit);
-    if (layout_unit_kind(&exporter->layout, unit) == UNIT_LAYER)
-        merge_adapters(exporter);
+    merge_adapters(exporter, unit);
 }
 
 static void download_unit(const struct exporter *exporter, int32_t unit, char *host) {
     struct backend *backend = exporter->backend;
     const struct model *model = &exporter->model;
-    int64_t size = dtype_bytes(model->dtype);
+    const struct unit_layout *written = layout_unit(&exporter->layout, unit);
     if (exporter->form == EXPORT_ADAPTERS) {
-        backend->copy(backend, LANE_COMPUTE, host, exporter->staging.adapters,
-                      layout_unit_elements(&exporter->layout, unit) * size);
+        backend->copy(backend, LANE_COMPUTE, host, exporter->staging.adapters, written->bytes);
         return;
     }
+    const struct unit_layout *base = layout_unit(&model->base, unit);
+    const struct unit_layout *adapters = layout_unit(&model->adapters, unit);
     for (enum tensor_id id = 0; id < TENSOR_COUNT; id++) {
-        struct tensor tensor = exporter->layout.tensors[id];
-        if (!tensor.rows || tensor_unit_kind(id) != layout_unit_kind(&exporter->layout, unit))
+        struct tensor tensor = written->tensors[id];
+        if (!tensor.rows)
             continue;
-        const void *from =
-            model_weight(model, exporter->staging.adapters, model->adapters.tensors[id]);
+        const void *from = tensor_weights(adapters->tensors[id], exporter->staging.adapters);
         if (!from)
-            from = model_weight(model, exporter->staging.unit, model->base.tensors[id]);
-        backend->copy(backend, LANE_COMPUTE, host + tensor.offset * size, from,
-                      size * tensor.rows * tensor.columns);
+            from = tensor_weights(base->tensors[id], exporter->staging.unit);
+        backend->copy(backend, LANE_COMPUTE, host + tensor.offset, from, tensor_bytes(tensor));
     }
 }
 
@@ -85,7 +84,6 @@ static struct weights_writer *create_writer(const struct exporter *exporter,
         .end_tokens = request->end_tokens,
         .lora = request->form == EXPORT_ADAPTERS ? &exporter->adapters->store->lora : NULL,
         .base_model = request->base_model};
-    _Static_assert((int)MAX_END_TOKENS == (int)MAX_END_TOKENS, "one list is copied to the other");
     return weights_create(&export, error);
 }
 
@@ -103,20 +101,21 @@ bool export_model(const struct holdings *holdings, const struct export_request *
         .adapters = stores->adapters == NONE ? NULL : &holdings->stores[stores->adapters],
         .staging = staging_workspace(&arena, &worker->job)};
     INVARIANT(exporter.adapters || request->form != EXPORT_ADAPTERS);
-    exporter.layout = request->form == EXPORT_ADAPTERS ? exporter.model.adapters
-                                                       : layout_of_base(&exporter.model.shape);
+    exporter.layout = request->form == EXPORT_ADAPTERS
+                          ? exporter.model.adapters
+                          : layout_of_base(&exporter.model.shape, backend->dtype);
 
     struct weights_writer *writer =
         worker->id.rank == 0 ? create_writer(&exporter, request, error) : NULL;
     bool ok = writer || worker->id.rank != 0;
     for (int32_t unit = 0; ok && unit < exporter.layout.units; unit++) {
-        int64_t elements = writer ? layout_unit_elements(&exporter.layout, unit) : 0;
-        char *host = memory_new(elements, dtype_bytes(backend->dtype));
+        int64_t bytes = writer ? layout_unit(&exporter.layout, unit)->bytes : 0;
+        char *host = NEW(char, bytes);
         stage_unit(&exporter, unit);
-        if (elements)
+        if (bytes)
             download_unit(&exporter, unit, host);
         ok = backend->finish(backend, error) &&
-             (!elements || weights_write_unit(writer, unit, backend->dtype, host, error));
+             (!bytes || weights_write_unit(writer, &exporter.layout, unit, host, error));
         free(host);
     }
     ok = ok && (!writer || weights_finish(writer, error));

@@ -20,7 +20,9 @@ bool holdings_open(struct holdings *holdings, struct worker *worker, struct erro
         struct holding *holding = &holdings->stores[i];
         *holding = (struct holding){.worker = worker,
                                     .store = store,
-                                    .partition = partition_of(store, job->ranks, worker->id.rank),
+                                    .layout = store_layout(job, store),
+                                    .weight_shares = partition_weights(job, store, worker->id.rank),
+                                    .state_shares = partition_state(job, store, worker->id.rank),
                                     .weights = regions_at(&worker->regions, store->weights)};
         if (store->trainable) {
             holding->gradients = (float *)regions_at(&worker->regions, store->gradients);
@@ -38,27 +40,33 @@ void holdings_close(struct holdings *holdings) {
             backend->deallocate(backend, holdings->private_regions[region], region_place(region));
 }
 
-struct extent holding_extent(const struct holding *holding, struct placement placement,
-                             int32_t unit) {
-    const struct partition *partition = &holding->partition;
-    int64_t share = partition_share(partition, unit);
-    return placement.sharded ? (struct extent){partition->rank * share, share}
-                             : (struct extent){0, partition->ranks * share};
+struct unit_range holding_weight_extent(const struct holding *holding, int32_t unit) {
+    return partition_extent(&holding->weight_shares, holding->store->weights.sharded, unit);
 }
 
-static int64_t offset_of(const struct holding *holding, struct placement placement, int32_t unit,
-                         int64_t element) {
-    return partition_unit_at(&holding->partition, placement.sharded, unit) + element -
-           holding_extent(holding, placement, unit).first;
+struct unit_range holding_state_extent(const struct holding *holding, int32_t unit) {
+    return partition_extent(&holding->state_shares, holding->store->optimizer.sharded, unit);
 }
 
-char *holding_weights(const struct holding *holding, int32_t unit, int64_t element) {
-    return holding->weights + offset_of(holding, holding->store->weights, unit, element) *
-                                  dtype_bytes(holding->worker->job.dtype);
+// From a place in a unit to its place in the rank's array.
+static int64_t in_array(const struct partition *partition, struct placement placement, int32_t unit,
+                        int64_t place) {
+    return partition_unit_at(partition, placement.sharded, unit) + place -
+           partition_extent(partition, placement.sharded, unit).first;
+}
+
+char *holding_weights(const struct holding *holding, int32_t unit, int64_t offset) {
+    return holding->weights +
+           in_array(&holding->weight_shares, holding->store->weights, unit, offset);
+}
+
+void *holding_trained_weights(const struct holding *holding, int32_t unit, int64_t element) {
+    return holding_weights(holding, unit, element * dtype_bytes(holding->worker->job.dtype));
 }
 
 float *holding_gradients(const struct holding *holding, int32_t unit, int64_t element) {
-    return holding->gradients + offset_of(holding, holding->store->gradients, unit, element);
+    return holding->gradients +
+           in_array(&holding->state_shares, holding->store->gradients, unit, element);
 }
 
 float *holding_state(const struct holding *holding, enum optimizer_array array, int32_t unit,
@@ -66,22 +74,22 @@ float *holding_state(const struct holding *holding, enum optimizer_array array, 
     const struct store *store = holding->store;
     enum dtype dtype = holding->worker->job.dtype;
     if (array == ARRAY_MASTER && !optimizer_has(store, dtype, array))
-        return (float *)holding_weights(holding, unit, element);
+        return holding_trained_weights(holding, unit, element);
     return holding->optimizer +
            optimizer_index(store, dtype, array) *
-               partition_held(&holding->partition, store->optimizer.sharded) +
-           offset_of(holding, store->optimizer, unit, element);
+               partition_held(&holding->state_shares, store->optimizer.sharded) +
+           in_array(&holding->state_shares, store->optimizer, unit, element);
 }
 
 void holding_exchange(const struct holding *holding, int32_t unit, char *whole) {
     enum { EVENT_SHARE_READY, EVENT_UNIT_WHOLE };
     struct backend *backend = holding->worker->backend;
-    int64_t bytes = partition_share(&holding->partition, unit) * dtype_bytes(backend->dtype);
+    int64_t bytes = partition_share(&holding->weight_shares, unit);
     if (bytes == 0)
         return;
     backend->record(backend, LANE_COMPUTE, EVENT_SHARE_READY);
     backend->await(backend, LANE_TRANSFER, EVENT_SHARE_READY);
-    backend->all_gather(backend, whole, whole + holding->partition.rank * bytes, bytes);
+    backend->all_gather(backend, whole, whole + holding->weight_shares.rank * bytes, bytes);
     backend->record(backend, LANE_TRANSFER, EVENT_UNIT_WHOLE);
     backend->await(backend, LANE_COMPUTE, EVENT_UNIT_WHOLE);
 }
@@ -89,16 +97,16 @@ void holding_exchange(const struct holding *holding, int32_t unit, char *whole) 
 void holding_gather(const struct holding *holding, int32_t unit, bool average, char *whole) {
     struct backend *backend = holding->worker->backend;
     struct placement placement = average ? holding->store->optimizer : holding->store->weights;
-    struct extent extent = holding_extent(holding, placement, unit);
-    int64_t size = dtype_bytes(backend->dtype);
-    char *own = whole + extent.first * size;
-    if (average)
-        backend->convert(backend, own, backend->dtype,
-                         holding_state(holding, ARRAY_AVERAGE, unit, extent.first), DTYPE_FP32,
-                         extent.count);
-    else
-        backend->copy(backend, LANE_COMPUTE, own, holding_weights(holding, unit, extent.first),
-                      extent.count * size);
+    if (average) {
+        struct unit_range extent = holding_state_extent(holding, unit);
+        backend->convert(backend, whole + extent.first * dtype_bytes(backend->dtype),
+                         backend->dtype, holding_state(holding, ARRAY_AVERAGE, unit, extent.first),
+                         DTYPE_FP32, extent.count);
+    } else {
+        struct unit_range extent = holding_weight_extent(holding, unit);
+        backend->copy(backend, LANE_COMPUTE, whole + extent.first,
+                      holding_weights(holding, unit, extent.first), extent.count);
+    }
     if (placement.sharded)
         holding_exchange(holding, unit, whole);
     worker_progress(holding->worker);

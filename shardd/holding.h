@@ -7,7 +7,8 @@
 struct holding {
     struct worker *worker;
     const struct store *store;
-    struct partition partition;
+    struct layout layout;
+    struct partition weight_shares, state_shares;
     char *weights;
     float *gradients, *optimizer; // NULL if the store is frozen
 };
@@ -22,17 +23,15 @@ struct holdings {
 bool holdings_open(struct holdings *holdings, struct worker *worker, struct error *error);
 void holdings_close(struct holdings *holdings);
 
-// Elements [first, first + count) of a unit.
-struct extent {
-    int64_t first, count;
-};
+// What the rank has of a unit: bytes of its weights, and elements of its optimizer state.
+struct unit_range holding_weight_extent(const struct holding *holding, int32_t unit);
+struct unit_range holding_state_extent(const struct holding *holding, int32_t unit);
 
-// What an array with this placement has of a unit: the rank's share, or all of it.
-struct extent holding_extent(const struct holding *holding, struct placement placement,
-                             int32_t unit);
+// The address of one byte of a unit's weights. Here and below, the rank must have that place.
+char *holding_weights(const struct holding *holding, int32_t unit, int64_t offset);
 
-// The addresses of one element of a unit, which must be within the array's extent.
-char *holding_weights(const struct holding *holding, int32_t unit, int64_t element);
+// The addresses of one element of a trainable store's unit.
+void *holding_trained_weights(const struct holding *holding, int32_t unit, int64_t element);
 float *holding_gradients(const struct holding *holding, int32_t unit, int64_t element);
 float *holding_state(const struct holding *holding, enum optimizer_array array, int32_t unit,
                      int64_t element);

@@ -2,7 +2,7 @@
 // keeps its part. So a model starts the same under every placement and number of ranks.
 #include "shardd/load.h"
 
-#include "common/checkpoint/source.h"
+#include "common/checkpoint/weight_source.h"
 #include "common/job/workspace.h"
 #include "common/weights/initial.h"
 #include "shardd/checkpoint.h"
@@ -10,75 +10,83 @@
 struct loader {
     const struct holding *holding;
     struct backend *backend;
-    struct initial_weights initial; // its dtype is the staged unit's
+    struct layout layout; // of the staged units: the store's own, or in fp32 if it is trainable
+    struct initial_weights initial;
     char *staged, *host;
-    struct source *model, *adapter; // NULL where there are no such files
+    struct weight_source *model, *adapter; // NULL where there are no such files
 };
 
 static bool open_files(struct loader *loader, struct error *error) {
     const struct store *store = loader->holding->store;
     bool needs_model = !store->lora.rank || store->shape.head == HEAD_SCALAR;
     if (needs_model && !store->random) {
-        loader->model = source_open(store->folder, &store->shape, error);
+        loader->model = weight_source_open(store->folder, &store->shape, error);
         if (!loader->model)
             return false;
     }
     struct lora lora;
     if (store->adapter_folder[0])
-        loader->adapter = source_open_adapter(store->adapter_folder, &store->shape, &lora, error);
+        loader->adapter =
+            weight_source_open_adapter(store->adapter_folder, &store->shape, &lora, error);
     return !store->adapter_folder[0] || loader->adapter;
 }
 
 // Adapters that bring no scalar head of their own start from a copy of their model's.
 static bool copy_scalar_head(const struct loader *loader, struct error *error) {
-    struct layout base = layout_of_base(loader->initial.shape);
-    struct tensor from = base.tensors[TENSOR_OUTPUT];
-    struct tensor to = loader->holding->partition.layout.tensors[TENSOR_OUTPUT];
-    int64_t size = dtype_bytes(loader->initial.dtype);
-    char *unit = memory_new(base.elements[UNIT_HEAD], size);
-    bool ok = source_read_unit(loader->model, base.units - 1, loader->initial.dtype, unit, error);
-    loader->backend->copy(loader->backend, LANE_COMPUTE, loader->staged + to.offset * size,
-                          unit + from.offset * size, from.columns * size);
+    struct tensor to = loader->layout.head.tensors[TENSOR_OUTPUT];
+    struct layout base = layout_of_base(loader->initial.shape, to.format);
+    struct tensor from = tensor_rows(base.head.tensors[TENSOR_OUTPUT], (struct row_range){0, 1});
+    char *unit = NEW(char, base.head.bytes);
+    bool ok = weight_source_read_unit(loader->model, &base, base.units - 1, unit, error);
+    loader->backend->copy(loader->backend, LANE_COMPUTE, loader->staged + to.offset,
+                          unit + from.offset, tensor_bytes(from));
     free(unit);
     return ok;
 }
 
 static bool stage_unit(const struct loader *loader, int32_t unit, struct error *error) {
     struct backend *backend = loader->backend;
-    const struct partition *partition = &loader->holding->partition;
-    const struct source *reader = loader->initial.lora ? loader->adapter : loader->model;
-    int64_t size = dtype_bytes(loader->initial.dtype);
-    int64_t bytes = layout_unit_elements(&partition->layout, unit) * size;
+    const struct holding *holding = loader->holding;
+    const struct weight_source *reader = loader->initial.lora ? loader->adapter : loader->model;
+    int64_t bytes = layout_unit(&loader->layout, unit)->bytes;
+    int64_t padded_bytes = holding->store->trainable
+                               ? 4 * partition_whole(&holding->state_shares, unit)
+                               : partition_whole(&holding->weight_shares, unit);
 
-    backend->zero(backend, loader->staged + bytes, partition_whole(partition, unit) * size - bytes);
+    backend->zero(backend, loader->staged + bytes, padded_bytes - bytes);
     if (!reader)
         initial_unit(backend, &loader->initial, unit, loader->staged);
-    else if (source_read_unit(reader, unit, loader->initial.dtype, loader->host, error))
+    else if (weight_source_read_unit(reader, &loader->layout, unit, loader->host, error))
         backend->copy(backend, LANE_COMPUTE, loader->staged, loader->host, bytes);
     else
         return false;
 
-    if (layout_unit_kind(&partition->layout, unit) != UNIT_HEAD ||
-        loader->initial.shape->head != HEAD_SCALAR || source_has_scalar_head(reader))
+    if (layout_unit_kind(&loader->layout, unit) != UNIT_HEAD ||
+        loader->initial.shape->head != HEAD_SCALAR || weight_source_has_scalar_head(reader))
         return true;
-    if (source_has_scalar_head(loader->model))
+    if (weight_source_has_scalar_head(loader->model))
         return copy_scalar_head(loader, error);
     initial_scalar_head(backend, &loader->initial, loader->staged);
     return true;
 }
 
-static void keep_unit(const struct loader *loader, int32_t unit) {
+static void keep_frozen_unit(const struct loader *loader, int32_t unit) {
+    struct unit_range extent = holding_weight_extent(loader->holding, unit);
+    loader->backend->copy(loader->backend, LANE_COMPUTE,
+                          holding_weights(loader->holding, unit, extent.first),
+                          loader->staged + extent.first, extent.count);
+}
+
+static void keep_trainable_unit(const struct loader *loader, int32_t unit) {
     const struct holding *holding = loader->holding;
     const struct store *store = holding->store;
     struct backend *backend = loader->backend;
-    enum dtype dtype = loader->initial.dtype;
-    struct extent extent = holding_extent(holding, store->weights, unit);
-    backend->convert(backend, holding_weights(holding, unit, extent.first), backend->dtype,
-                     loader->staged + extent.first * dtype_bytes(dtype), dtype, extent.count);
-    if (!store->trainable)
-        return;
+    struct unit_range extent =
+        partition_extent(&holding->state_shares, store->weights.sharded, unit);
+    backend->convert(backend, holding_trained_weights(holding, unit, extent.first), backend->dtype,
+                     loader->staged + 4 * extent.first, DTYPE_FP32, extent.count);
 
-    extent = holding_extent(holding, store->optimizer, unit);
+    extent = holding_state_extent(holding, unit);
     for (enum optimizer_array array = 0; array < OPTIMIZER_ARRAYS; array++) {
         if (!optimizer_has(store, backend->dtype, array))
             continue;
@@ -91,30 +99,38 @@ static void keep_unit(const struct loader *loader, int32_t unit) {
     }
 }
 
+static int64_t largest_unit_bytes(const struct layout *layout) {
+    int64_t largest = 0;
+    for (int32_t unit = 0; unit < layout->units; unit++)
+        largest = larger(largest, layout_unit(layout, unit)->bytes);
+    return largest;
+}
+
 static bool load_store(const struct holding *holding, void *staged, struct error *error) {
     struct worker *worker = holding->worker;
     const struct store *store = holding->store;
-    const struct layout *layout = &holding->partition.layout;
-    enum dtype dtype = store->trainable ? DTYPE_FP32 : worker->job.dtype;
-    int64_t largest = larger(layout->elements[UNIT_LAYER],
-                             larger(layout->elements[UNIT_EMBEDDING], layout->elements[UNIT_HEAD]));
-    struct loader loader = {
-        .holding = holding,
-        .backend = worker->backend,
-        .initial = {&store->shape, store->lora.rank ? &store->lora : NULL, worker->job.seed, dtype},
-        .staged = staged,
-        .host = memory_new(largest, dtype_bytes(dtype))};
+    struct loader loader = {.holding = holding,
+                            .backend = worker->backend,
+                            .layout = holding->layout,
+                            .staged = staged};
+    if (store->trainable)
+        loader.layout = layout_of(&store->shape, store_lora(store), DTYPE_FP32);
+    loader.initial = (struct initial_weights){&store->shape, store_lora(store), &loader.layout,
+                                              worker->job.seed};
+    loader.host = NEW(char, largest_unit_bytes(&loader.layout));
     bool ok = open_files(&loader, error);
-    for (int32_t unit = 0; ok && unit < layout->units; unit++) {
-        if (layout_unit_elements(layout, unit) == 0)
+    for (int32_t unit = 0; ok && unit < loader.layout.units; unit++) {
+        if (layout_unit(&loader.layout, unit)->bytes == 0)
             continue;
         ok = stage_unit(&loader, unit, error);
-        if (ok)
-            keep_unit(&loader, unit);
+        if (ok && store->trainable)
+            keep_trainable_unit(&loader, unit);
+        else if (ok)
+            keep_frozen_unit(&loader, unit);
         worker_progress(worker);
     }
-    source_close(loader.model);
-    source_close(loader.adapter);
+    weight_source_close(loader.model);
+    weight_source_close(loader.adapter);
     free(loader.host);
     return ok && worker->backend->finish(worker->backend, error);
 }

@@ -44,7 +44,7 @@ static void gather_store(struct shardd *shardd, int32_t store) {
     if (store == NONE || store_is_resident(&worker->job.stores[store]))
         return;
     const struct holding *holding = &shardd->holdings.stores[store];
-    for (int32_t unit = 0; unit < holding->partition.layout.units; unit++)
+    for (int32_t unit = 0; unit < holding->layout.units; unit++)
         holding_gather(holding, unit, false,
                        regions_at(&worker->regions, job_whole_unit(&worker->job, store, unit)));
 }

@@ -36,7 +36,7 @@ bool replica_store(struct worker *worker, struct copied *copied, const struct me
                    struct error *error) {
     const struct piece_label *label = message->piece.label;
     const char *data = message->piece.bytes.items;
-    pieces_aim(&worker->job, copied, label->version);
+    pieces_set_version(&worker->job, copied, label->version);
     if (label->number != copied->count || label->number == pieces_count(&worker->job))
         return worker_refuse(message, "it is out of order", error);
     struct piece piece = pieces_find(&worker->job, label->number);

@@ -14,7 +14,7 @@ static void update_range(const struct holding *holding, const struct update *upd
                          .master = holding_state(holding, ARRAY_MASTER, unit, first),
                          .first = holding_state(holding, ARRAY_FIRST, unit, first),
                          .second = holding_state(holding, ARRAY_SECOND, unit, first),
-                         .weights = holding_weights(holding, unit, first),
+                         .weights = holding_trained_weights(holding, unit, first),
                          .gradient_scale = update->gradient_scale,
                          .learning_rate = update->learning_rate,
                          .beta1 = update->beta1,
@@ -31,12 +31,11 @@ static void update_range(const struct holding *holding, const struct update *upd
 
 void update_store(const struct holding *holding, const struct update *update) {
     const struct store *store = holding->store;
-    const struct layout *layout = &holding->partition.layout;
+    const struct layout *layout = &holding->layout;
     for (int32_t unit = 0; unit < layout->units; unit++) {
-        struct extent extent = holding_extent(holding, store->optimizer, unit);
-        enum unit_kind kind = layout_unit_kind(layout, unit);
-        int64_t end = smaller(extent.first + extent.count, layout->elements[kind]);
-        int64_t decayed = layout->decayed_elements[kind];
+        struct unit_range extent = holding_state_extent(holding, unit);
+        int64_t end = smaller(extent.first + extent.count, layout_unit(layout, unit)->elements);
+        int64_t decayed = layout_unit(layout, unit)->decayed_elements;
         update_range(holding, update, unit, extent.first, smaller(end, decayed),
                      update->weight_decay);
         update_range(holding, update, unit, larger(extent.first, decayed), end, 0);

@@ -4,12 +4,12 @@
 #include <math.h>
 
 // A function's value and its derivative at one point.
-struct graded {
+struct with_slope {
     double value, slope;
 };
 
-static struct graded softplus(double x) {
-    return (struct graded){fmax(x, 0) + log1p(exp(-fabs(x))), 1 / (1 + exp(-x))};
+static struct with_slope softplus(double x) {
+    return (struct with_slope){fmax(x, 0) + log1p(exp(-fabs(x))), 1 / (1 + exp(-x))};
 }
 
 // Unlike fmin and fmax, this lets a NaN through, so that it reaches the gradient and is noticed.
@@ -18,84 +18,93 @@ static double clamp(double x, double low, double high) {
 }
 
 static struct loss_batch slice(struct loss_batch batch, int64_t first, int64_t count) {
-    return (struct loss_batch){.scores = batch.scores + first,
+    return (struct loss_batch){.outputs = batch.outputs + first,
+                               .entropies = batch.entropies + first,
                                .terms = batch.terms + first,
-                               .slopes = batch.slopes + first,
-                               .outputs = count};
+                               .d_outputs = batch.d_outputs + first,
+                               .d_entropies = batch.d_entropies + first,
+                               .count = count};
 }
 
 static void cross_entropy(const struct loss *loss, struct loss_batch batch,
                           struct loss_totals *totals) {
-    for (int64_t i = 0; i < batch.outputs; i++) {
-        totals->loss -= (double)batch.terms[i].weight * batch.scores[i].logprob;
-        batch.slopes[i] = (struct token_slope){.logprob = -batch.terms[i].weight * loss->scale};
+    for (int64_t i = 0; i < batch.count; i++) {
+        totals->loss -= (double)batch.terms[i].weight * batch.outputs[i];
+        batch.d_outputs[i] = -batch.terms[i].weight * loss->scale;
     }
 }
 
 static void value_loss(const struct loss *loss, struct loss_batch batch,
                        struct loss_totals *totals) {
-    for (int64_t i = 0; i < batch.outputs; i++) {
+    for (int64_t i = 0; i < batch.count; i++) {
         const struct term *term = &batch.terms[i];
-        double value = batch.scores[i].logprob,
-               reach = loss->value_clip ? loss->value_clip : INFINITY;
+        double value = batch.outputs[i];
+        double reach = loss->value_clip ? loss->value_clip : INFINITY;
         double miss = value - term->target;
         double clipped_miss = clamp(value, term->old - reach, term->old + reach) - term->target;
         bool clipped = fabs(clipped_miss) > fabs(miss);
         totals->loss += term->weight * 0.5 * pow(clipped ? clipped_miss : miss, 2);
         totals->clipped += clipped;
-        batch.slopes[i] = (struct token_slope){
-            .logprob = clipped ? 0 : (float)(miss * term->weight * loss->scale)};
+        batch.d_outputs[i] = clipped ? 0 : (float)(miss * term->weight * loss->scale);
     }
 }
 
 // The clipped surrogate, and its derivative by the logarithm of the ratio.
-static struct graded surrogate(const struct loss *loss, double ratio, double advantage,
-                               struct loss_totals *totals) {
+static struct with_slope surrogate(const struct loss *loss, double ratio, double advantage,
+                                   struct loss_totals *totals) {
     double plain = -advantage * ratio;
     double clipped = -advantage * clamp(ratio, 1 - loss->clip_low, 1 + loss->clip_high);
-    struct graded result =
-        clipped > plain ? (struct graded){clipped, 0} : (struct graded){plain, plain};
+    struct with_slope result =
+        clipped > plain ? (struct with_slope){clipped, 0} : (struct with_slope){plain, plain};
     totals->clipped += clipped > plain;
     double cap = -advantage * loss->dual_clip;
     if (loss->dual_clip && advantage < 0 && result.value > cap)
-        result = (struct graded){cap, 0};
+        result = (struct with_slope){cap, 0};
     return result;
 }
 
 // Outputs that share one ratio: a single token, or a whole sequence.
 static void policy_run(const struct loss *loss, struct loss_batch run, struct loss_totals *totals) {
     double log_ratio = 0, ratio_slope = 0;
-    for (int64_t i = 0; i < run.outputs; i++) {
-        double change = (double)run.scores[i].logprob - run.terms[i].old;
+    for (int64_t i = 0; i < run.count; i++) {
+        double change = (double)run.outputs[i] - run.terms[i].old;
         totals->gap = fmax(totals->gap, fabs(change));
-        log_ratio += change / (double)run.outputs;
+        log_ratio += change / (double)run.count;
     }
-    for (int64_t i = 0; i < run.outputs; i++) {
-        struct graded part = surrogate(loss, exp(log_ratio), run.terms[i].target, totals);
+    for (int64_t i = 0; i < run.count; i++) {
+        struct with_slope part = surrogate(loss, exp(log_ratio), run.terms[i].target, totals);
         totals->loss += run.terms[i].weight * part.value;
-        ratio_slope += run.terms[i].weight * part.slope / (double)run.outputs;
+        ratio_slope += run.terms[i].weight * part.slope / (double)run.count;
     }
-    for (int64_t i = 0; i < run.outputs; i++) {
+    for (int64_t i = 0; i < run.count; i++) {
         double weight = run.terms[i].weight, slope = ratio_slope;
         if (loss->kl_coef) {
-            double d = (double)run.terms[i].reference - run.scores[i].logprob;
+            double d = (double)run.terms[i].reference - run.outputs[i];
             totals->loss += weight * loss->kl_coef * (expm1(d) - d);
             slope -= weight * loss->kl_coef * expm1(d);
         }
-        totals->loss -= weight * loss->entropy_coef * run.scores[i].entropy;
-        totals->entropy += run.scores[i].entropy;
-        run.slopes[i] = (struct token_slope){(float)(slope * loss->scale),
-                                             (float)(-weight * loss->entropy_coef * loss->scale)};
+        totals->loss -= weight * loss->entropy_coef * run.entropies[i];
+        totals->entropy += run.entropies[i];
+        run.d_outputs[i] = (float)(slope * loss->scale);
+        run.d_entropies[i] = (float)(-weight * loss->entropy_coef * loss->scale);
     }
 }
 
 static void policy_loss(const struct loss *loss, struct loss_batch batch,
                         struct loss_totals *totals) {
-    for (int64_t first = 0, run = 0; first < batch.outputs; run++) {
+    for (int64_t first = 0, run = 0; first < batch.count; run++) {
         int64_t count = loss->sequence_ratio ? batch.sequence_outputs[run] : 1;
         policy_run(loss, slice(batch, first, count), totals);
         first += count;
     }
+}
+
+// How far the outputs exceed the reference's, in all.
+static double sum_over_reference(struct loss_batch side) {
+    double sum = 0;
+    for (int64_t i = 0; i < side.count; i++)
+        sum += (double)side.outputs[i] - side.terms[i].reference;
+    return sum;
 }
 
 // A reward model's pair is DPO's with one output a side, no reference, beta 1 and no smoothing.
@@ -106,20 +115,18 @@ static void pair_loss(const struct loss *loss, struct loss_batch batch,
     for (int64_t first = 0, side = 0; side + 1 < batch.sequences; side += 2) {
         int64_t chosen = batch.sequence_outputs[side];
         struct loss_batch pair = slice(batch, first, chosen + batch.sequence_outputs[side + 1]);
-        first += pair.outputs;
-        if (pair.outputs == 0)
+        first += pair.count;
+        if (pair.count == 0)
             continue;
-        double sums[2] = {0}, weight = pair.terms[0].weight;
-        for (int64_t i = 0; i < pair.outputs; i++)
-            sums[i >= chosen] += (double)pair.scores[i].logprob - pair.terms[i].reference;
-        double margin = beta * (sums[0] - sums[1]);
-        struct graded right = softplus(-margin), wrong = softplus(margin);
+        double weight = pair.terms[0].weight;
+        double margin = beta * (sum_over_reference(slice(pair, 0, chosen)) -
+                                sum_over_reference(slice(pair, chosen, pair.count - chosen)));
+        struct with_slope right = softplus(-margin), wrong = softplus(margin);
         totals->loss += weight * ((1 - smoothing) * right.value + smoothing * wrong.value);
         totals->correct += margin > 0;
         double slope = weight * beta * (smoothing * wrong.slope - (1 - smoothing) * right.slope);
-        for (int64_t i = 0; i < pair.outputs; i++)
-            pair.slopes[i] = (struct token_slope){
-                .logprob = (float)((i < chosen ? slope : -slope) * loss->scale)};
+        for (int64_t i = 0; i < pair.count; i++)
+            pair.d_outputs[i] = (float)((i < chosen ? slope : -slope) * loss->scale);
     }
 }
 

@@ -5,17 +5,19 @@
 
 #include "common/job/requests.h"
 
-// Consecutive outputs. A scalar head's value stands in `logprob`.
+// Consecutive outputs of a model: log-probs of target tokens, or a scalar head's values.
 struct loss_batch {
-    const struct token_score *scores;
+    const float *outputs;
+    const float *entropies; // zeros for a scalar head
     const struct term *terms;
-    struct token_slope *slopes; // filled in, times the loss scale
-    int64_t outputs;
+    float *d_outputs, *d_entropies; // zeros, which become the derivatives times the loss scale
+    int64_t count;
     const int32_t *sequence_outputs; // how they divide into sequences, unless the loss is by token
     int64_t sequences;
 };
 
-// Whether each output's slope depends on that output alone, so that any run of them is a batch.
+// Whether each output's derivative depends on that output alone, so that any run of them is a
+// batch.
 bool loss_is_by_token(const struct loss *loss);
 
 // Adds to `totals`.

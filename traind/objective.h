@@ -13,7 +13,7 @@ struct objective {
     const struct head_view *view;
     const int32_t *targets; // on the device
 
-    struct token_score *scores; // [outputs] on the host, filled in
+    float *outputs; // on the host, filled in
     struct loss_totals totals;
 };
 

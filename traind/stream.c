@@ -30,7 +30,7 @@ void stream_open(struct stream *stream, const struct worker *worker, int32_t sto
     if (store == NONE)
         return;
     stream->store = &worker->job.stores[store];
-    stream->partition = partition_of(stream->store, worker->job.ranks, worker->id.rank);
+    stream->weight_shares = partition_weights(&worker->job, stream->store, worker->id.rank);
     stream->weights = regions_at(&worker->regions, stream->store->weights);
     stream->slots = *slots;
     stream->last = request->last;
@@ -38,24 +38,24 @@ void stream_open(struct stream *stream, const struct worker *worker, int32_t sto
         stream->fetched[slot] = stream->reducing[slot] = NONE;
     if (!request->backward || !stream->store->trainable)
         return;
+    stream->gradient_shares = partition_state(&worker->job, stream->store, worker->id.rank);
     stream->gradients = (float *)regions_at(&worker->regions, stream->store->gradients);
     if (request->first)
         stream->backend->zero(
             stream->backend, stream->gradients,
-            4 * partition_held(&stream->partition, stream->store->gradients.sharded));
+            4 * partition_held(&stream->gradient_shares, stream->store->gradients.sharded));
 }
 
 // All that was queued so far comes first, because the slot's last unit may be in use by it.
 static void fetch(struct stream *stream, int32_t unit) {
-    const struct partition *partition = &stream->partition;
+    const struct partition *partition = &stream->weight_shares;
     struct backend *backend = stream->backend;
-    int slot = slot_of_unit(&partition->layout, unit);
+    int slot = slot_of_unit(partition, unit);
     if (stream->fetched[slot] == unit)
         return;
     bool sharded = stream->store->weights.sharded;
-    int64_t size = dtype_bytes(backend->dtype),
-            share_bytes = partition_share(partition, unit) * size;
-    const char *held = stream->weights + partition_unit_at(partition, sharded, unit) * size;
+    int64_t share_bytes = partition_share(partition, unit);
+    const char *held = stream->weights + partition_unit_at(partition, sharded, unit);
     char *whole = stream->slots.weights[slot];
 
     transfer_after_compute(stream);
@@ -74,9 +74,8 @@ const void *stream_weights(struct stream *stream, int32_t unit, int32_t next) {
     if (!stream->store)
         return NULL;
     if (store_is_resident(stream->store))
-        return stream->weights + partition_unit_at(&stream->partition, false, unit) *
-                                     dtype_bytes(stream->backend->dtype);
-    int slot = slot_of_unit(&stream->partition.layout, unit);
+        return stream->weights + partition_unit_at(&stream->weight_shares, false, unit);
+    int slot = slot_of_unit(&stream->weight_shares, unit);
     fetch(stream, unit);
     if (next != NONE)
         fetch(stream, next);
@@ -85,8 +84,8 @@ const void *stream_weights(struct stream *stream, int32_t unit, int32_t next) {
 }
 
 // Adds the share that a slot's reduction left to the gradient that the rank holds.
-static void settle(struct stream *stream, int slot) {
-    const struct partition *partition = &stream->partition;
+static void add_reduced_share(struct stream *stream, int slot) {
+    const struct partition *partition = &stream->gradient_shares;
     int32_t unit = stream->reducing[slot];
     if (unit == NONE)
         return;
@@ -99,25 +98,25 @@ static void settle(struct stream *stream, int slot) {
 }
 
 float *stream_begin_gradient(struct stream *stream, int32_t unit) {
-    if (!stream->gradients || partition_share(&stream->partition, unit) == 0)
+    if (!stream->gradients || partition_share(&stream->gradient_shares, unit) == 0)
         return NULL;
     if (!stream->store->gradients.sharded)
-        return stream->gradients + partition_unit_at(&stream->partition, false, unit);
-    int slot = slot_of_unit(&stream->partition.layout, unit);
-    settle(stream, slot);
+        return stream->gradients + partition_unit_at(&stream->gradient_shares, false, unit);
+    int slot = slot_of_unit(&stream->gradient_shares, unit);
+    add_reduced_share(stream, slot);
     stream->backend->zero(stream->backend, stream->slots.gradients[slot],
-                          4 * partition_whole(&stream->partition, unit));
+                          4 * partition_whole(&stream->gradient_shares, unit));
     return stream->slots.gradients[slot];
 }
 
 void stream_end_gradient(struct stream *stream, int32_t unit) {
-    const struct partition *partition = &stream->partition;
+    const struct partition *partition = &stream->gradient_shares;
     struct backend *backend = stream->backend;
     int64_t share = stream->gradients ? partition_share(partition, unit) : 0;
     if (share == 0 || partition->ranks == 1)
         return;
     if (stream->store->gradients.sharded) {
-        int slot = slot_of_unit(&partition->layout, unit);
+        int slot = slot_of_unit(partition, unit);
         transfer_after_compute(stream);
         backend->reduce_scatter(backend, stream->slots.gradients[slot], share);
         record(stream, LANE_TRANSFER, EVENT_REDUCED + slot);
@@ -132,17 +131,17 @@ void stream_end_gradient(struct stream *stream, int32_t unit) {
 }
 
 void stream_close(struct stream *stream, double *sum_of_squares) {
-    const struct partition *partition = &stream->partition;
+    const struct partition *partition = &stream->gradient_shares;
     if (!stream->gradients)
         return;
     for (int slot = 0; slot < SLOT_COUNT; slot++)
-        settle(stream, slot);
+        add_reduced_share(stream, slot);
     if (!stream->last)
         return;
     record(stream, LANE_TRANSFER, EVENT_TRANSFERRED);
     await(stream, LANE_COMPUTE, EVENT_TRANSFERRED);
     bool sharded = stream->store->gradients.sharded;
-    for (int32_t unit = 0; unit < partition->layout.units; unit++)
+    for (int32_t unit = 0; unit < partition->units; unit++)
         stream->backend->sum_squares(stream->backend, sum_of_squares,
                                      stream->gradients +
                                          partition_share_at(partition, sharded, unit),

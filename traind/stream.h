@@ -13,7 +13,7 @@
 struct stream {
     struct backend *backend;
     const struct store *store; // NULL for a model's absent adapters, and then nothing is done
-    struct partition partition;
+    struct partition weight_shares, gradient_shares;
     const char *weights; // the store's arrays
     float *gradients;    // NULL unless this pass trains the store
     bool last;           // of the passes that add up to the gradient

@@ -71,16 +71,13 @@ bool trainer_run(struct worker *worker, const struct model *model, const struct 
                                   .workspace = &workspace,
                                   .pass = &trainer.pass,
                                   .view = &trainer.ends,
-                                  .scores = NEW(struct token_score, batch->outputs)};
+                                  .outputs = outputs};
     stream_open(&trainer.base, worker, stores->base, 0, &workspace.base_slots, request);
     stream_open(&trainer.adapters, worker, stores->adapters, 1, &workspace.adapter_slots, request);
     trainer.pass = batch_upload(batch, model, &workspace, &objective.targets);
 
     forward(&trainer);
     bool ok = objective_run(&objective, error);
-    for (int64_t i = 0; i < batch->outputs; i++)
-        outputs[i] = objective.scores[i].logprob;
-    free(objective.scores);
     *result = (struct pass_result){.totals = objective.totals};
     if (!ok || !request->backward)
         return ok;

@@ -13,7 +13,7 @@
 #define MANIFEST "checkpoint.json"
 #define MAX_SHARE ((int64_t)1 << 40)
 
-enum { MAX_MANIFEST_BYTES = 1 << 20, MAX_UNITS = 1 << 16 };
+enum { MAX_MANIFEST_BYTES = 1 << 20 };
 
 char *checkpoint_path(const char *output_dir, int64_t step, const char *suffix) {
     return text_format("%s/checkpoints/step-%lld%s", output_dir, (long long)step, suffix);
@@ -39,28 +39,25 @@ step_list checkpoint_list(const char *output_dir, const char *suffix) {
 
 struct saved_model saved_model_of(const struct job *job, int32_t model) {
     const struct store *store = job_trained_store(job, model);
-    struct partition partition = partition_of(store, job->ranks, 0);
+    struct layout layout = store_layout(job, store);
+    struct partition partition = partition_state(job, store, 0);
     struct saved_model saved = {.name = job->models[model].name,
                                 .head = store->shape.head,
                                 .arrays = SAVED_AVERAGE + store->averaged,
-                                .units = partition.layout.units};
-    const int32_t examples[UNIT_KINDS] = {0, 1, saved.units - 1};
-    for (enum unit_kind kind = 0; kind < UNIT_KINDS; kind++) {
-        saved.elements[kind] = partition.layout.elements[kind];
-        saved.shares[kind] = partition_share(&partition, examples[kind]);
+                                .units = layout.units};
+    for (int32_t unit = 0; unit < saved.units; unit++) {
+        saved.elements[unit] = layout_unit(&layout, unit)->elements;
+        saved.shares[unit] = partition_share(&partition, unit);
     }
     return saved;
 }
 
-int64_t saved_model_share(const struct saved_model *model, int32_t unit) {
-    return model->shares[layout_unit_kind(&(struct layout){.units = model->units}, unit)];
-}
-
 // Where a unit starts in an array. The one after the last gives the array's size.
 static int64_t unit_at(const struct saved_model *model, int32_t unit) {
-    int64_t layers = smaller(larger(unit - 1, 0), model->units - 2);
-    return (unit > 0) * model->shares[UNIT_EMBEDDING] + layers * model->shares[UNIT_LAYER] +
-           (unit == model->units) * model->shares[UNIT_HEAD];
+    int64_t start = 0;
+    for (int32_t earlier = 0; earlier < unit; earlier++)
+        start += model->shares[earlier];
+    return start;
 }
 
 int64_t saved_model_values(const struct saved_model *model) {
@@ -71,9 +68,23 @@ static const char *device_name(const struct job *job) {
     return job->device == DEVICE_CUDA ? "cuda" : "cpu";
 }
 
-static json_t *sizes_to_json(const int64_t *sizes) {
-    return json_pack("{sI sI sI}", "embedding", (json_int_t)sizes[UNIT_EMBEDDING], "layer",
-                     (json_int_t)sizes[UNIT_LAYER], "head", (json_int_t)sizes[UNIT_HEAD]);
+// One number if the layers are all of one size, and otherwise a list.
+static json_t *layer_sizes_to_json(const int64_t *sizes, int32_t layers) {
+    int32_t alike = 1;
+    while (alike < layers && sizes[alike] == sizes[0])
+        alike++;
+    if (alike == layers)
+        return json_integer(sizes[0]);
+    json_t *list = json_array();
+    for (int32_t layer = 0; layer < layers; layer++)
+        json_array_append_new(list, json_integer(sizes[layer]));
+    return list;
+}
+
+static json_t *sizes_to_json(const int64_t *sizes, int32_t units) {
+    return json_pack("{sI so sI}", "embedding", (json_int_t)sizes[0], "layer",
+                     layer_sizes_to_json(sizes + 1, units - 2), "head",
+                     (json_int_t)sizes[units - 1]);
 }
 
 static json_t *lora_to_json(const struct job *job, const struct store *store) {
@@ -94,12 +105,14 @@ static json_t *model_to_json(const struct job *job, int32_t model, int64_t versi
     return json_pack("{ss sI sb sb si so so so*}", "name", saved.name, "version",
                      (json_int_t)version, "scalar_head", saved.head == HEAD_SCALAR, "averaged",
                      store->averaged, "layers", saved.units - 2, "elements",
-                     sizes_to_json(saved.elements), "shares", sizes_to_json(saved.shares), "lora",
+                     sizes_to_json(saved.elements, saved.units), "shares",
+                     sizes_to_json(saved.shares, saved.units), "lora",
                      store->lora.rank ? lora_to_json(job, store) : NULL);
 }
 
 bool checkpoint_write_manifest(const char *folder, json_t *manifest, const struct job *job,
-                               const int64_t *versions, uint64_t *seal, struct error *error) {
+                               const int64_t *versions, uint64_t *manifest_digest,
+                               struct error *error) {
     const struct plan *plan = &job->plan;
     json_t *models = json_array(), *frozen = json_object();
     for (int32_t i = 0; i < job->model_count; i++) {
@@ -118,7 +131,7 @@ bool checkpoint_write_manifest(const char *folder, json_t *manifest, const struc
     json_object_update(whole, manifest);
     char *text = json_dumps(whole, JSON_INDENT(2) | JSON_REAL_PRECISION(17)); // loses no bit
     char *path = path_join(folder, MANIFEST);
-    *seal = XXH3_64bits(text, strlen(text));
+    *manifest_digest = XXH3_64bits(text, strlen(text));
     bool ok = file_write(path, text, strlen(text), error);
     free(path);
     free(text);
@@ -126,13 +139,13 @@ bool checkpoint_write_manifest(const char *folder, json_t *manifest, const struc
     return ok;
 }
 
-static json_t *read_manifest(const char *folder, uint64_t *seal, struct error *error) {
+static json_t *read_manifest(const char *folder, uint64_t *manifest_digest, struct error *error) {
     char *path = path_join(folder, MANIFEST);
     struct buffer text = {0};
     json_t *manifest = NULL;
     if (file_read(path, MAX_MANIFEST_BYTES, &text, error)) {
         json_error_t fault;
-        *seal = XXH3_64bits(text.data, text.bytes);
+        *manifest_digest = XXH3_64bits(text.data, text.bytes);
         manifest = json_loadb(text.data, text.bytes, 0, &fault);
         if (!manifest)
             error_set(error, "%s, line %d: not valid JSON: %s", path, fault.line, fault.text);
@@ -157,15 +170,21 @@ bool checkpoint_is_too_new(const char *folder) {
     return too_new;
 }
 
-static bool parse_sizes(json_t *object, int64_t *sizes) {
-    static const char *const names[UNIT_KINDS] = {"embedding", "layer", "head"};
-    for (enum unit_kind kind = 0; kind < UNIT_KINDS; kind++) {
-        const json_t *size = json_object_get(object, names[kind]);
-        sizes[kind] = json_is_integer(size) ? json_integer_value(size) : -1;
-        if (sizes[kind] < 0 || sizes[kind] > MAX_SHARE)
+static bool parse_size(const json_t *value, int64_t *size) {
+    *size = json_integer_value(value);
+    return json_is_integer(value) && *size >= 0 && *size <= MAX_SHARE;
+}
+
+static bool parse_sizes(const json_t *object, int32_t layers, int64_t *sizes) {
+    const json_t *layer = json_object_get(object, "layer");
+    bool listed = json_is_array(layer);
+    if (listed && json_array_size(layer) != (size_t)layers)
+        return false;
+    for (int32_t i = 0; i < layers; i++)
+        if (!parse_size(listed ? json_array_get(layer, i) : layer, &sizes[1 + i]))
             return false;
-    }
-    return true;
+    return parse_size(json_object_get(object, "embedding"), &sizes[0]) &&
+           parse_size(json_object_get(object, "head"), &sizes[1 + layers]);
 }
 
 static bool parse_model(json_t *object, int32_t ranks, struct saved_model *model) {
@@ -175,15 +194,16 @@ static bool parse_model(json_t *object, int32_t ranks, struct saved_model *model
     if (json_unpack(object, "{ss sI sb sb sI so so s?o}", "name", &model->name, "version", &version,
                     "scalar_head", &scalar, "averaged", &averaged, "layers", &layers, "elements",
                     &elements, "shares", &shares, "lora", &model->lora) != 0 ||
-        !parse_sizes(elements, model->elements) || !parse_sizes(shares, model->shares) ||
-        strchr(model->name, '/') || layers < 1 || layers > MAX_UNITS)
+        strchr(model->name, '/') || layers < 1 || layers > MAX_LAYERS ||
+        !parse_sizes(elements, (int32_t)layers, model->elements) ||
+        !parse_sizes(shares, (int32_t)layers, model->shares))
         return false;
     model->version = version;
     model->head = scalar ? HEAD_SCALAR : HEAD_LOGITS;
     model->arrays = SAVED_AVERAGE + averaged;
     model->units = (int32_t)layers + 2;
-    for (enum unit_kind kind = 0; kind < UNIT_KINDS; kind++)
-        if (model->shares[kind] * ranks < model->elements[kind])
+    for (int32_t unit = 0; unit < model->units; unit++)
+        if (model->shares[unit] * ranks < model->elements[unit])
             return false;
     return true;
 }
@@ -209,14 +229,14 @@ static bool parse_manifest(struct checkpoint *checkpoint, struct error *error) {
 
 struct shard checkpoint_shard(const struct checkpoint *checkpoint, const struct saved_model *model,
                               int32_t rank) {
-    return (struct shard){checkpoint->folder, model->name, rank, checkpoint->seal,
+    return (struct shard){checkpoint->folder, model->name, rank, checkpoint->manifest_digest,
                           saved_model_values(model)};
 }
 
 struct checkpoint *checkpoint_open(const char *folder, struct error *error) {
     struct checkpoint *checkpoint = NEW(struct checkpoint, 1);
     checkpoint->folder = text_copy(folder);
-    checkpoint->manifest = read_manifest(folder, &checkpoint->seal, error);
+    checkpoint->manifest = read_manifest(folder, &checkpoint->manifest_digest, error);
     bool ok = checkpoint->manifest && parse_manifest(checkpoint, error);
     for (int32_t i = 0; ok && i < checkpoint->model_count; i++) {
         for (int32_t rank = 0; ok && rank < checkpoint->ranks; rank++) {
@@ -264,15 +284,19 @@ bool checkpoint_plan(const struct checkpoint *checkpoint, const struct job *job,
 }
 
 bool saved_model_fits(const struct saved_model *model, const struct layout *layout) {
-    return model->units == layout->units &&
-           memcmp(model->elements, layout->elements, sizeof model->elements) == 0;
+    if (model->units != layout->units)
+        return false;
+    for (int32_t unit = 0; unit < model->units; unit++)
+        if (model->elements[unit] != layout_unit(layout, unit)->elements)
+            return false;
+    return true;
 }
 
 const struct saved_model *checkpoint_match(const struct checkpoint *checkpoint,
                                            const struct job *job, int32_t model,
                                            struct error *error) {
     struct saved_model wanted = saved_model_of(job, model);
-    struct layout layout = store_layout(job_trained_store(job, model));
+    struct layout layout = store_layout(job, job_trained_store(job, model));
     for (int32_t i = 0; i < checkpoint->model_count; i++) {
         const struct saved_model *saved = &checkpoint->models[i];
         if (strcmp(saved->name, wanted.name) == 0 && saved->arrays == wanted.arrays &&
@@ -287,7 +311,7 @@ const struct saved_model *checkpoint_match(const struct checkpoint *checkpoint,
 
 bool checkpoint_read(const struct checkpoint *checkpoint, const struct saved_model *model,
                      struct saved_range range, float *to, struct error *error) {
-    int64_t share = saved_model_share(model, range.unit);
+    int64_t share = model->shares[range.unit];
     int64_t start = range.array * unit_at(model, model->units) + unit_at(model, range.unit);
     int64_t done = 0;
     while (done < range.count && range.first + done < share * checkpoint->ranks) {

@@ -1,6 +1,6 @@
 // The format of a checkpoint: a manifest, checkpoint.json, and a shard from each rank for each
 // trained model. A shard holds the arrays below one after another, and an array holds that rank's
-// share of each unit. The manifest's digest is the seal, which ties the shards to it.
+// share of each unit. The manifest's digest ties the shards to it.
 //
 // Users keep these. What format 1 means never changes, and that includes where
 // common/model/layout.h puts a tensor within its unit: tests/fixtures/checkpoints has one that must
@@ -21,15 +21,15 @@ struct saved_model {
     const char *name;
     int64_t version;
     enum head_kind head;
-    int32_t arrays, units; // only an averaged model has the last array
-    int64_t elements[UNIT_KINDS], shares[UNIT_KINDS];
-    json_t *lora; // NULL unless the units are adapters
+    int32_t arrays, units;                          // only an averaged model has the last array
+    int64_t elements[MAX_UNITS], shares[MAX_UNITS]; // of each unit, and of one rank's share of it
+    json_t *lora;                                   // NULL unless the units are adapters
 };
 
 struct checkpoint {
     char *folder;
     json_t *manifest;
-    uint64_t seal;
+    uint64_t manifest_digest;
     int32_t ranks;
     int32_t model_count;
     struct saved_model models[MAX_MODELS]; // the first is the configuration's `model`
@@ -44,12 +44,12 @@ step_list checkpoint_list(const char *output_dir, const char *suffix);
 
 // How a trained model of a running job is saved, apart from its version and `lora`.
 struct saved_model saved_model_of(const struct job *job, int32_t model);
-int64_t saved_model_share(const struct saved_model *model, int32_t unit);
 int64_t saved_model_values(const struct saved_model *model); // in each of its shards
 
 // Adds the format, the plan and the models to `manifest`, and writes it.
 bool checkpoint_write_manifest(const char *folder, json_t *manifest, const struct job *job,
-                               const int64_t *versions, uint64_t *seal, struct error *error);
+                               const int64_t *versions, uint64_t *manifest_digest,
+                               struct error *error);
 
 bool checkpoint_is_in(const char *folder);
 bool checkpoint_is_too_new(const char *folder); // for this release

@@ -25,7 +25,8 @@ static int64_t values_in(const struct shard *shard, int64_t block) {
 
 static uint64_t digest_of(const struct shard *shard, int64_t block, const float *values) {
     int64_t place[] = {shard->rank, block};
-    uint64_t seed = XXH3_64bits_withSeed(shard->model, strlen(shard->model), shard->seal);
+    uint64_t seed =
+        XXH3_64bits_withSeed(shard->model, strlen(shard->model), shard->manifest_digest);
     seed = XXH3_64bits_withSeed(place, sizeof place, seed);
     return XXH3_64bits_withSeed(values, values_in(shard, block) * sizeof(float), seed);
 }

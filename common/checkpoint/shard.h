@@ -1,5 +1,5 @@
 // A shard: one file of fp32 values, little-endian, in blocks that are each followed by their 64-bit
-// XXH3 digest. The digest is seeded with the checkpoint's seal, the file's name and the block's
+// XXH3 digest. The digest is seeded with the manifest's digest, the file's name and the block's
 // number, so a block counts only in its own place.
 #pragma once
 
@@ -12,7 +12,7 @@ enum { SHARD_BLOCK_VALUES = 1 << 18 };
 struct shard {
     const char *folder, *model;
     int32_t rank;
-    uint64_t seal;
+    uint64_t manifest_digest;
     int64_t values;
 };
 

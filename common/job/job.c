@@ -14,19 +14,22 @@ enum place region_place(enum region_id region) {
     return on_host ? PLACE_HOST : PLACE_DEVICE;
 }
 
-struct layout store_layout(const struct store *store) {
-    return store->lora.rank ? layout_of_adapters(&store->shape, &store->lora)
-                            : layout_of_base(&store->shape);
+const struct lora *store_lora(const struct store *store) {
+    return store->lora.rank ? &store->lora : NULL;
+}
+
+struct layout store_layout(const struct job *job, const struct store *store) {
+    return layout_of(&store->shape, store_lora(store), job->dtype);
 }
 
 struct model job_model(const struct job *job, int32_t model) {
     const struct job_model *view = &job->models[model];
     const struct store *base = &job->stores[view->base];
     struct model described = {
-        .shape = base->shape, .dtype = job->dtype, .base = store_layout(base)};
+        .shape = base->shape, .dtype = job->dtype, .base = store_layout(job, base)};
     if (view->adapters != NONE) {
         described.shape = job->stores[view->adapters].shape; // which may have another head
-        described.adapters = store_layout(&job->stores[view->adapters]);
+        described.adapters = store_layout(job, &job->stores[view->adapters]);
     }
     return described;
 }
@@ -50,8 +53,8 @@ int64_t job_gather_offset(const struct job *job, int32_t store) {
     for (int i = 0; i < 2 && parts[i] != store; i++) {
         if (parts[i] == NONE || store_is_resident(&job->stores[parts[i]]))
             continue;
-        struct partition partition = partition_of(&job->stores[parts[i]], job->ranks, 0);
-        offset += partition_held(&partition, false) * dtype_bytes(job->dtype);
+        struct partition partition = partition_weights(job, &job->stores[parts[i]], 0);
+        offset += partition_held(&partition, false);
     }
     return offset;
 }
@@ -61,7 +64,7 @@ struct placement job_whole_unit(const struct job *job, int32_t store, int32_t un
     if (!store_is_resident(&job->stores[store]))
         whole =
             (struct placement){.region = REGION_GATHER, .offset = job_gather_offset(job, store)};
-    struct partition partition = partition_of(&job->stores[store], job->ranks, 0);
-    whole.offset += partition_unit_at(&partition, false, unit) * dtype_bytes(job->dtype);
+    struct partition partition = partition_weights(job, &job->stores[store], 0);
+    whole.offset += partition_unit_at(&partition, false, unit);
     return whole;
 }

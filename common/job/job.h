@@ -70,7 +70,7 @@ struct job {
     enum dtype dtype;
     int32_t ranks;
     int32_t node_ranks; // on each host
-    int32_t devices;    // on each host, which its ranks take in turn
+    int32_t devices;    // on each host, which its ranks take round-robin
     bool replica;       // this is an attachment's copy of a job's generator, and reads no files
     bool portable;      // see backend_options
     uint64_t seed;
@@ -85,7 +85,11 @@ struct job {
     int64_t versions[MAX_MODELS]; // at the start
 };
 
-struct layout store_layout(const struct store *store);
+// NULL for a model's own weights.
+const struct lora *store_lora(const struct store *store);
+
+// Of the store's weights, in the formats that it keeps them in.
+struct layout store_layout(const struct job *job, const struct store *store);
 
 // Describes a model, with no back end yet.
 struct model job_model(const struct job *job, int32_t model);

@@ -3,28 +3,45 @@
 
 #include "common/base/number.h"
 
-struct partition partition_of(const struct store *store, int32_t ranks, int32_t rank) {
-    return (struct partition){store_layout(store), ranks, rank};
+static void add_unit(struct partition *partition, int64_t size, int64_t alignment) {
+    int32_t unit = partition->units++;
+    int64_t share = round_up(divide_up(size, partition->ranks), alignment);
+    partition->starts[unit + 1] = partition->starts[unit] + share;
 }
 
-static int64_t share_of(const struct partition *partition, enum unit_kind kind) {
-    return round_up(divide_up(partition->layout.elements[kind], partition->ranks),
-                    TENSOR_ALIGNMENT);
+struct partition partition_weights(const struct job *job, const struct store *store, int32_t rank) {
+    struct layout layout = store_layout(job, store);
+    struct partition partition = {.ranks = job->ranks, .rank = rank};
+    int64_t alignment = TENSOR_ALIGNMENT * dtype_bytes(job->dtype);
+    for (int32_t unit = 0; unit < layout.units; unit++)
+        add_unit(&partition, layout_unit(&layout, unit)->bytes, alignment);
+    return partition;
+}
+
+struct partition partition_state(const struct job *job, const struct store *store, int32_t rank) {
+    struct layout layout = store_layout(job, store);
+    struct partition partition = {.ranks = job->ranks, .rank = rank};
+    for (int32_t unit = 0; unit < layout.units; unit++)
+        add_unit(&partition, layout_unit(&layout, unit)->elements, TENSOR_ALIGNMENT);
+    return partition;
 }
 
 int64_t partition_share(const struct partition *partition, int32_t unit) {
-    return share_of(partition, layout_unit_kind(&partition->layout, unit));
+    return partition->starts[unit + 1] - partition->starts[unit];
 }
 
 int64_t partition_whole(const struct partition *partition, int32_t unit) {
     return partition_share(partition, unit) * partition->ranks;
 }
 
+struct unit_range partition_extent(const struct partition *partition, bool sharded, int32_t unit) {
+    int64_t share = partition_share(partition, unit);
+    return sharded ? (struct unit_range){partition->rank * share, share}
+                   : (struct unit_range){0, partition->ranks * share};
+}
+
 int64_t partition_unit_at(const struct partition *partition, bool sharded, int32_t unit) {
-    int64_t shares = 0;
-    if (unit > 0)
-        shares = share_of(partition, UNIT_EMBEDDING) + (unit - 1) * share_of(partition, UNIT_LAYER);
-    return sharded ? shares : shares * partition->ranks;
+    return sharded ? partition->starts[unit] : partition->starts[unit] * partition->ranks;
 }
 
 int64_t partition_share_at(const struct partition *partition, bool sharded, int32_t unit) {
@@ -33,9 +50,7 @@ int64_t partition_share_at(const struct partition *partition, bool sharded, int3
 }
 
 int64_t partition_held(const struct partition *partition, bool sharded) {
-    int32_t last = partition->layout.units - 1;
-    return partition_unit_at(partition, sharded, last) +
-           (sharded ? partition_share(partition, last) : partition_whole(partition, last));
+    return partition_unit_at(partition, sharded, partition->units);
 }
 
 bool optimizer_has(const struct store *store, enum dtype dtype, enum optimizer_array array) {

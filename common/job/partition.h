@@ -1,19 +1,30 @@
 // How a store's units are divided among the ranks. Each unit is padded with zeros to `ranks` equal
 // shares. An array of the store holds the units in order: whole, or sharded to one rank's share.
-// All sizes and offsets are in elements.
 #pragma once
 
 #include "common/job/job.h"
 
 struct partition {
-    struct layout layout;
-    int32_t ranks, rank;
+    int32_t units, ranks, rank;
+    int64_t starts[MAX_UNITS + 1]; // of each unit in a sharded array, and the array's end
 };
 
-struct partition partition_of(const struct store *store, int32_t ranks, int32_t rank);
+// Sizes and offsets are in bytes for the weights, and in values for the fp32 state: the gradients
+// and the optimizer's arrays. A trainable store has every tensor in the job's dtype, so the two
+// give a rank the same elements.
+struct partition partition_weights(const struct job *job, const struct store *store, int32_t rank);
+struct partition partition_state(const struct job *job, const struct store *store, int32_t rank);
 
 int64_t partition_share(const struct partition *partition, int32_t unit);
 int64_t partition_whole(const struct partition *partition, int32_t unit);
+
+// Part of a unit: [first, first + count).
+struct unit_range {
+    int64_t first, count;
+};
+
+// What an array has of a unit: the rank's share, or all of it.
+struct unit_range partition_extent(const struct partition *partition, bool sharded, int32_t unit);
 
 // Within an array: the start of what it holds of a unit, and the start of this rank's share of it.
 int64_t partition_unit_at(const struct partition *partition, bool sharded, int32_t unit);

@@ -3,17 +3,13 @@
 
 #include "common/base/number.h"
 
-static int64_t unit_bytes(const struct job *job, const struct layout *layout, int32_t unit) {
-    return layout_unit_elements(layout, unit) * dtype_bytes(job->dtype);
-}
-
 static int64_t count_in(const struct job *job, int32_t store) {
     if (store == NONE)
         return 0;
-    struct layout layout = store_layout(&job->stores[store]);
+    struct layout layout = store_layout(job, &job->stores[store]);
     int64_t count = 0;
     for (int32_t unit = 0; unit < layout.units; unit++)
-        count += divide_up(unit_bytes(job, &layout, unit), PIECE_BYTES);
+        count += divide_up(layout_unit(&layout, unit)->bytes, PIECE_BYTES);
     return count;
 }
 
@@ -27,10 +23,10 @@ struct piece pieces_find(const struct job *job, int64_t number) {
     int64_t in_base = count_in(job, generator->base);
     struct piece piece = {.store = number < in_base ? generator->base : generator->adapters,
                           .offset = (number < in_base ? number : number - in_base) * PIECE_BYTES};
-    struct layout layout = store_layout(&job->stores[piece.store]);
+    struct layout layout = store_layout(job, &job->stores[piece.store]);
     for (;; piece.unit++) {
         INVARIANT(piece.unit < layout.units);
-        int64_t bytes = unit_bytes(job, &layout, piece.unit);
+        int64_t bytes = layout_unit(&layout, piece.unit)->bytes;
         piece.bytes = smaller(bytes - piece.offset, PIECE_BYTES);
         if (piece.bytes > 0)
             return piece;
@@ -38,7 +34,7 @@ struct piece pieces_find(const struct job *job, int64_t number) {
     }
 }
 
-void pieces_aim(const struct job *job, struct copied *copied, int64_t version) {
+void pieces_set_version(const struct job *job, struct copied *copied, int64_t version) {
     const struct job_model *generator = &job->models[job->generator];
     if (copied->version == version)
         return;

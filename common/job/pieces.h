@@ -20,4 +20,4 @@ struct copied {
 };
 
 // Keeps what is still true of `version`.
-void pieces_aim(const struct job *job, struct copied *copied, int64_t version);
+void pieces_set_version(const struct job *job, struct copied *copied, int64_t version);

@@ -1,14 +1,27 @@
 // Lays out each process's use of the lent memory.
 #include "common/job/workspace.h"
 
-#include "common/job/partition.h"
-#include "common/model/pass.h"
+int slot_of_unit(const struct partition *partition, int32_t unit) {
+    if (unit == 0)
+        return SLOT_EMBEDDING;
+    if (unit == partition->units - 1)
+        return SLOT_HEAD;
+    return unit % 2 ? SLOT_ODD_LAYER : SLOT_EVEN_LAYER;
+}
 
-int slot_of_unit(const struct layout *layout, int32_t unit) {
-    enum unit_kind kind = layout_unit_kind(layout, unit);
-    if (kind == UNIT_LAYER)
-        return unit % 2 ? SLOT_ODD_LAYER : SLOT_EVEN_LAYER;
-    return kind == UNIT_HEAD ? SLOT_HEAD : SLOT_EMBEDDING;
+// The largest of units [first, end), whole.
+static int64_t largest_unit(const struct partition *partition, int32_t first, int32_t end) {
+    int64_t largest = 0;
+    for (int32_t unit = first; unit < end; unit++)
+        largest = larger(largest, partition_whole(partition, unit));
+    return largest;
+}
+
+static int64_t slot_size(const struct partition *partition, int slot) {
+    int32_t head = partition->units - 1;
+    if (slot == SLOT_EMBEDDING)
+        return partition_whole(partition, 0);
+    return slot == SLOT_HEAD ? partition_whole(partition, head) : largest_unit(partition, 1, head);
 }
 
 static struct slots lay_out_slots(struct arena *arena, const struct job *job, int32_t index,
@@ -17,16 +30,15 @@ static struct slots lay_out_slots(struct arena *arena, const struct job *job, in
     if (index == NONE)
         return slots;
     const struct store *store = &job->stores[index];
-    struct partition partition = partition_of(store, job->ranks, 0);
-    for (int slot = 0; slot < SLOT_COUNT; slot++) {
-        int32_t unit = slot == SLOT_EMBEDDING ? 0
-                       : slot == SLOT_HEAD    ? partition.layout.units - 1
-                                              : 1;
-        int64_t elements = partition_whole(&partition, unit);
-        if (!store_is_resident(store))
-            slots.weights[slot] = arena_take(arena, elements * dtype_bytes(job->dtype));
-        if (backward && store->trainable && store->gradients.sharded)
-            slots.gradients[slot] = ARENA_TAKE(arena, float, elements);
+    if (!store_is_resident(store)) {
+        struct partition weights = partition_weights(job, store, 0);
+        for (int slot = 0; slot < SLOT_COUNT; slot++)
+            slots.weights[slot] = arena_take(arena, slot_size(&weights, slot));
+    }
+    if (backward && store->trainable && store->gradients.sharded) {
+        struct partition state = partition_state(job, store, 0);
+        for (int slot = 0; slot < SLOT_COUNT; slot++)
+            slots.gradients[slot] = ARENA_TAKE(arena, float, slot_size(&state, slot));
     }
     return slots;
 }
@@ -69,8 +81,7 @@ struct generation_workspace generation_workspace(struct arena *arena, const stru
     workspace.draws = ARENA_TAKE(arena, struct draw, sequences * DRAW_RING);
     workspace.activations = activations_lay_out(
         arena, &model, (struct activation_sizes){RETAIN_NOTHING, rows, sequences, sequences});
-    workspace.page_bytes =
-        model.shape.layers * pass_layer_page_elements(&model.shape) * dtype_bytes(job->dtype);
+    workspace.page_bytes = model_page_bytes(&model, model.shape.layers);
     workspace.pages = arena_take(arena, plan->cache_pages * workspace.page_bytes);
     return workspace;
 }
@@ -79,13 +90,13 @@ struct staging_workspace staging_workspace(struct arena *arena, const struct job
     int64_t unit_bytes = 0, adapter_bytes = 0;
     for (int32_t i = 0; i < job->store_count; i++) {
         const struct store *store = &job->stores[i];
-        struct partition partition = partition_of(store, job->ranks, 0);
-        for (int32_t unit = 0; unit < partition.layout.units; unit++) {
-            int64_t bytes = partition_whole(&partition, unit) *
-                            dtype_bytes(store->trainable ? DTYPE_FP32 : job->dtype);
-            unit_bytes = larger(unit_bytes, bytes);
-            adapter_bytes = larger(adapter_bytes, store->lora.rank ? bytes : 0);
-        }
+        struct partition partition =
+            store->trainable ? partition_state(job, store, 0) : partition_weights(job, store, 0);
+        int64_t largest = largest_unit(&partition, 0, partition.units);
+        int64_t bytes = store->trainable ? 4 * largest : largest;
+        unit_bytes = larger(unit_bytes, bytes);
+        if (store->lora.rank)
+            adapter_bytes = larger(adapter_bytes, bytes);
     }
     struct staging_workspace workspace;
     workspace.unit = arena_take(arena, unit_bytes);

@@ -2,14 +2,14 @@
 // processes to use them, so the two cannot disagree.
 #pragma once
 
-#include "common/job/job.h"
+#include "common/job/partition.h"
 #include "common/model/activations.h"
 
-// A unit that is not resident passes through a slot. Layers take turns in two of them, so that one
-// is filled or reduced while the other is in use.
+// A unit that is not resident passes through a slot. Layers alternate between two of them, so that
+// one is filled or reduced while the other is in use. Both have room for the largest layer.
 enum { SLOT_EMBEDDING, SLOT_HEAD, SLOT_EVEN_LAYER, SLOT_ODD_LAYER, SLOT_COUNT };
 
-int slot_of_unit(const struct layout *layout, int32_t unit);
+int slot_of_unit(const struct partition *partition, int32_t unit);
 
 // NULL for weights that are resident, and for gradients that are held whole.
 struct slots {

@@ -1,89 +1,112 @@
 // Lays out the buffers of a pass.
 #include "common/model/activations.h"
 
-// Takes [rows, width] in the model's dtype.
-struct carver {
+#include "common/model/sublayer.h"
+
+// Gives buffers of one number of rows, in the model's dtype.
+struct row_arena {
     struct arena *arena;
     int64_t column_bytes;
 };
 
-static void *take(struct carver carver, int64_t width) {
-    return arena_take(carver.arena, carver.column_bytes * width);
+static struct row_arena row_arena(struct arena *arena, const struct model *model, int64_t rows) {
+    return (struct row_arena){arena, rows * dtype_bytes(model->dtype)};
+}
+
+static void *take(struct row_arena rows, int64_t width) {
+    return arena_take(rows.arena, rows.column_bytes * width);
 }
 
 int32_t activations_output_width(const struct model *model) {
     if (model->shape.head == HEAD_SCALAR)
         return 8;
-    return model->base.tensors[TENSOR_TOKENS].rows;
+    return model->base.embedding.tensors[TENSOR_TOKENS].rows;
 }
 
-static int32_t adapter_rank(const struct model *model) {
-    return model->adapters.adapters[0].a.rows;
+static struct sublayer_memory lay_out_sublayer(struct row_arena rows, const struct activations *all,
+                                               const struct sublayer *sublayer,
+                                               const struct layer_shape *layer) {
+    struct sublayer_memory memory = {.scratch.start = (uintptr_t)all->scratch,
+                                     .rows = all->sizes.rows,
+                                     .column_bytes = rows.column_bytes,
+                                     .backward = all->sizes.retention != RETAIN_NOTHING};
+    struct sublayer_memory measured = memory;
+    sublayer->measure(&measured, layer);
+    memory.saved.start = (uintptr_t)arena_take(rows.arena, measured.saved.peak_bytes);
+    memory.scratch.peak_bytes = measured.scratch.peak_bytes;
+    return memory;
 }
 
-static void lay_out_layer(struct layer_activations *layer, struct carver rows,
-                          const struct model *model, struct activation_sizes sizes) {
+// All but `input`. What every type has comes first: where layers lie over one another, one layer's
+// `middle` is still being read while the next one's `mixer_input` is written.
+static struct layer_activations lay_out_layer(struct arena *arena, const struct activations *all,
+                                              const struct model *model, int32_t type) {
     const struct model_shape *shape = &model->shape;
-    const struct tensor *tensors = model->base.tensors;
-    layer->qkv = take(rows, tensors[TENSOR_QKV].rows);
-    layer->attended = take(rows, tensors[TENSOR_OUT].columns);
-    layer->middle = take(rows, shape->hidden);
-    layer->mlp_input = take(rows, shape->hidden);
-    *(shape->post_norm ? &layer->output : &layer->attention_input) = take(rows, shape->hidden);
-    layer->up = take(rows, tensors[TENSOR_UP].rows);
-    layer->activated =
-        shape->activation == ACTIVATION_RELU ? layer->up : take(rows, shape->feed_forward);
-    for (int32_t i = 0; i < model->adapters.adapter_count; i++)
-        layer->low_rank[i] = take(rows, adapter_rank(model));
-    if (sizes.retention == RETAIN_NOTHING)
-        return;
-    if (shape->qk_norm)
-        layer->unnormed = take(rows, (int64_t)(shape->heads + shape->kv_heads) * shape->head_size);
-    layer->log_sums = ARENA_TAKE(rows.arena, float, sizes.rows * shape->heads);
-    layer->attention_statistics = ARENA_TAKE(rows.arena, float, 2 * sizes.rows);
-    layer->mlp_statistics = ARENA_TAKE(rows.arena, float, 2 * sizes.rows);
+    const struct layer_shape *layer = &shape->types[type];
+    struct row_arena rows = row_arena(arena, model, all->sizes.rows);
+    struct layer_activations own = {0};
+    own.middle = take(rows, shape->hidden);
+    own.feed_forward_input = take(rows, shape->hidden);
+    if (shape->post_norm)
+        own.output = take(rows, shape->hidden);
+    else
+        own.mixer_input = take(rows, shape->hidden);
+    if (all->sizes.retention != RETAIN_NOTHING) {
+        own.mixer_statistics = ARENA_TAKE(arena, float, 2 * all->sizes.rows);
+        own.feed_forward_statistics = ARENA_TAKE(arena, float, 2 * all->sizes.rows);
+    }
+    for (int32_t i = 0; i < model->adapters.types[type].adapter_count; i++)
+        own.low_rank[i] = take(rows, model->adapters.adapter_rank);
+    own.mixer = lay_out_sublayer(rows, all, &mixer_of(layer)->sublayer, layer);
+    own.feed_forward = lay_out_sublayer(rows, all, feed_forward_of(layer), layer);
+    return own;
 }
 
-// Makes room for `copies` of what was taken since `start`, and returns the stride between them.
-static int64_t repeat(struct arena *arena, int64_t start, int32_t copies) {
-    int64_t stride = arena->used_bytes - start;
-    arena_take(arena, stride * (copies - 1));
-    return copies > 1 ? stride : 0;
-}
-
-static void lay_out_body(struct activations *all, struct carver rows, const struct model *model,
-                         struct activation_sizes sizes) {
-    const struct model_shape *shape = &model->shape;
-    struct arena *arena = rows.arena;
+static void lay_out_embedding(struct activations *all, struct row_arena rows,
+                              const struct model_shape *shape) {
     if (shape->embedding_width != shape->hidden)
         all->narrow = take(rows, shape->embedding_width);
     if (shape->embedding_norm) {
         all->embedded = take(rows, shape->hidden);
-        all->embedding_statistics = ARENA_TAKE(arena, float, 2 * sizes.rows);
+        all->embedding_statistics = ARENA_TAKE(rows.arena, float, 2 * all->sizes.rows);
     }
-    all->branch = take(rows, shape->hidden);
-
-    int64_t start = arena->used_bytes;
-    all->first_layer.input = take(rows, shape->hidden);
-    all->input_stride =
-        repeat(arena, start, sizes.retention == RETAIN_NOTHING ? 1 : shape->layers + 1);
-    start = arena->used_bytes;
-    lay_out_layer(&all->first_layer, rows, model, sizes);
-    all->layer_stride = repeat(arena, start, sizes.retention == RETAIN_ALL ? shape->layers : 1);
 }
 
-static void lay_out_head(struct activations *all, struct arena *arena, const struct model *model,
-                         struct activation_sizes sizes) {
+// Returns the size of the largest scratch that a sublayer needs.
+static int64_t lay_out_layers(struct activations *all, struct row_arena rows,
+                              const struct model *model) {
     const struct model_shape *shape = &model->shape;
-    struct carver outputs = {arena, sizes.outputs * dtype_bytes(model->dtype)};
+    all->branch = take(rows, shape->hidden);
+    int64_t input_bytes = round_up(rows.column_bytes * shape->hidden, ARENA_ALIGNMENT);
+    all->input_stride = all->sizes.retention == RETAIN_NOTHING ? 0 : input_bytes;
+    all->inputs = arena_take(rows.arena, input_bytes + shape->layers * all->input_stride);
+
+    int64_t layers_bytes = 0, scratch_bytes = 0;
+    for (int32_t type = 0; type < shape->type_count; type++) {
+        struct arena measured = {0};
+        struct layer_activations own = lay_out_layer(&measured, all, model, type);
+        all->type_bytes[type] = measured.peak_bytes;
+        layers_bytes = larger(layers_bytes, measured.peak_bytes);
+        scratch_bytes = larger(scratch_bytes, own.mixer.scratch.peak_bytes);
+        scratch_bytes = larger(scratch_bytes, own.feed_forward.scratch.peak_bytes);
+    }
+    if (all->sizes.retention == RETAIN_ALL)
+        layers_bytes = shape_sum_layers(shape, all->type_bytes, shape->layers);
+    all->layers = arena_take(rows.arena, layers_bytes);
+    return scratch_bytes;
+}
+
+static void lay_out_head(struct activations *all, struct arena *arena, const struct model *model) {
+    const struct model_shape *shape = &model->shape;
+    struct row_arena outputs = row_arena(arena, model, all->sizes.outputs);
     bool projected = shape->embedding_width != shape->hidden;
-    int64_t logit_count = sizes.logit_rows * activations_output_width(model);
+    int64_t logit_count = all->sizes.logit_rows * activations_output_width(model);
     all->selected = take(outputs, shape->hidden);
     all->normed = shape->final_norm ? take(outputs, shape->hidden) : all->selected;
     all->features = projected ? take(outputs, shape->embedding_width) : all->normed;
-    all->final_statistics = ARENA_TAKE(arena, float, 2 * sizes.outputs);
+    all->final_statistics = ARENA_TAKE(arena, float, 2 * all->sizes.outputs);
     all->logits = ARENA_TAKE(arena, float, logit_count);
-    if (sizes.retention == RETAIN_NOTHING)
+    if (all->sizes.retention == RETAIN_NOTHING)
         return;
     all->d_logits = arena_take(arena, logit_count * dtype_bytes(model->dtype));
     all->d_normed = take(outputs, shape->hidden);
@@ -93,60 +116,35 @@ static void lay_out_head(struct activations *all, struct arena *arena, const str
 struct activations activations_lay_out(struct arena *arena, const struct model *model,
                                        struct activation_sizes sizes) {
     const struct model_shape *shape = &model->shape;
-    const struct tensor *tensors = model->base.tensors;
-    struct carver rows = {arena, sizes.rows * dtype_bytes(model->dtype)};
-    struct activations all = {.retention = sizes.retention};
-    lay_out_body(&all, rows, model, sizes);
+    struct row_arena rows = row_arena(arena, model, sizes.rows);
+    struct activations all = {.sizes = sizes};
+    lay_out_embedding(&all, rows, shape);
+    int64_t scratch_bytes = lay_out_layers(&all, rows, model);
     if (sizes.retention == RETAIN_NOTHING) {
-        lay_out_head(&all, arena, model, sizes);
+        lay_out_head(&all, arena, model);
         return all;
     }
     all.d_stream = take(rows, shape->hidden);
     all.d_branch = take(rows, larger(shape->hidden, shape->embedding_width));
-    all.d_low_rank = take(rows, adapter_rank(model));
+    all.d_low_rank = take(rows, model->adapters.adapter_rank);
 
     int64_t overlaid = arena->used_bytes;
-    lay_out_head(&all, arena, model, sizes);
-
+    lay_out_head(&all, arena, model);
     arena->used_bytes = overlaid;
-    all.d_activated = take(rows, shape->feed_forward);
-    all.d_up = shape->activation == ACTIVATION_SWIGLU ? take(rows, tensors[TENSOR_UP].rows)
-                                                      : all.d_activated;
-    arena->used_bytes = overlaid;
-    all.d_attended = take(rows, tensors[TENSOR_OUT].columns);
-    all.d_qkv = take(rows, tensors[TENSOR_QKV].rows);
-    all.attention_scratch = ARENA_TAKE(
-        arena, float, sizes.rows * shape->heads * (shape->head_size + ATTENTION_SCRATCH_EXTRA));
-
+    all.scratch = arena_take(arena, scratch_bytes);
     arena->used_bytes = arena->peak_bytes;
     return all;
 }
 
-static void *advance(void *buffer, int64_t bytes) {
-    return buffer ? (char *)buffer + bytes : NULL;
-}
-
-struct layer_activations activations_of_layer(const struct activations *activations,
-                                              int32_t layer) {
-    const struct layer_activations *first = &activations->first_layer;
-    int64_t bytes = layer * activations->layer_stride;
-    void *input = advance(first->input, layer * activations->input_stride);
-    struct layer_activations own = {
-        .input = input,
-        .attention_input = first->attention_input ? advance(first->attention_input, bytes) : input,
-        .qkv = advance(first->qkv, bytes),
-        .unnormed = advance(first->unnormed, bytes),
-        .attended = advance(first->attended, bytes),
-        .log_sums = advance(first->log_sums, bytes),
-        .middle = advance(first->middle, bytes),
-        .mlp_input = advance(first->mlp_input, bytes),
-        .up = advance(first->up, bytes),
-        .activated = advance(first->activated, bytes),
-        .output = advance(first->output, bytes),
-        .attention_statistics = advance(first->attention_statistics, bytes),
-        .mlp_statistics = advance(first->mlp_statistics, bytes),
-    };
-    for (int i = 0; i < MAX_ADAPTERS; i++)
-        own.low_rank[i] = advance(first->low_rank[i], bytes);
+struct layer_activations activations_of_layer(const struct activations *all,
+                                              const struct model *model, int32_t layer) {
+    const struct model_shape *shape = &model->shape;
+    struct arena arena = {.start = (uintptr_t)all->layers};
+    if (all->sizes.retention == RETAIN_ALL)
+        arena.used_bytes = shape_sum_layers(shape, all->type_bytes, layer);
+    struct layer_activations own = lay_out_layer(&arena, all, model, shape->type_of_layer[layer]);
+    own.input = all->inputs + layer * all->input_stride;
+    if (shape->post_norm)
+        own.mixer_input = own.input;
     return own;
 }

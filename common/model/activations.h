@@ -16,47 +16,56 @@ struct activation_sizes {
     int64_t logit_rows;    // outputs in one chunk of logits
 };
 
+// Where a sublayer takes the buffers that only it knows of.
+struct sublayer_memory {
+    struct arena saved;   // from its forward pass to its backward pass
+    struct arena scratch; // within its backward pass
+    int64_t rows;         // the most that T will be
+    int64_t column_bytes; // of that many rows, in the model's dtype
+    bool backward;        // a backward pass follows
+};
+
+// All are [T, H] but the statistics and `low_rank`.
 struct layer_activations {
-    void *input;           // [T, H]: the residual stream
-    void *attention_input; // [T, H]: `input`, normed unless the model is post-norm
-    void *qkv, *unnormed, *attended;
-    float *log_sums;
-    void *middle;    // [T, H]: input + the attention branch
-    void *mlp_input; // [T, H]: `middle`, normed
-    void *up, *activated;
-    void *output; // [T, H], post-norm only: mlp_input + the MLP branch
-    float *attention_statistics, *mlp_statistics;
+    void *input;              // the residual stream
+    void *mixer_input;        // `input`, normed unless the model is post-norm
+    void *middle;             // input + the mixer's result
+    void *feed_forward_input; // `middle`, normed
+    void *output;             // post-norm only: feed_forward_input + the feed-forward's result
+    float *mixer_statistics, *feed_forward_statistics;
     void *low_rank[MAX_ADAPTERS]; // [T, rank]: scale * x * A^T
+    struct sublayer_memory mixer, feed_forward;
 };
 
 struct activations {
-    enum retention retention;
+    struct activation_sizes sizes;
 
     void *narrow;   // [T, embedding_width], before the projection in
     void *embedded; // [T, H], before the embedding norm
     float *embedding_statistics;
 
-    // Layer l's buffers are layer 0's, l strides further on. There is one more input than layers.
-    struct layer_activations first_layer;
-    int64_t input_stride, layer_stride; // in bytes
-    void *branch;                       // [T, H]: the newest branch's result
+    // The layers' inputs, of which there is one more than layers, and their other buffers. Each lie
+    // one after another if they are retained, and otherwise over one another.
+    char *inputs, *layers;
+    int64_t input_stride;                // in bytes
+    int64_t type_bytes[MAX_LAYER_TYPES]; // of the other buffers of one layer
+    void *branch;                        // [T, H]: the newest sublayer's result
 
-    void *selected, *normed, *features; // [O, ...]: the head's stages; one that is skipped aliases
+    void *selected, *normed, *features; // [O, ...]: the head's steps; one that is skipped aliases
     float *final_statistics;
     float *logits; // [logit_rows, output width]
 
-    // Backward. The head's, the MLP's and attention's lie over one another.
+    // Backward.
     void *d_stream, *d_branch, *d_low_rank;
     void *d_logits, *d_features, *d_normed;
-    void *d_activated, *d_up;
-    void *d_attended, *d_qkv;
-    float *attention_scratch;
+    void *scratch; // of each sublayer in its turn, over the head's buffers
 };
 
 struct activations activations_lay_out(struct arena *arena, const struct model *model,
                                        struct activation_sizes sizes);
 
-struct layer_activations activations_of_layer(const struct activations *activations, int32_t layer);
+struct layer_activations activations_of_layer(const struct activations *all,
+                                              const struct model *model, int32_t layer);
 
 // The columns of `logits`: the padded vocabulary, or a scalar followed by zeros.
 int32_t activations_output_width(const struct model *model);

@@ -1,6 +1,6 @@
 // From the residual stream to logits or scalars, and back. Only the rows that are outputs come
 // here.
-#include "common/model/site.h"
+#include "common/model/unit_pass.h"
 
 struct output_matrix {
     const void *weight;
@@ -10,18 +10,18 @@ struct output_matrix {
 static struct output_matrix output_matrix(const struct model *model, const struct head_view *view) {
     const void *weights = view->head.weights;
     float *gradients = view->head.gradients;
-    struct tensor tensor = model->base.tensors[TENSOR_OUTPUT];
-    if (model->adapters.tensors[TENSOR_OUTPUT].rows) {
+    struct tensor tensor = model->base.head.tensors[TENSOR_OUTPUT];
+    if (model->adapters.head.tensors[TENSOR_OUTPUT].rows) {
         weights = view->head.adapters;
         gradients = view->head.adapter_gradients;
-        tensor = model->adapters.tensors[TENSOR_OUTPUT];
+        tensor = model->adapters.head.tensors[TENSOR_OUTPUT];
     } else if (!tensor.rows) {
         weights = view->embedding.weights;
         gradients = view->embedding.gradients;
-        tensor = model->base.tensors[TENSOR_TOKENS];
+        tensor = model->base.embedding.tensors[TENSOR_TOKENS];
     }
-    return (struct output_matrix){model_weight(model, weights, tensor),
-                                  model_gradient(gradients, tensor)};
+    return (struct output_matrix){tensor_weights(tensor, weights),
+                                  tensor_gradients(tensor, gradients)};
 }
 
 static void select_outputs(const struct pass *pass, const void *from, bool accumulate) {
@@ -37,7 +37,7 @@ static void select_outputs(const struct pass *pass, const void *from, bool accum
 void pass_features(struct pass *pass, const struct head_view *view) {
     const struct model_shape *shape = &pass->model->shape;
     const struct activations *all = &pass->activations;
-    struct site site = site_of(pass, &view->head, pass->output_count);
+    struct unit_pass unit = unit_pass_of(pass, shape->layers + 1, &view->head, pass->output_count);
     struct norm norm = {.x = all->selected, .y = all->normed, .statistics = all->final_statistics};
 
     if (shape->final_norm && pass->pending && !pass->outputs.index) {
@@ -50,24 +50,24 @@ void pass_features(struct pass *pass, const struct head_view *view) {
             select_outputs(pass, pass->pending, true);
     }
     if (shape->final_norm)
-        site_norm(&site, TENSOR_FINAL_NORM, norm);
+        unit_norm(&unit, TENSOR_FINAL_NORM, norm);
     if (all->features != all->normed)
-        site_project(&site, TENSOR_PROJECT_OUT,
-                     (struct linear){.x = all->normed, .y = all->features});
+        unit_linear(&unit, TENSOR_PROJECT_OUT,
+                    (struct linear){.x = all->normed, .y = all->features});
 }
 
 void pass_features_backward(struct pass *pass, const struct head_view *view) {
     const struct model_shape *shape = &pass->model->shape;
     const struct activations *all = &pass->activations;
-    struct site site = site_of(pass, &view->head, pass->output_count);
-    struct backend *backend = site.backend;
+    struct unit_pass unit = unit_pass_of(pass, shape->layers + 1, &view->head, pass->output_count);
+    struct backend *backend = unit.backend;
 
     if (all->features != all->normed)
-        site_project_backward(
-            &site, TENSOR_PROJECT_OUT,
+        unit_linear_backward(
+            &unit, TENSOR_PROJECT_OUT,
             (struct linear_backward){.x = all->normed, .dy = all->d_features, .dx = all->d_normed});
     if (shape->final_norm)
-        site_norm_backward(&site, TENSOR_FINAL_NORM,
+        unit_norm_backward(&unit, TENSOR_FINAL_NORM,
                            (struct norm_backward){.x = all->selected,
                                                   .statistics = all->final_statistics,
                                                   .dy = all->d_normed,

@@ -1,96 +1,135 @@
 // Lays a model's tensors out in units.
 #include "common/model/layout.h"
 
+#include <string.h>
+
 #include "common/base/number.h"
+#include "common/model/sublayer.h"
 
-enum unit_kind tensor_unit_kind(enum tensor_id tensor) {
-    if (tensor < TENSOR_ATTENTION_NORM)
-        return UNIT_EMBEDDING;
-    return tensor < TENSOR_FINAL_NORM ? UNIT_LAYER : UNIT_HEAD;
+void tensor_list_add_matrix(struct tensor_list *list, enum tensor_id id, int32_t outputs,
+                            int32_t inputs) {
+    list->items[list->count++] = (struct listed_tensor){id, outputs, inputs};
 }
 
-static struct tensor append(struct layout *layout, enum unit_kind unit, int32_t rows,
-                            int32_t columns) {
-    struct tensor tensor = {layout->elements[unit], rows, columns};
-    layout->elements[unit] += round_up((int64_t)rows * columns, TENSOR_ALIGNMENT);
-    return tensor;
+void tensor_list_add_vector(struct tensor_list *list, enum tensor_id id, int32_t length) {
+    list->items[list->count++] = (struct listed_tensor){id, 1, length};
 }
 
-static void add_matrix(struct layout *layout, enum tensor_id id, bool present, int32_t rows,
-                       int32_t columns) {
-    if (!present)
-        return;
-    enum unit_kind unit = tensor_unit_kind(id);
-    layout->tensors[id] = append(layout, unit, rows, columns);
-    layout->decayed_elements[unit] = layout->elements[unit];
-}
-
-static void add_vector(struct layout *layout, enum tensor_id id, bool present, int32_t columns) {
-    if (present)
-        layout->tensors[id] = append(layout, tensor_unit_kind(id), 1, columns);
-}
-
-// A norm's bias follows its weight in `enum tensor_id`.
-static void add_norm(struct layout *layout, const struct model_shape *shape, enum tensor_id id,
-                     bool present) {
-    add_vector(layout, id, present, shape->hidden);
-    add_vector(layout, id + 1, present && shape->norm == NORM_LAYER, shape->hidden);
+static void list_norm(struct tensor_list *list, const struct model_shape *shape,
+                      enum tensor_id id) {
+    tensor_list_add_vector(list, id, shape->hidden);
+    if (shape->norm == NORM_LAYER)
+        tensor_list_add_vector(list, id + 1, shape->hidden);
 }
 
 static int32_t padded_rows(int32_t rows) {
     return (int32_t)round_up(rows, TENSOR_ALIGNMENT);
 }
 
-struct layout layout_of_base(const struct model_shape *shape) {
-    struct layout layout = {.units = shape->layers + 2};
+static struct tensor_list list_embedding(const struct model_shape *shape) {
+    struct tensor_list list = {0};
     int32_t hidden = shape->hidden, width = shape->embedding_width;
-    int32_t qkv = (shape->heads + 2 * shape->kv_heads) * shape->head_size;
-    int32_t up = shape->feed_forward * (shape->activation == ACTIVATION_SWIGLU ? 2 : 1);
-    bool scalar = shape->head == HEAD_SCALAR;
+    tensor_list_add_matrix(&list, TENSOR_TOKENS, padded_rows(shape->vocabulary), width);
+    if (shape->position == POSITION_LEARNED)
+        tensor_list_add_matrix(&list, TENSOR_POSITIONS,
+                               shape->max_positions + shape->position_offset, hidden);
+    if (width != hidden)
+        tensor_list_add_matrix(&list, TENSOR_PROJECT_IN, hidden, width);
+    if (shape->embedding_norm)
+        list_norm(&list, shape, TENSOR_EMBEDDING_NORM);
+    return list;
+}
 
-    add_matrix(&layout, TENSOR_TOKENS, true, padded_rows(shape->vocabulary), width);
-    add_matrix(&layout, TENSOR_POSITIONS, shape->position == POSITION_LEARNED,
-               shape->max_positions + shape->position_offset, hidden);
-    add_matrix(&layout, TENSOR_PROJECT_IN, width != hidden, hidden, width);
-    add_norm(&layout, shape, TENSOR_EMBEDDING_NORM, shape->embedding_norm);
+static struct tensor_list list_layer(const struct model_shape *shape,
+                                     const struct layer_shape *layer) {
+    struct tensor_list list = {0};
+    list_norm(&list, shape, TENSOR_MIXER_NORM);
+    list_norm(&list, shape, TENSOR_FEED_FORWARD_NORM);
+    mixer_of(layer)->sublayer.list_tensors(&list, layer, shape->hidden);
+    feed_forward_of(layer)->list_tensors(&list, layer, shape->hidden);
+    return list;
+}
 
-    add_matrix(&layout, TENSOR_QKV, true, qkv, hidden);
-    add_matrix(&layout, TENSOR_OUT, true, hidden, shape->heads * shape->head_size);
-    add_matrix(&layout, TENSOR_UP, true, up, hidden);
-    add_matrix(&layout, TENSOR_DOWN, true, hidden, shape->feed_forward);
-    add_norm(&layout, shape, TENSOR_ATTENTION_NORM, true);
-    add_norm(&layout, shape, TENSOR_MLP_NORM, true);
-    add_vector(&layout, TENSOR_QKV_BIAS, shape->qkv_bias, qkv);
-    add_vector(&layout, TENSOR_Q_NORM, shape->qk_norm, shape->head_size);
-    add_vector(&layout, TENSOR_K_NORM, shape->qk_norm, shape->head_size);
-    add_vector(&layout, TENSOR_OUT_BIAS, shape->out_bias, hidden);
-    add_vector(&layout, TENSOR_UP_BIAS, shape->mlp_bias, up);
-    add_vector(&layout, TENSOR_DOWN_BIAS, shape->mlp_bias, hidden);
+static struct tensor_list list_head(const struct model_shape *shape) {
+    struct tensor_list list = {0};
+    int32_t width = shape->embedding_width;
+    if (width != shape->hidden)
+        tensor_list_add_matrix(&list, TENSOR_PROJECT_OUT, width, shape->hidden);
+    if (shape->head == HEAD_SCALAR)
+        tensor_list_add_matrix(&list, TENSOR_OUTPUT, padded_rows(1), width);
+    else if (!shape->tied)
+        tensor_list_add_matrix(&list, TENSOR_OUTPUT, padded_rows(shape->vocabulary), width);
+    if (shape->final_norm)
+        list_norm(&list, shape, TENSOR_FINAL_NORM);
+    return list;
+}
 
-    add_matrix(&layout, TENSOR_PROJECT_OUT, width != hidden, width, hidden);
-    add_matrix(&layout, TENSOR_OUTPUT, scalar || !shape->tied,
-               padded_rows(scalar ? 1 : shape->vocabulary), width);
-    add_norm(&layout, shape, TENSOR_FINAL_NORM, shape->final_norm);
+static struct tensor append(struct unit_layout *unit, int32_t rows, int32_t columns,
+                            enum dtype format) {
+    struct tensor tensor = {rows, columns, format, unit->bytes, unit->elements};
+    struct tensor alignment = {.rows = 1, .columns = TENSOR_ALIGNMENT, .format = format};
+    unit->bytes += round_up(tensor_bytes(tensor), tensor_bytes(alignment));
+    unit->elements += round_up(tensor_elements(tensor), TENSOR_ALIGNMENT);
+    return tensor;
+}
+
+static void place_tensors(struct unit_layout *unit, struct tensor_list list, enum dtype dtype) {
+    const struct listed_tensor *end = list.items + list.count;
+    for (const struct listed_tensor *each = list.items; each < end; each++)
+        if (tensor_role(each->id) == ROLE_MATRIX)
+            unit->tensors[each->id] = append(unit, each->rows, each->columns, dtype);
+    unit->decayed_elements = unit->elements;
+    for (const struct listed_tensor *each = list.items; each < end; each++)
+        if (tensor_role(each->id) != ROLE_MATRIX)
+            unit->tensors[each->id] = append(unit, each->rows, each->columns, dtype);
+    memcpy(unit->parts, list.parts, sizeof unit->parts);
+}
+
+struct layout layout_of_base(const struct model_shape *shape, enum dtype dtype) {
+    struct layout layout = {.units = shape->layers + 2};
+    memcpy(layout.type_of_layer, shape->type_of_layer, sizeof layout.type_of_layer);
+    place_tensors(&layout.embedding, list_embedding(shape), dtype);
+    for (int32_t type = 0; type < shape->type_count; type++)
+        place_tensors(&layout.types[type], list_layer(shape, &shape->types[type]), dtype);
+    place_tensors(&layout.head, list_head(shape), dtype);
     return layout;
 }
 
-struct layout layout_of_adapters(const struct model_shape *shape, const struct lora *lora) {
-    struct layout base = layout_of_base(shape);
-    struct layout layout = {.units = base.units,
-                            .adapter_count = lora->target_count,
-                            .adapter_scale = lora->alpha / (float)lora->rank};
-    int32_t rank = (int32_t)round_up(lora->rank, 8);
+static void place_adapters(struct unit_layout *unit, const struct unit_layout *base,
+                           const struct lora *lora, int32_t rank, enum dtype dtype) {
     for (int32_t i = 0; i < lora->target_count; i++) {
-        struct adapter *adapter = &layout.adapters[i];
-        adapter->target = lora->targets[i];
-        adapter->a =
-            append(&layout, UNIT_LAYER, rank, base.tensors[adapter->target.tensor].columns);
-        adapter->b = append(&layout, UNIT_LAYER, adapter->target.rows, rank);
+        struct adapter_target target = lora->targets[i];
+        struct tensor matrix = base->tensors[target.tensor];
+        if (!matrix.rows)
+            continue;
+        struct adapter *adapter = &unit->adapters[unit->adapter_count++];
+        adapter->target = target;
+        adapter->rows = layout_part(base, target.tensor, target.part);
+        adapter->a = append(unit, rank, matrix.columns, dtype);
+        adapter->b = append(unit, adapter->rows.count, rank, dtype);
     }
-    layout.decayed_elements[UNIT_LAYER] = layout.elements[UNIT_LAYER];
-    add_matrix(&layout, TENSOR_OUTPUT, shape->head == HEAD_SCALAR, padded_rows(1),
-               shape->embedding_width);
+    unit->decayed_elements = unit->elements;
+}
+
+struct layout layout_of_adapters(const struct model_shape *shape, const struct lora *lora,
+                                 enum dtype dtype) {
+    struct layout base = layout_of_base(shape, dtype);
+    struct layout layout = {.units = base.units,
+                            .adapter_rank = (int32_t)round_up(lora->rank, 8),
+                            .adapter_scale = lora->alpha / (float)lora->rank};
+    memcpy(layout.type_of_layer, shape->type_of_layer, sizeof layout.type_of_layer);
+    for (int32_t type = 0; type < shape->type_count; type++)
+        place_adapters(&layout.types[type], &base.types[type], lora, layout.adapter_rank, dtype);
+    struct tensor_list head = {0};
+    if (shape->head == HEAD_SCALAR)
+        tensor_list_add_matrix(&head, TENSOR_OUTPUT, padded_rows(1), shape->embedding_width);
+    place_tensors(&layout.head, head, dtype);
     return layout;
+}
+
+struct layout layout_of(const struct model_shape *shape, const struct lora *lora,
+                        enum dtype dtype) {
+    return lora ? layout_of_adapters(shape, lora, dtype) : layout_of_base(shape, dtype);
 }
 
 enum unit_kind layout_unit_kind(const struct layout *layout, int32_t unit) {
@@ -99,11 +138,38 @@ enum unit_kind layout_unit_kind(const struct layout *layout, int32_t unit) {
     return unit < layout->units - 1 ? UNIT_LAYER : UNIT_HEAD;
 }
 
-int64_t layout_unit_elements(const struct layout *layout, int32_t unit) {
-    return layout->elements[layout_unit_kind(layout, unit)];
+const struct unit_layout *layout_unit(const struct layout *layout, int32_t unit) {
+    enum unit_kind kind = layout_unit_kind(layout, unit);
+    if (kind == UNIT_LAYER)
+        return &layout->types[layout->type_of_layer[unit - 1]];
+    return kind == UNIT_EMBEDDING ? &layout->embedding : &layout->head;
 }
 
 int64_t layout_elements(const struct layout *layout) {
-    return layout->elements[UNIT_EMBEDDING] + layout->elements[UNIT_LAYER] * (layout->units - 2) +
-           layout->elements[UNIT_HEAD];
+    int64_t elements = 0;
+    for (int32_t unit = 0; unit < layout->units; unit++)
+        elements += layout_unit(layout, unit)->elements;
+    return elements;
+}
+
+int64_t layout_bytes(const struct layout *layout) {
+    int64_t bytes = 0;
+    for (int32_t unit = 0; unit < layout->units; unit++)
+        bytes += layout_unit(layout, unit)->bytes;
+    return bytes;
+}
+
+struct tensor layout_bias(const struct unit_layout *unit, enum tensor_id id) {
+    enum tensor_id next = id + 1;
+    if (next < TENSOR_COUNT && tensor_role(next) == ROLE_BIAS)
+        return unit->tensors[next];
+    return (struct tensor){0};
+}
+
+struct row_range layout_part(const struct unit_layout *unit, enum tensor_id id,
+                             enum tensor_part part) {
+    struct tensor tensor = unit->tensors[id];
+    if (part != PART_WHOLE)
+        return unit->parts[part];
+    return (struct row_range){0, tensor_role(id) == ROLE_MATRIX ? tensor.rows : tensor.columns};
 }

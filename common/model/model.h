@@ -7,11 +7,11 @@
 
 struct model {
     struct model_shape shape;
-    enum dtype dtype;
+    enum dtype dtype;             // of the activations and the cache
     struct layout base, adapters; // `adapters` is all zeros without LoRA
 
     struct backend *backend;
-    float *slopes, *rotations; // on the device, as `struct attention` takes them
+    float *tables[MAX_LAYER_TYPES]; // each mixer's constants, on the device; NULL for none
 };
 
 // One unit. Gradients are NULL for whatever is frozen.
@@ -25,6 +25,5 @@ bool model_attach(struct model *model, struct backend *backend, int32_t position
                   struct error *error);
 void model_detach(struct model *model);
 
-// Both give NULL for a tensor that is absent, or in a unit that is NULL.
-const void *model_weight(const struct model *model, const void *unit, struct tensor tensor);
-float *model_gradient(float *unit, struct tensor tensor);
+// A page of the cache holds the layers one after another. This is the size of the first `layers`.
+int64_t model_page_bytes(const struct model *model, int32_t layers);

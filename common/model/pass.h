@@ -18,7 +18,7 @@ struct pass {
     struct row_index tokens, positions;
     const struct segment *segments, *host_segments; // NULL when decoding
     int32_t segment_count;
-    struct kv_pages cache; // layer 0's; each page holds the layers one after another
+    struct kv_pages cache; // whole pages, laid out as model_page_bytes says
 
     int64_t output_count;
     struct row_index outputs; // the rows that reach the head; a NULL index takes all
@@ -37,11 +37,8 @@ struct head_view {
     struct unit_view head, embedding;
 };
 
-// What one layer keeps in one page of the cache.
-int64_t pass_layer_page_elements(const struct model_shape *shape);
-
-void pass_embed(struct pass *pass, const struct unit_view *unit);
-void pass_layer(struct pass *pass, int32_t layer, const struct unit_view *unit);
+void pass_embed(struct pass *pass, const struct unit_view *view);
+void pass_layer(struct pass *pass, int32_t number, const struct unit_view *view);
 // From the residual stream to the outputs' `features`.
 void pass_features(struct pass *pass, const struct head_view *view);
 // From `features` to one chunk of `logits`.
@@ -50,5 +47,5 @@ void pass_logits(struct pass *pass, const struct head_view *view, struct chunk c
 // The same steps in reverse, from `d_logits` to `d_features` to `d_stream`.
 void pass_logits_backward(struct pass *pass, const struct head_view *view, struct chunk chunk);
 void pass_features_backward(struct pass *pass, const struct head_view *view);
-void pass_layer_backward(struct pass *pass, int32_t layer, const struct unit_view *unit);
-void pass_embed_backward(struct pass *pass, const struct unit_view *unit);
+void pass_layer_backward(struct pass *pass, int32_t number, const struct unit_view *view);
+void pass_embed_backward(struct pass *pass, const struct unit_view *view);

@@ -1,7 +1,10 @@
-// What a model is, apart from its weights: a row of options for the one transformer.
+// What a model is, apart from its weights: the options of the one transformer, and a description of
+// each layer. It is plain data, which travels between processes as it is and is never stored.
 #pragma once
 
 #include "common/backend/operations.h"
+
+enum { MAX_LAYERS = 1024, MAX_LAYER_TYPES = 8 };
 
 enum position_kind { POSITION_LEARNED, POSITION_ALIBI, POSITION_ROTARY };
 
@@ -16,30 +19,65 @@ struct rotary_scaling {
     int32_t original_positions;
 };
 
-// Plain data, which travels between processes as it is.
+struct attention_shape {
+    int32_t heads, kv_heads, head_size;
+    int32_t window;    // of sliding attention; 0 for none
+    float rotary_base; // 0 in a layer that does not rotate
+    struct rotary_scaling rotary_scaling;
+    bool qk_norm, qkv_bias, out_bias;
+};
+
+struct mlp_shape {
+    int32_t width;
+    enum activation activation;
+    bool bias;
+};
+
+// A layer is two sublayers: a token mixer, then a feed-forward. sublayer.c has a row for each kind.
+enum mixer_kind { MIXER_ATTENTION, MIXER_KINDS };
+enum feed_forward_kind { FEED_FORWARD_MLP, FEED_FORWARD_KINDS };
+
+struct layer_shape {
+    enum mixer_kind mixer;
+    struct attention_shape attention;
+    enum feed_forward_kind feed_forward;
+    struct mlp_shape mlp;
+};
+
 struct model_shape {
     int32_t architecture; // the row of the table of architectures, which names the tensors
-    int32_t layers, hidden, feed_forward;
-    int32_t heads, kv_heads, head_size;
+    int32_t layers, hidden;
     int32_t vocabulary;
     int32_t embedding_width; // if not `hidden`, projections lead into and out of the layers
     int32_t max_positions;   // 0 for no limit
-    int32_t window;          // of sliding attention; 0 for none
 
     enum position_kind position;
     int32_t position_offset; // learned: the table's row for position 0
-    float rotary_base;
-    struct rotary_scaling rotary_scaling;
 
     enum norm_kind norm; // a layer norm has a bias, an RMS norm none
     float norm_epsilon;
-    bool post_norm; // norms follow the residual sums instead of leading the branches
-    bool embedding_norm, final_norm, qk_norm;
-
-    enum activation activation;
-    bool qkv_bias, out_bias, mlp_bias;
+    bool post_norm; // norms follow the residual sums instead of leading the sublayers
+    bool embedding_norm, final_norm;
 
     enum head_kind head;
     bool tied; // the logits' weights are the token embeddings
     float initial_deviation;
+
+    // Layers that are alike share a type, and whatever follows from a layer's description is worked
+    // out once for the type.
+    int32_t type_count;
+    struct layer_shape types[MAX_LAYER_TYPES];
+    uint8_t type_of_layer[MAX_LAYERS];
 };
+
+static inline const struct layer_shape *shape_of_layer(const struct model_shape *shape,
+                                                       int32_t layer) {
+    return &shape->types[shape->type_of_layer[layer]];
+}
+
+// Describes one layer, adding a type if it is a new one. Fails if there is no room for that.
+bool shape_set_layer(struct model_shape *shape, int32_t layer, const struct layer_shape *type);
+
+// The sum over the first `layers` layers of a size that is given for each type.
+int64_t shape_sum_layers(const struct model_shape *shape, const int64_t *type_sizes,
+                         int32_t layers);

@@ -81,7 +81,7 @@ bool lora_resolve(const struct model_shape *shape, int32_t rank, float alpha,
         for (size_t i = 0; i < module_count; i++)
             chosen |= is_named(module, modules[i]);
         if (chosen)
-            lora->targets[lora->target_count++] = module_rows(shape, module);
+            lora->targets[lora->target_count++] = module_target(module);
     }
     return true;
 }

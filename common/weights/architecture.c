@@ -39,12 +39,12 @@ static const struct size_rule {
     const char *noun; // for a size that has no key of its own
     int32_t least, most, multiple;
 } size_rules[] = {
-    {FIELD(layers), "the number of layers", 1, 1024, 1},
+    {FIELD(layers), "the number of layers", 1, MAX_LAYERS, 1},
     {FIELD(hidden), "the hidden size", 8, 1 << 16, 8},
-    {FIELD(heads), "the number of heads", 1, 1024, 1},
-    {FIELD(kv_heads), "the number of key heads", 1, 1024, 1},
-    {FIELD(head_size), "the head size", 8, MAX_HEAD_SIZE, 8},
-    {FIELD(feed_forward), "the feed-forward size", 8, 1 << 18, 8},
+    {LAYER_FIELD(attention.heads), "the number of heads", 1, 1024, 1},
+    {LAYER_FIELD(attention.kv_heads), "the number of key heads", 1, 1024, 1},
+    {LAYER_FIELD(attention.head_size), "the head size", 8, MAX_HEAD_SIZE, 8},
+    {LAYER_FIELD(mlp.width), "the feed-forward size", 8, 1 << 18, 8},
     {FIELD(embedding_width), "the embeddings' width", 8, 1 << 16, 8},
     {FIELD(vocabulary), "vocab_size", 1, 1 << 22, 1},
     {FIELD(max_positions), "the number of positions", 1, MAX_POSITIONS, 1},
@@ -109,7 +109,7 @@ static bool read_keys(const json_t *config, const struct config_key *keys,
 
 static bool read_llama3_scaling(const json_t *rotary, struct model_shape *shape,
                                 struct error *error) {
-    struct rotary_scaling *scaling = &shape->rotary_scaling;
+    struct rotary_scaling *scaling = &shape->types[0].attention.rotary_scaling;
     scaling->original_positions = shape->max_positions;
     if (!settings_real(rotary, "factor", &scaling->factor, error) ||
         !settings_real(rotary, "low_freq_factor", &scaling->low_frequency_factor, error) ||
@@ -131,28 +131,57 @@ static bool read_rotary(const json_t *config, struct model_shape *shape, struct 
                                                                                 : "rope_parameters";
     const json_t *rotary = json_object_get(config, key);
     const json_t *type = json_object_get(rotary, "rope_type");
+    float *base = &shape->types[0].attention.rotary_base;
     bool scaled = is_text(type ? type : json_object_get(rotary, "type"), "llama3");
     if (!settings_require(rotary, rotary_requirements, error) ||
-        !settings_real(rotary, "rope_theta", &shape->rotary_base, error) ||
+        !settings_real(rotary, "rope_theta", base, error) ||
         (scaled && !read_llama3_scaling(rotary, shape, error)))
         return error_context(error, "%s", key);
-    return shape->rotary_base > 0 || error_set(error, "rope_theta must be above 0");
+    return *base > 0 || error_set(error, "rope_theta must be above 0");
 }
 
-static bool read_layer_types(const json_t *config, struct model_shape *shape, struct error *error) {
+static bool all_equal(const json_t *list) {
+    for (size_t i = 1; i < json_array_size(list); i++)
+        if (!json_equal(json_array_get(list, i), json_array_get(list, 0)))
+            return false;
+    return true;
+}
+
+// A list that names one type throughout applies to every layer, whatever its length.
+static bool read_layer_type(const json_t *config, int32_t layers, int32_t number,
+                            struct layer_shape *layer, struct error *error) {
     const json_t *types = json_object_get(config, "layer_types");
-    size_t full = 0, sliding = 0, count = json_array_size(types);
-    for (size_t i = 0; i < count; i++) {
-        full += is_text(json_array_get(types, i), "full_attention");
-        sliding += is_text(json_array_get(types, i), "sliding_attention");
-    }
-    if (full < count && sliding < count)
+    size_t count = json_array_size(types);
+    if (count == 0)
+        return true;
+    if (count != (size_t)layers && !all_equal(types))
+        return error_set(error, "layer_types has %zu entries, and the model has %d layers", count,
+                         layers);
+    const json_t *type = json_array_get(types, count == (size_t)layers ? number : 0);
+    if (is_text(type, "full_attention"))
+        layer->attention.window = 0;
+    else if (!is_text(type, "sliding_attention"))
         return settings_refuse(config, "layer_types",
-                               "and Baton implements only full_attention in every layer or "
-                               "sliding_attention in every layer",
+                               "and Baton implements only full_attention and sliding_attention",
                                error);
-    if (full)
-        shape->window = 0;
+    return true;
+}
+
+// Replaces the one type that the keys have described with those that the layers have.
+static bool describe_layers(const json_t *config, struct model_shape *shape, struct error *error) {
+    const struct architecture *row = architecture_of(shape);
+    struct layer_shape common, layer;
+    memcpy(&common, &shape->types[0], sizeof common);
+    shape->type_count = 0;
+    for (int32_t number = 0; number < shape->layers; number++) {
+        memcpy(&layer, &common, sizeof layer);
+        if ((row->adjust_layer && !row->adjust_layer(config, number, &layer, error)) ||
+            !read_layer_type(config, shape->layers, number, &layer, error))
+            return false;
+        if (!shape_set_layer(shape, number, &layer))
+            return error_set(error, "the layers are of more than the limit of %d types",
+                             MAX_LAYER_TYPES);
+    }
     return true;
 }
 
@@ -166,18 +195,20 @@ static const char *name_of_size(const json_t *config, const struct model_shape *
 }
 
 static bool complete_sizes(const json_t *config, struct model_shape *shape, struct error *error) {
-    if (!shape->head_size && shape->heads) {
-        if (shape->hidden % shape->heads)
+    struct attention_shape *attention = &shape->types[0].attention;
+    struct mlp_shape *mlp = &shape->types[0].mlp;
+    if (!attention->head_size && attention->heads) {
+        if (shape->hidden % attention->heads)
             return error_set(error, "the hidden size, %d, is not a multiple of the %d heads",
-                             shape->hidden, shape->heads);
-        shape->head_size = shape->hidden / shape->heads;
+                             shape->hidden, attention->heads);
+        attention->head_size = shape->hidden / attention->heads;
     }
-    if (!shape->kv_heads)
-        shape->kv_heads = shape->heads;
+    if (!attention->kv_heads)
+        attention->kv_heads = attention->heads;
     if (!shape->embedding_width)
         shape->embedding_width = shape->hidden;
-    if (!shape->feed_forward)
-        shape->feed_forward = 4 * shape->hidden;
+    if (!mlp->width)
+        mlp->width = 4 * shape->hidden;
 
     for (const struct size_rule *rule = size_rules; rule < size_rules + COUNT_OF(size_rules);
          rule++) {
@@ -191,9 +222,9 @@ static bool complete_sizes(const json_t *config, struct model_shape *shape, stru
             return error_set(error, "%s is %d, and Baton takes only multiples of %d",
                              name_of_size(config, shape, rule), size, rule->multiple);
     }
-    if (shape->heads % shape->kv_heads)
+    if (attention->heads % attention->kv_heads)
         return error_set(error, "num_key_value_heads is %d, which does not divide the %d heads",
-                         shape->kv_heads, shape->heads);
+                         attention->kv_heads, attention->heads);
     return true;
 }
 
@@ -227,7 +258,7 @@ static bool read_shape(const json_t *config, struct model_shape *shape, struct e
            read_keys(config, row->more_keys, shape, error) &&
            (!row->adjust || row->adjust(config, shape, error)) &&
            (shape->position != POSITION_ROTARY || read_rotary(config, shape, error)) &&
-           read_layer_types(config, shape, error) && complete_sizes(config, shape, error);
+           complete_sizes(config, shape, error) && describe_layers(config, shape, error);
 }
 
 // For the folders that are most often taken for a model's.

@@ -17,9 +17,8 @@ struct config_key {
 };
 
 #define FIELD(name) offsetof(struct model_shape, name)
-
-// Which rows of a fused tensor a module holds.
-enum module_part { PART_WHOLE, PART_QUERY, PART_KEY, PART_VALUE, PART_GATE, PART_UP };
+// Keys describe the first type, which every layer's description starts from.
+#define LAYER_FIELD(name) FIELD(types[0].name)
 
 enum module_order {
     ORDER_PLAIN,      // [outputs, inputs]
@@ -31,7 +30,7 @@ enum module_order {
 struct module {
     const char *name; // after the architecture's `prefix`, and in a layer after its number too
     enum tensor_id tensor;
-    enum module_part part;
+    enum tensor_part part;
     enum module_order order;
 };
 
@@ -41,12 +40,15 @@ struct architecture {
     const char *class_name;   // before "ForCausalLM"
     const char *causal_class; // in place of "ForCausalLM"; may be NULL
     // The options, and transformers' defaults. A kv_heads, head_size, embedding_width or
-    // feed_forward of 0 follows from the other sizes.
+    // MLP width of 0 follows from the other sizes.
     struct model_shape defaults;
     const struct config_key *keys, *more_keys; // the second may be NULL
     const struct requirement *requirements;    // may be NULL
     // For what depends on several keys. May be NULL.
     bool (*adjust)(const json_t *config, struct model_shape *, struct error *);
+    // Makes what the keys say of every layer true of layer `number`. May be NULL.
+    bool (*adjust_layer)(const json_t *config, int32_t number, struct layer_shape *,
+                         struct error *);
 
     const char *prefix;        // of every module but the head
     const char *layer_prefix;  // before a layer's number

@@ -5,7 +5,6 @@
 
 #include "common/base/memory.h"
 #include "common/base/random.h"
-#include "common/weights/slices.h"
 
 // One unit while it is filled.
 struct filling {
@@ -16,7 +15,7 @@ struct filling {
 };
 
 static void *address_of(const struct filling *filling, struct tensor tensor) {
-    return filling->to + tensor.offset * dtype_bytes(filling->weights->dtype);
+    return filling->to + tensor.offset;
 }
 
 // `stream` tells the tensors of a unit apart. Rows from `rows` on are padding.
@@ -26,7 +25,7 @@ static void fill_noise(const struct filling *filling, struct tensor tensor, int3
         random_bits(random_bits(filling->weights->seed, RANDOM_WEIGHTS), filling->unit);
     struct fill_random fill = {.count = (int64_t)rows * tensor.columns,
                                .to = address_of(filling, tensor),
-                               .dtype = filling->weights->dtype,
+                               .dtype = tensor.format,
                                .key = random_bits(unit_key, stream),
                                .scale = scale,
                                .uniform = uniform};
@@ -34,7 +33,7 @@ static void fill_noise(const struct filling *filling, struct tensor tensor, int3
 }
 
 static void fill_ones(const struct filling *filling, struct tensor tensor) {
-    enum dtype dtype = filling->weights->dtype;
+    enum dtype dtype = tensor.format;
     int64_t bytes = dtype_bytes(dtype);
     char *ones = memory_new(tensor.columns, bytes);
     for (int32_t i = 0; i < tensor.columns; i++)
@@ -58,7 +57,7 @@ static void fill_tensor(const struct filling *filling, enum tensor_id id, struct
 
 // Its stream depends on its target alone, and not on which other adapters there are.
 static void fill_adapter(const struct filling *filling, const struct adapter *adapter) {
-    uint64_t stream = ((uint64_t)adapter->target.first_row + 1) << 32 | adapter->target.tensor;
+    uint64_t stream = ((uint64_t)adapter->rows.first + 1) << 32 | adapter->target.tensor;
     fill_noise(filling, adapter->a, filling->weights->lora->rank, stream,
                1 / sqrtf((float)adapter->a.columns), true);
 }
@@ -66,22 +65,21 @@ static void fill_adapter(const struct filling *filling, const struct adapter *ad
 void initial_unit(struct backend *backend, const struct initial_weights *weights, int32_t unit,
                   void *to) {
     struct filling filling = {backend, weights, unit, to};
-    struct layout layout = slices_layout(weights->shape, weights->lora);
-    enum unit_kind kind = layout_unit_kind(&layout, unit);
-    if (layout.elements[kind] == 0)
+    const struct unit_layout *layout = layout_unit(weights->layout, unit);
+    if (layout->bytes == 0)
         return;
-    backend->zero(backend, to, layout.elements[kind] * dtype_bytes(weights->dtype));
+    backend->zero(backend, to, layout->bytes);
     for (enum tensor_id id = 0; id < TENSOR_COUNT; id++)
-        if (tensor_unit_kind(id) == kind && layout.tensors[id].rows)
-            fill_tensor(&filling, id, layout.tensors[id]);
-    for (int32_t i = 0; kind == UNIT_LAYER && i < layout.adapter_count; i++)
-        fill_adapter(&filling, &layout.adapters[i]);
+        if (layout->tensors[id].rows)
+            fill_tensor(&filling, id, layout->tensors[id]);
+    for (int32_t i = 0; i < layout->adapter_count; i++)
+        fill_adapter(&filling, &layout->adapters[i]);
 }
 
 void initial_scalar_head(struct backend *backend, const struct initial_weights *weights,
                          void *head_unit) {
     INVARIANT(weights->shape->head == HEAD_SCALAR);
-    struct layout layout = slices_layout(weights->shape, weights->lora);
-    struct filling filling = {backend, weights, layout.units - 1, head_unit};
-    fill_tensor(&filling, TENSOR_OUTPUT, layout.tensors[TENSOR_OUTPUT]);
+    const struct layout *layout = weights->layout;
+    struct filling filling = {backend, weights, layout->units - 1, head_unit};
+    fill_tensor(&filling, TENSOR_OUTPUT, layout->head.tensors[TENSOR_OUTPUT]);
 }

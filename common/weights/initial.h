@@ -6,9 +6,9 @@
 
 struct initial_weights {
     const struct model_shape *shape;
-    const struct lora *lora; // the units are layout_of_adapters'; NULL for layout_of_base's
-    uint64_t seed;           // the job's
-    enum dtype dtype;
+    const struct lora *lora;     // NULL for a model's own weights
+    const struct layout *layout; // of those, in the formats that are wanted
+    uint64_t seed;               // the job's
 };
 
 // Queues the filling of a whole unit, padding included, on the compute lane. Matrices are

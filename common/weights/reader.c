@@ -33,7 +33,7 @@ struct unit_source {
 
 struct weights_reader {
     struct catalog catalog;
-    struct layout layout;
+    int32_t unit_count;
     struct unit_source *units;
     bool has_scalar_head;
 };
@@ -175,21 +175,33 @@ static bool match_units(struct weights_reader *reader, struct matching *matching
     if (!claim_scalar_head(matching, &head, error))
         return false;
     reader->has_scalar_head = head && head->dimensions == 2 && head->sizes[0] == 1;
-    reader->layout = slices_layout(matching->shape, matching->lora);
-    reader->units = NEW(struct unit_source, reader->layout.units);
-    for (int32_t unit = 0; unit < reader->layout.units; unit++)
+    reader->unit_count = matching->shape->layers + 2;
+    reader->units = NEW(struct unit_source, reader->unit_count);
+    for (int32_t unit = 0; unit < reader->unit_count; unit++)
         if (!match_unit(matching, unit, head, &reader->units[unit], error))
             return false;
     return check_unclaimed(matching, error);
 }
 
-// An adapter's targets are the modules that it adapts in the first layer.
+// Gives the number of layers if none has it.
+static int32_t first_layer_with(const struct layout *layout, enum tensor_id id) {
+    int32_t layer = 0;
+    while (layer < layout->units - 2 && !layout_unit(layout, 1 + layer)->tensors[id].rows)
+        layer++;
+    return layer;
+}
+
+// A module is a target if it is adapted in the first layer that has it.
 static bool find_targets(const struct matching *matching, struct lora *lora, struct error *error) {
     const struct architecture *architecture = architecture_of(matching->shape);
+    struct layout base = layout_of_base(matching->shape, DTYPE_FP32);
     for (const struct module *module = architecture->modules; module->name; module++) {
-        char *name = text_format("%s0.%s.lora_A.weight", architecture->layer_prefix, module->name);
-        if (module_takes_adapter(module) && find(matching, name))
-            lora->targets[lora->target_count++] = module_rows(matching->shape, module);
+        if (!module_takes_adapter(module))
+            continue;
+        char *name = text_format("%s%d.%s.lora_A.weight", architecture->layer_prefix,
+                                 first_layer_with(&base, module->tensor), module->name);
+        if (find(matching, name))
+            lora->targets[lora->target_count++] = module_target(module);
         free(name);
     }
     return lora->target_count > 0 ||
@@ -230,7 +242,7 @@ bool weights_have_scalar_head(const struct weights_reader *reader) {
 // One thread's part in reading a unit: every `threads`-th block of each slice, from block `number`.
 struct reading {
     const struct unit_source *source;
-    enum dtype dtype;
+    const struct unit_layout *layout;
     char *unit;
     int number, threads;
     bool ok;
@@ -241,7 +253,8 @@ struct reading {
 // need moving.
 static bool read_slice(struct reading *reading, const struct stored_tensor *tensor,
                        const struct slice *slice) {
-    enum dtype dtype = reading->dtype;
+    enum dtype dtype = slice_tensor(slice, reading->layout).format;
+    char *values = reading->unit + slice_offset(slice, reading->layout);
     struct slice_form form = slice_form(slice);
     int64_t block = form.block_lines * form.length, stored_bytes = dtype_bytes(tensor->dtype);
     void *stored = tensor->dtype == dtype ? NULL : memory_new(block, stored_bytes);
@@ -251,14 +264,13 @@ static bool read_slice(struct reading *reading, const struct stored_tensor *tens
          first += reading->threads * form.block_lines) {
         int64_t lines = smaller(form.block_lines, form.lines - first);
         int64_t start = first * form.length, count = lines * form.length;
-        void *to =
-            arranged ? arranged : reading->unit + (slice->offset + start) * dtype_bytes(dtype);
+        void *to = arranged ? arranged : values + start * dtype_bytes(dtype);
         ok = stored_read(tensor->file, tensor->offset + start * stored_bytes, count * stored_bytes,
                          stored ? stored : to, &reading->error);
         if (stored)
             dtype_convert(to, dtype, stored, tensor->dtype, count);
         if (arranged)
-            slice_place(slice, first, lines, dtype, reading->unit, arranged);
+            slice_place(slice, first, lines, dtype, values, arranged);
     }
     free(stored);
     free(arranged);
@@ -275,34 +287,37 @@ static void *read_slices(void *argument) {
 }
 
 // Zeroes all that no slice is going to fill.
-static void clear_padding(const struct unit_source *source, int64_t elements, int64_t bytes,
+static void clear_padding(const struct unit_source *source, const struct unit_layout *layout,
                           char *unit) {
     int64_t filled = 0;
     for (int32_t i = 0; i < source->slices.count; i++) {
         const struct slice *slice = &source->slices.items[i];
         if (!source->tensors[i])
             continue;
-        int64_t end = slice->offset + (int64_t)slice->rows * slice->stride;
-        int64_t padded = slice->stride == slice->columns ? slice->offset : end;
-        memset(unit + filled * bytes, 0, (padded - filled) * bytes);
+        struct tensor spanned = {.rows = slice->rows,
+                                 .columns = slice->stride,
+                                 .format = slice_tensor(slice, layout).format};
+        int64_t start = slice_offset(slice, layout), end = start + tensor_bytes(spanned);
+        int64_t padded = slice->stride == slice->columns ? start : end;
+        memset(unit + filled, 0, padded - filled);
         filled = end;
     }
-    if (filled < elements)
-        memset(unit + filled * bytes, 0, (elements - filled) * bytes);
+    if (filled < layout->bytes)
+        memset(unit + filled, 0, layout->bytes - filled);
 }
 
-bool weights_read_unit(const struct weights_reader *reader, int32_t unit, enum dtype dtype,
-                       void *to, struct error *error) {
+bool weights_read_unit(const struct weights_reader *reader, const struct layout *layout,
+                       int32_t unit, void *to, struct error *error) {
     enum { MAX_THREADS = 8, ELEMENTS_FOR_A_THREAD = 1 << 21 };
-    INVARIANT(unit >= 0 && unit < reader->layout.units);
-    int64_t elements = layout_unit_elements(&reader->layout, unit);
-    clear_padding(&reader->units[unit], elements, dtype_bytes(dtype), to);
+    INVARIANT(unit >= 0 && unit < reader->unit_count);
+    const struct unit_layout *wanted = layout_unit(layout, unit);
+    clear_padding(&reader->units[unit], wanted, to);
 
-    int count = (int)smaller(MAX_THREADS, divide_up(elements, ELEMENTS_FOR_A_THREAD));
+    int count = (int)smaller(MAX_THREADS, divide_up(wanted->elements, ELEMENTS_FOR_A_THREAD));
     struct reading readings[MAX_THREADS];
     pthread_t threads[MAX_THREADS];
     for (int i = 0; i < count; i++) {
-        readings[i] = (struct reading){&reader->units[unit], dtype, to, i, count, .ok = true};
+        readings[i] = (struct reading){&reader->units[unit], wanted, to, i, count, .ok = true};
         INVARIANT(pthread_create(&threads[i], NULL, read_slices, &readings[i]) == 0);
     }
     bool ok = true;
@@ -331,7 +346,7 @@ static bool digest_tensor(const struct stored_tensor *tensor, uint64_t *digest,
 }
 
 bool weights_digest(const struct weights_reader *reader, uint64_t *digest, struct error *error) {
-    for (int32_t unit = 0; unit < reader->layout.units; unit++) {
+    for (int32_t unit = 0; unit < reader->unit_count; unit++) {
         const struct unit_source *source = &reader->units[unit];
         for (int32_t i = 0; i < source->slices.count; i++)
             if (source->tensors[i] && !digest_tensor(source->tensors[i], digest, error))

@@ -6,13 +6,13 @@
 
 struct weights_reader;
 
-// Opens safetensors or PyTorch files, whole or sharded, for the units of layout_of_base(shape). It
+// Opens safetensors or PyTorch files, whole or sharded, for the units of layout_of_base. It
 // checks that every tensor is there, whole and of the right shape, and reads none of their data.
 struct weights_reader *weights_open(const char *folder, const struct model_shape *shape,
                                     struct error *error);
 
 // The same for an adapter of that model. It fills in `lora`, and the units are those of
-// layout_of_adapters(shape, lora).
+// layout_of_adapters.
 struct weights_reader *weights_open_adapter(const char *folder, const struct model_shape *shape,
                                             struct lora *lora, struct error *error);
 
@@ -20,10 +20,10 @@ struct weights_reader *weights_open_adapter(const char *folder, const struct mod
 // zeros, and the caller decides whether that will do.
 bool weights_have_scalar_head(const struct weights_reader *reader);
 
-// Fills all of `to`, padding included: host memory for layout_unit_elements() values of `dtype`.
-// Several threads may read at once.
-bool weights_read_unit(const struct weights_reader *reader, int32_t unit, enum dtype dtype,
-                       void *to, struct error *error);
+// Fills all of `to`, padding included: host memory for that unit of `layout`, whose tensors may
+// have any formats. Several threads may read at once.
+bool weights_read_unit(const struct weights_reader *reader, const struct layout *layout,
+                       int32_t unit, void *to, struct error *error);
 
 // Folds every tensor into `digest`: all of one up to 256 KiB, and that much of a larger one, from
 // four places. How the tensors are divided among files makes no difference.

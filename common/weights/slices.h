@@ -9,13 +9,18 @@
 
 enum { MAX_SLICES = 32 }; // in a unit
 
+enum slice_kind { SLICE_OF_TENSOR, SLICE_OF_LORA_A, SLICE_OF_LORA_B };
+
 // A vector of n values is n rows of one column, so a bias is sliced and ordered as its matrix is.
+// A slice is counted in elements, so it holds for a layout in any format.
 struct slice {
-    char name[96];         // without ADAPTER_PREFIX and the architecture's prefix
+    char name[96]; // without ADAPTER_PREFIX and the architecture's prefix
+    enum slice_kind kind;
     enum tensor_id tensor; // for an adapter, the one that it adapts
+    int32_t adapter;       // and its number in the unit
     bool is_vector;
     int32_t rows, columns; // in the unit, without padding
-    int64_t offset;        // in elements, from the start of the unit
+    int64_t first;         // its first element, within its tensor
     int32_t stride;        // from one row to the next there
     bool transposed;       // the file has [columns, rows]
     int32_t head_size;     // unless 0, the file's rows run [head][q, k, v][head_size]
@@ -23,19 +28,19 @@ struct slice {
 
 struct slices {
     int32_t count;
-    struct slice items[MAX_SLICES]; // by offset
+    struct slice items[MAX_SLICES]; // in the order in which they lie
 };
 
-// `lora` chooses layout_of_adapters, and NULL layout_of_base, here and below.
-struct layout slices_layout(const struct model_shape *shape, const struct lora *lora);
+// `lora` chooses layout_of_adapters, and NULL layout_of_base.
 void slices_of_unit(const struct model_shape *shape, const struct lora *lora, int32_t unit,
                     struct slices *slices);
 
-enum tensor_role { ROLE_MATRIX, ROLE_NORM, ROLE_BIAS };
-enum tensor_role tensor_role(enum tensor_id tensor);
+// The tensor that a slice is part of, and the slice's offset in bytes from the start of the unit.
+struct tensor slice_tensor(const struct slice *slice, const struct unit_layout *unit);
+int64_t slice_offset(const struct slice *slice, const struct unit_layout *unit);
 
 bool module_takes_adapter(const struct module *module);
-struct adapter_target module_rows(const struct model_shape *shape, const struct module *module);
+struct adapter_target module_target(const struct module *module);
 const struct module *module_of_target(const struct model_shape *shape,
                                       const struct adapter_target *target);
 
@@ -46,8 +51,9 @@ struct slice_form {
 };
 struct slice_form slice_form(const struct slice *slice);
 
-// Copy lines [first, first + count) between a unit and a block that has them as the file does.
+// Copy lines [first, first + count) between a slice in a unit, which starts at `values`, and a
+// block that has them as the file does.
 void slice_place(const struct slice *slice, int64_t first, int64_t count, enum dtype dtype,
-                 void *unit, const void *block);
+                 void *values, const void *block);
 void slice_extract(const struct slice *slice, int64_t first, int64_t count, enum dtype dtype,
-                   void *block, const void *unit);
+                   void *block, const void *values);

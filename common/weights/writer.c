@@ -109,7 +109,7 @@ struct weights_writer *weights_create(const struct weights_export *export, struc
     struct weights_writer *writer = NEW(struct weights_writer, 1);
     writer->folder = text_copy(export->folder);
     writer->dtype = export->dtype;
-    writer->unit_count = slices_layout(export->shape, export->lora).units;
+    writer->unit_count = export->shape->layers + 2;
     writer->units = NEW(struct unit_plan, writer->unit_count);
     for (int32_t unit = 0; unit < writer->unit_count; unit++)
         plan_unit(writer, export, unit);
@@ -140,8 +140,11 @@ static bool write_at(const struct shard *shard, int64_t offset, const char *from
 // Values go to the file through `arranged` if they need moving, and through `stored` if they need
 // converting.
 static bool write_slice(const struct weights_writer *writer, const struct unit_plan *plan,
-                        int32_t index, enum dtype dtype, const char *unit, struct error *error) {
+                        int32_t index, const struct unit_layout *layout, const char *unit,
+                        struct error *error) {
     const struct slice *slice = &plan->slices.items[index];
+    enum dtype dtype = slice_tensor(slice, layout).format;
+    const char *values = unit + slice_offset(slice, layout);
     const struct shard *shard = &writer->shards.items[plan->places[index].shard];
     struct slice_form form = slice_form(slice);
     int64_t block = form.block_lines * form.length, stored_bytes = dtype_bytes(writer->dtype);
@@ -152,10 +155,9 @@ static bool write_slice(const struct weights_writer *writer, const struct unit_p
     for (int64_t first = 0; ok && first < form.lines; first += form.block_lines) {
         int64_t lines = smaller(form.block_lines, form.lines - first);
         int64_t start = first * form.length, count = lines * form.length;
-        const char *from =
-            arranged ? arranged : unit + (slice->offset + start) * dtype_bytes(dtype);
+        const char *from = arranged ? arranged : values + start * dtype_bytes(dtype);
         if (arranged)
-            slice_extract(slice, first, lines, dtype, arranged, unit);
+            slice_extract(slice, first, lines, dtype, arranged, values);
         if (stored)
             dtype_convert(stored, writer->dtype, from, dtype, count);
         ok = write_at(shard, offset + start * stored_bytes, stored ? stored : from,
@@ -166,12 +168,12 @@ static bool write_slice(const struct weights_writer *writer, const struct unit_p
     return ok;
 }
 
-bool weights_write_unit(struct weights_writer *writer, int32_t unit, enum dtype dtype,
+bool weights_write_unit(struct weights_writer *writer, const struct layout *layout, int32_t unit,
                         const void *from, struct error *error) {
     INVARIANT(unit >= 0 && unit < writer->unit_count);
     struct unit_plan *plan = &writer->units[unit];
     for (int32_t i = 0; i < plan->slices.count; i++)
-        if (!write_slice(writer, plan, i, dtype, from, error))
+        if (!write_slice(writer, plan, i, layout_unit(layout, unit), from, error))
             return false;
     plan->written = true;
     return true;

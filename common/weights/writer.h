@@ -8,12 +8,12 @@ struct weights_export {
     const struct model_shape *shape;
     enum dtype dtype; // of the files
 
-    // For a model, whose units are those of layout_of_base(shape).
+    // For a model, whose units are those of layout_of_base.
     const char *source_folder;    // its config.json and generation_config.json are carried over
     struct end_tokens end_tokens; // none keeps the source's
     int64_t shard_bytes;          // 0 for the hub's 5 GB
 
-    // For an adapter instead, whose units are those of layout_of_adapters(shape, lora).
+    // For an adapter instead, whose units are those of layout_of_adapters.
     const struct lora *lora; // NULL for a model
     const char *base_model;  // the hub name or path that PEFT records; may be NULL
 };
@@ -23,8 +23,9 @@ struct weights_writer;
 // Writes the configuration files and claims the disk space. It keeps no pointer into `export`.
 struct weights_writer *weights_create(const struct weights_export *export, struct error *error);
 
-// Takes each unit once, in any order, from host memory. Empty units may be left out.
-bool weights_write_unit(struct weights_writer *writer, int32_t unit, enum dtype dtype,
+// Takes each unit once, in any order, from host memory that has it as `layout` says. Empty units
+// may be left out.
+bool weights_write_unit(struct weights_writer *writer, const struct layout *layout, int32_t unit,
                         const void *from, struct error *error);
 
 // Returns once the files are on the disk. Until then they do not load.

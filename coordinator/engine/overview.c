@@ -23,10 +23,9 @@ void overview_show_job(struct board_overview *overview, const struct job *job) {
         shown->version = job->versions[i];
         for (int part = 0; part < 2 && stores[part] != NONE; part++) {
             const struct store *store = &job->stores[stores[part]];
-            struct partition partition = partition_of(store, job->ranks, 0);
-            int64_t size = dtype_bytes(job->dtype);
-            shown->bytes += partition_held(&partition, store->weights.sharded) * size;
-            shown->gathered_bytes += partition_held(&partition, false) * size;
+            struct partition partition = partition_weights(job, store, 0);
+            shown->bytes += partition_held(&partition, store->weights.sharded);
+            shown->gathered_bytes += partition_held(&partition, false);
             shown->on_host = region_place(store->weights.region) == PLACE_HOST;
         }
     }

@@ -36,7 +36,7 @@ static void keep_time(struct replica *replica, uint64_t cycle_id) {
 // Replicas draw on the ranks of the leader's host in turn. Returns whether all pieces are there.
 static bool supply(struct replica *replica, const struct worker_group *leader, int64_t version) {
     int64_t count = pieces_count(&replica->job);
-    pieces_aim(&replica->job, &replica->asked, version);
+    pieces_set_version(&replica->job, &replica->asked, version);
     for (; replica->asked.count < count && replica->unstored < MOST_UNSTORED; replica->unstored++) {
         struct piece_label label = {.version = version, .number = replica->asked.count++};
         worker_group_send(

@@ -5,7 +5,7 @@
 #include <xxhash.h>
 
 #include "common/base/file.h"
-#include "common/checkpoint/source.h"
+#include "common/checkpoint/weight_source.h"
 
 static void set_digest(json_t *inputs, const char *section, const char *key, uint64_t digest) {
     char *name = text_format("%s.%s", section, key);
@@ -31,24 +31,25 @@ static bool digest_settings(const char *folder, uint64_t *digest, struct error *
 }
 
 // Closes `source`, which is NULL if it could not be opened.
-static bool digest_weights(struct source *source, uint64_t *digest, struct error *error) {
-    bool ok = source && source_digest(source, digest, error);
-    source_close(source);
+static bool digest_weights(struct weight_source *source, uint64_t *digest, struct error *error) {
+    bool ok = source && weight_source_digest(source, digest, error);
+    weight_source_close(source);
     return ok;
 }
 
 static bool digest_base(const struct store *store, uint64_t *digest, struct error *error) {
     return digest_settings(store->folder, digest, error) &&
            (store->random ||
-            digest_weights(source_open(store->folder, &store->shape, error), digest, error));
+            digest_weights(weight_source_open(store->folder, &store->shape, error), digest, error));
 }
 
 static bool digest_adapter(const struct store *store, uint64_t *digest, struct error *error) {
     const char *folder = store->adapter_folder;
     struct lora lora;
-    return !folder[0] || (digest_settings(folder, digest, error) &&
-                          digest_weights(source_open_adapter(folder, &store->shape, &lora, error),
-                                         digest, error));
+    return !folder[0] ||
+           (digest_settings(folder, digest, error) &&
+            digest_weights(weight_source_open_adapter(folder, &store->shape, &lora, error), digest,
+                           error));
 }
 
 // A reference or critic without a path is made from another key's files. An adapter without a key

@@ -39,8 +39,9 @@ static void add_task(json_t *synopsis, const struct config *config) {
     add(synopsis, "task", &text);
 }
 
-static void append_parameters(struct buffer *text, const struct store *store) {
-    struct layout layout = store_layout(store);
+static void append_parameters(struct buffer *text, const struct job *job,
+                              const struct store *store) {
+    struct layout layout = store_layout(job, store);
     double count = (double)layout_elements(&layout);
     if (count >= 1e9)
         buffer_printf(text, "%.2fB", count / 1e9);
@@ -59,11 +60,11 @@ static void add_model(json_t *synopsis, const struct config *config, const struc
     bool is_subject = config->model.path && strcmp(base->folder, job->stores[0].folder) == 0;
     buffer_printf(&text, "%s (%s, ", is_subject ? config->model.path : base->folder,
                   architecture_name(&base->shape));
-    append_parameters(&text, base);
+    append_parameters(&text, job, base);
     buffer_printf(&text, "%s parameters", base->random ? " random" : "");
     if (trained && trained->lora.rank) {
         buffer_printf(&text, "; LoRA trains ");
-        append_parameters(&text, trained);
+        append_parameters(&text, job, trained);
     }
     buffer_printf(&text, trained || !task_trains(config->task) ? ")" : ", frozen)");
     add(synopsis, job->models[model].name, &text);

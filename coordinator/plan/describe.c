@@ -3,7 +3,6 @@
 
 #include "common/base/memory.h"
 #include "common/base/number.h"
-#include "common/job/partition.h"
 #include "common/weights/architecture.h"
 #include "coordinator/plan/traffic.h"
 
@@ -29,7 +28,7 @@ static void print_models(FILE *stream, const struct job *job) {
     for (int32_t i = 0; i < job->model_count; i++) {
         struct model model = job_model(job, i);
         const struct store *trained = job_trained_store(job, i);
-        struct layout layout = trained ? store_layout(trained) : (struct layout){.units = 2};
+        struct layout layout = trained ? store_layout(job, trained) : (struct layout){0};
         fprintf(stream, "  %-12s %-8s %16lld %16lld\n", job->models[i].name,
                 architecture_name(&model.shape), (long long)layout_elements(&model.base),
                 (long long)layout_elements(&layout));
@@ -46,9 +45,10 @@ static void print_disk(FILE *stream, const struct job *job) {
         const struct store *store = job_trained_store(job, i);
         if (!store)
             continue;
-        struct layout trained = store_layout(store), whole = layout_of_base(&store->shape);
+        struct layout trained = store_layout(job, store);
+        struct layout whole = layout_of_base(&store->shape, job->dtype);
         checkpoint += layout_elements(&trained) * 4 * (3 + store->averaged);
-        results += layout_elements(&whole) * dtype_bytes(job->dtype) * (1 + store->averaged);
+        results += layout_bytes(&whole) * (1 + store->averaged);
     }
     if (!checkpoint)
         return;

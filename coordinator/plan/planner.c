@@ -9,12 +9,11 @@
 #include "common/job/workspace.h"
 
 static const struct tuning {
-    int64_t busy_tokens,
-        ample_tokens; // a micro-batch gains little above the first, none above the second
+    // A micro-batch gains little above the first of these, and nothing above the second.
+    int64_t busy_tokens, ample_tokens;
     int32_t decode_rows;
-    int64_t
-        process_bytes;   // each process, outside the regions: its context, libraries and workspace
-    int64_t group_bytes; // each member of a group
+    int64_t process_bytes; // each process, outside the regions: context, libraries and workspace
+    int64_t group_bytes;   // each member of a group
     int64_t graph_bytes;
 } tunings[] = {
     [DEVICE_CPU] = {512, 2048, 64, 48 * MIB, 16 * MIB, 0},
@@ -35,14 +34,31 @@ int64_t plan_device_bytes(const struct job *job) {
     return bytes - plan_host_bytes(job);
 }
 
-static struct placement place(struct job *job, const struct store *store, bool sharded,
-                              enum region_id region, int64_t element_bytes) {
-    struct partition partition = partition_of(store, job->ranks, 0);
+static struct placement place(struct job *job, bool sharded, enum region_id region, int64_t bytes) {
     struct placement placement = {sharded && job->ranks > 1, region,
                                   job->plan.region_bytes[region]};
-    job->plan.region_bytes[region] +=
-        round_up(partition_held(&partition, placement.sharded) * element_bytes, ARENA_ALIGNMENT);
+    job->plan.region_bytes[region] += round_up(bytes, ARENA_ALIGNMENT);
     return placement;
+}
+
+static void place_weights(struct job *job, struct store *store) {
+    bool sharded = job->plan.stage >= 3;
+    enum region_id region = job->plan.offload_parameters ? REGION_HOST_WEIGHTS : REGION_WEIGHTS;
+    struct partition partition = partition_weights(job, store, 0);
+    store->weights = place(job, sharded, region, partition_held(&partition, sharded));
+}
+
+static void place_state(struct job *job, struct store *store) {
+    struct partition partition = partition_state(job, store, 0);
+    bool sharded = job->plan.stage >= 2;
+    store->gradients =
+        place(job, sharded, REGION_GRADIENTS, 4 * partition_held(&partition, sharded));
+
+    sharded = job->plan.stage >= 1;
+    enum region_id region = job->plan.offload_optimizer ? REGION_HOST_OPTIMIZER : REGION_OPTIMIZER;
+    int64_t arrays = optimizer_index(store, job->dtype, OPTIMIZER_ARRAYS);
+    store->optimizer =
+        place(job, sharded, region, 4 * arrays * partition_held(&partition, sharded));
 }
 
 static void place_stores(struct job *job) {
@@ -50,15 +66,9 @@ static void place_stores(struct job *job) {
     for (enum region_id region = 0; region < REGION_COUNT; region++)
         plan->region_bytes[region] = 0;
     for (struct store *store = job->stores; store < job->stores + job->store_count; store++) {
-        store->weights = place(job, store, plan->stage >= 3,
-                               plan->offload_parameters ? REGION_HOST_WEIGHTS : REGION_WEIGHTS,
-                               dtype_bytes(job->dtype));
-        if (!store->trainable)
-            continue;
-        store->gradients = place(job, store, plan->stage >= 2, REGION_GRADIENTS, 4);
-        store->optimizer = place(job, store, plan->stage >= 1,
-                                 plan->offload_optimizer ? REGION_HOST_OPTIMIZER : REGION_OPTIMIZER,
-                                 4 * optimizer_index(store, job->dtype, OPTIMIZER_ARRAYS));
+        place_weights(job, store);
+        if (store->trainable)
+            place_state(job, store);
     }
     plan->region_bytes[REGION_GATHER] = job_gather_offset(job, NONE);
     for (enum region_id region = 0; region < REGION_COUNT; region++)
@@ -84,15 +94,22 @@ static void size_scratch(struct job *job, const struct demand *demand) {
     bytes[REGION_SCRATCH] = round_up(larger(scratch, 1), REGION_ALIGNMENT);
 }
 
+// A table of rotations in fp32 for each type of layer, in `gend` and in `traind`.
+static int64_t table_bytes(const struct model_shape *shape, int64_t positions) {
+    int64_t bytes = 0;
+    for (int32_t type = 0; type < shape->type_count; type++)
+        bytes += 8 * positions * shape->types[type].attention.head_size;
+    return bytes;
+}
+
 static int64_t overhead_bytes(const struct job *job, const struct demand *demand) {
     const struct tuning *tuning = &tunings[job->device];
     bool generates = job->generator != NONE;
     int64_t bytes = (1 + demand->passes + generates) * tuning->process_bytes;
     bytes += job->ranks > 1 ? (1 + demand->passes) * tuning->group_bytes : 0;
     bytes += generates ? tuning->graph_bytes : 0;
-    for (int32_t model = 0; model < job->model_count; model++) // tables of rotations
-        bytes += (int64_t)8 * demand->max_positions *
-                 job->stores[job->models[model].base].shape.head_size;
+    for (int32_t model = 0; model < job->model_count; model++)
+        bytes += table_bytes(&job->stores[job->models[model].base].shape, demand->max_positions);
     return bytes;
 }
 
@@ -150,13 +167,14 @@ static void maximise(const struct search *search, void (*set)(const struct searc
 }
 
 // The least that a placement can run with. Generation takes an eighth of the cache that it could
-// use, unless it is `cramped` into the room for one sequence.
-static void set_least(const struct search *search, int64_t tokens, bool cramped) {
+// use, or with `one_sequence` only the room for that.
+static void set_least(const struct search *search, int64_t tokens, bool one_sequence) {
     const struct demand *demand = &search->request->demand;
     set_tokens(search, tokens);
-    if (search->job->generator != NONE)
-        set_pages(search, larger(pages_of_one(demand),
-                                 cramped ? 0 : pages_of_all(search->job, demand) / 8));
+    if (search->job->generator == NONE)
+        return;
+    int64_t wanted = one_sequence ? 0 : pages_of_all(search->job, demand) / 8;
+    set_pages(search, larger(pages_of_one(demand), wanted));
 }
 
 static bool allows(int32_t choice, int32_t value) {
@@ -198,25 +216,26 @@ static struct token_range token_range(const struct search *search) {
     return (struct token_range){least, larger(least, smaller(most, tuning->busy_tokens)), most};
 }
 
-static bool find_plan(const struct search *search) {
-    const struct demand *demand = &search->request->demand;
-    struct token_range range = token_range(search);
-    for (int cramped = 0; cramped < 2; cramped++) {
-        int64_t tokens = cramped ? range.least : range.busy;
-        for (int number = 0; number < PLACEMENTS; number++) {
-            if (!choose_placement(search, number))
-                continue;
-            set_least(search, tokens, cramped);
-            if (!fits(search))
-                continue;
-            maximise(search, set_tokens, tokens, range.most);
-            if (search->job->generator != NONE)
-                maximise(search, set_pages, search->job->plan.cache_pages,
-                         pages_of_all(search->job, demand));
-            return true;
-        }
+// Takes the first placement that fits with that least, and grows it.
+static bool find_placement(const struct search *search, int64_t tokens, bool one_sequence) {
+    for (int number = 0; number < PLACEMENTS; number++) {
+        if (!choose_placement(search, number))
+            continue;
+        set_least(search, tokens, one_sequence);
+        if (!fits(search))
+            continue;
+        maximise(search, set_tokens, tokens, token_range(search).most);
+        if (search->job->generator != NONE)
+            maximise(search, set_pages, search->job->plan.cache_pages,
+                     pages_of_all(search->job, &search->request->demand));
+        return true;
     }
     return false;
+}
+
+static bool find_plan(const struct search *search) {
+    struct token_range range = token_range(search);
+    return find_placement(search, range.busy, false) || find_placement(search, range.least, true);
 }
 
 // The figures are rounded so that adding what is missing is enough.
@@ -233,23 +252,30 @@ static void add_shortfall(struct buffer *text, const char *kind, int64_t needed_
                   needed - there);
 }
 
+// Sets up a placement at its very smallest, and gives the bytes that are then missing. One that the
+// user has ruled out gives INT64_MAX.
+static int64_t try_smallest(const struct search *search, int number) {
+    const struct plan_request *request = search->request;
+    if (!choose_placement(search, number))
+        return INT64_MAX;
+    set_least(search, token_range(search).least, true);
+    size_scratch(search->job, &request->demand);
+    return larger(0, plan_device_bytes(search->job) - request->device_bytes) +
+           larger(0, plan_host_bytes(search->job) - request->host_bytes);
+}
+
 // Leaves the job with the allowed placement that comes nearest to fitting.
 static void find_nearest(const struct search *search) {
-    const struct plan_request *request = search->request;
     int nearest = 0;
     int64_t least_missing = INT64_MAX;
-    for (int round = 0; round <= PLACEMENTS; round++) {
-        if (!choose_placement(search, round < PLACEMENTS ? round : nearest))
-            continue;
-        set_least(search, token_range(search).least, true);
-        size_scratch(search->job, &request->demand);
-        int64_t missing = larger(0, plan_device_bytes(search->job) - request->device_bytes) +
-                          larger(0, plan_host_bytes(search->job) - request->host_bytes);
+    for (int number = 0; number < PLACEMENTS; number++) {
+        int64_t missing = try_smallest(search, number);
         if (missing < least_missing) {
             least_missing = missing;
-            nearest = round;
+            nearest = number;
         }
     }
+    try_smallest(search, nearest);
 }
 
 static void suggest(const struct search *search, struct error *error) {

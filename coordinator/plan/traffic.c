@@ -4,25 +4,27 @@
 #include "common/base/number.h"
 #include "common/job/partition.h"
 
-struct sizes {
-    int64_t all, layers; // elements that the other ranks hold: of a store, and of its layers
+// Bytes of a store's weights that the other ranks hold.
+struct gathered {
+    int64_t all;
+    int64_t again; // for a backward pass, which finds the last two layers still in their slots
 };
 
-static struct sizes others_shares(const struct job *job, int32_t store) {
+static struct gathered others_weights(const struct job *job, int32_t store) {
     if (store == NONE)
-        return (struct sizes){0};
-    struct partition partition = partition_of(&job->stores[store], job->ranks, 0);
-    int64_t others = job->ranks - 1, layers = partition.layout.units - 2;
-    // The last two layers are still in their slots when the backward pass begins.
-    return (struct sizes){others * partition_held(&partition, true),
-                          others * partition_share(&partition, 1) * larger(layers - 2, 0)};
+        return (struct gathered){0};
+    struct partition partition = partition_weights(job, &job->stores[store], 0);
+    int64_t others = job->ranks - 1;
+    struct gathered gathered = {.all = others * partition_held(&partition, true)};
+    for (int32_t unit = 1; unit <= job->stores[store].shape.layers - 2; unit++)
+        gathered.again += others * partition_share(&partition, unit);
+    return gathered;
 }
 
 static void add_model(struct traffic *traffic, const struct job *job, const struct demand *demand,
                       int32_t model) {
     const struct job_model *view = &job->models[model];
     const struct store *trained = job_trained_store(job, model);
-    int64_t size = dtype_bytes(job->dtype);
     int64_t passes =
         demand->passes ? divide_up(demand->update_tokens, job->plan.micro_batch_tokens) : 0;
     // The generator gave its log-probs as it sampled; under RL every other model scores each
@@ -32,20 +34,21 @@ static void add_model(struct traffic *traffic, const struct job *job, const stru
     int64_t backward = trained ? demand->updates * passes : 0;
 
     if (job->stores[view->base].weights.sharded) {
-        struct sizes base = others_shares(job, view->base),
-                     adapters = others_shares(job, view->adapters);
-        int64_t whole = (base.all + adapters.all) * size;
+        struct gathered base = others_weights(job, view->base);
+        struct gathered adapters = others_weights(job, view->adapters);
+        int64_t whole = base.all + adapters.all;
         traffic->generation += model == job->generator ? whole : 0;
-        traffic->passes +=
-            (forward + backward) * whole + backward * (base.layers + adapters.layers) * size;
+        traffic->passes += (forward + backward) * whole + backward * (base.again + adapters.again);
     }
     if (!trained)
         return;
-    int64_t elements = others_shares(job, (int32_t)(trained - job->stores)).all;
+    struct partition state = partition_state(job, trained, 0);
+    int64_t elements = (job->ranks - 1) * partition_held(&state, true);
     int64_t sums = trained->gradients.sharded ? backward : demand->updates;
     traffic->gradients += sums * elements * 4 * (trained->optimizer.sharded ? 1 : 2);
     if (trained->optimizer.sharded && !trained->weights.sharded)
-        traffic->updates += demand->updates * elements * size;
+        traffic->updates +=
+            demand->updates * others_weights(job, (int32_t)(trained - job->stores)).all;
 }
 
 struct traffic traffic_of_step(const struct job *job, const struct demand *demand) {
@@ -56,8 +59,8 @@ struct traffic traffic_of_step(const struct job *job, const struct demand *deman
 }
 
 static int64_t bytes_of(const struct job *job, const struct store *store) {
-    struct layout layout = store_layout(store);
-    return layout_elements(&layout) * dtype_bytes(job->dtype);
+    struct layout layout = store_layout(job, store);
+    return layout_bytes(&layout);
 }
 
 int64_t traffic_of_attachment(const struct job *job, bool first) {

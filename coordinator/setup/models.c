@@ -6,7 +6,7 @@
 
 #include "common/base/file.h"
 #include "common/base/text.h"
-#include "common/checkpoint/source.h"
+#include "common/checkpoint/weight_source.h"
 #include "common/weights/architecture.h"
 #include "coordinator/text/chat.h"
 
@@ -76,9 +76,9 @@ static struct tokenizer *open_tokenizer(const struct model_search *search,
 
 // Opening a reader checks every tensor. It is closed again at once: the weights are shardd's to
 // read.
-static bool check_files(struct source *reader, bool *has_head) {
-    *has_head |= source_has_scalar_head(reader);
-    source_close(reader);
+static bool check_files(struct weight_source *reader, bool *has_head) {
+    *has_head |= weight_source_has_scalar_head(reader);
+    weight_source_close(reader);
     return reader != NULL;
 }
 
@@ -90,8 +90,9 @@ static bool describe_adapters(const struct model_search *search, const struct co
                lora_resolve(&store->shape, (int32_t)lora->rank, (float)lora->alpha,
                             lora->targets.items, lora->targets.count, &store->lora, error);
     if (!find_folder(search, model->adapter, true, store->adapter_folder, error) ||
-        !check_files(source_open_adapter(store->adapter_folder, &store->shape, &store->lora, error),
-                     has_head))
+        !check_files(
+            weight_source_open_adapter(store->adapter_folder, &store->shape, &store->lora, error),
+            has_head))
         return false;
     if (!lora->rank || lora->rank == store->lora.rank)
         return true;
@@ -142,7 +143,7 @@ static bool describe_folder(const struct model_search *search, struct model_spec
         !shape_read(store->folder, spec.head, &store->shape, error) ||
         (with_weights &&
          !(find_folder(search, spec.model.path, true, store->folder, error) &&
-           check_files(source_open(store->folder, &store->shape, error), &has_head))) ||
+           check_files(weight_source_open(store->folder, &store->shape, error), &has_head))) ||
         !describe_adapters(search, &spec.model, store, &has_head, error))
         return false;
     if (spec.head == HEAD_LOGITS || spec.trained || has_head || !with_weights)

@@ -6,7 +6,7 @@
 #include "common/base/memory.h"
 #include "common/base/number.h"
 #include "common/remote/build.h"
-#include "tests/core/cast.h"
+#include "tests/core/sample_jobs.h"
 #include "tests/support/support.h"
 
 Test(admission, a_job_on_gpus_wants_the_same_model_and_room_for_the_policy) {

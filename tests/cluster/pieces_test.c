@@ -2,7 +2,7 @@
 #include "common/job/pieces.h"
 
 #include "common/base/number.h"
-#include "tests/core/cast.h"
+#include "tests/core/sample_jobs.h"
 #include "tests/support/support.h"
 
 static struct job *wide_job(int32_t lora_rank) {
@@ -18,9 +18,9 @@ Test(pieces, cover_every_unit_once_and_in_order) {
         struct job *job = wide_job(lora_rank);
         int64_t number = 0;
         for (int32_t store = 0; store < job->store_count; store++) {
-            struct layout layout = store_layout(&job->stores[store]);
+            struct layout layout = store_layout(job, &job->stores[store]);
             for (int32_t unit = 0; unit < layout.units; unit++) {
-                int64_t bytes = layout_unit_elements(&layout, unit) * dtype_bytes(job->dtype);
+                int64_t bytes = layout_unit(&layout, unit)->bytes;
                 for (int64_t offset = 0; offset < bytes; offset += PIECE_BYTES) {
                     struct piece piece = pieces_find(job, number++);
                     cr_assert(piece.store == store && piece.unit == unit && piece.offset == offset);
@@ -35,7 +35,7 @@ Test(pieces, cover_every_unit_once_and_in_order) {
 
 static int64_t kept_of(const struct job *job, int64_t count, int64_t version) {
     struct copied copied = {7, count};
-    pieces_aim(job, &copied, version);
+    pieces_set_version(job, &copied, version);
     cr_assert_eq(copied.version, version);
     return copied.count;
 }

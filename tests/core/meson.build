@@ -29,7 +29,7 @@ foreach name, edit : machine_mutations
 endforeach
 
 test('core',
-  executable('core_test', 'cast.c', 'test_dtype.c', 'test_loss.c', 'test_machine.c',
+  executable('core_test', 'sample_jobs.c', 'test_dtype.c', 'test_loss.c', 'test_machine.c',
     'test_message.c', 'test_packer.c', 'test_planner.c', 'test_scheduler.c', 'test_shardd.c',
     'world.c', '../../traind/batch.c', '../../traind/loss.c',
     dependencies: [support, loop, scheduler, dl, libm, xxhash]),

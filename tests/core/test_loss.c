@@ -11,9 +11,9 @@ static const int32_t lengths[] = {3, 1, 2, 6};
 
 struct problem {
     struct loss loss;
-    struct token_score scores[OUTPUTS];
+    float outputs[OUTPUTS], entropies[OUTPUTS];
     struct term terms[OUTPUTS];
-    struct token_slope slopes[OUTPUTS];
+    float d_outputs[OUTPUTS], d_entropies[OUTPUTS];
 };
 
 static struct problem random_problem(struct loss loss, uint64_t seed) {
@@ -22,8 +22,8 @@ static struct problem random_problem(struct loss loss, uint64_t seed) {
     problem.loss.scale = seed % 2 ? 1024 : 1;
     for (int i = 0; i < OUTPUTS; i++) {
         float logprob = roll_real(&dice, -3, 0);
-        problem.scores[i].logprob = logprob;
-        problem.scores[i].entropy = roll_real(&dice, 0, 3);
+        problem.outputs[i] = logprob;
+        problem.entropies[i] = roll_real(&dice, 0, 3);
         problem.terms[i].weight = roll_real(&dice, 0.1F, 1);
         problem.terms[i].old = logprob + roll_real(&dice, -0.6F, 0.6F);
         problem.terms[i].reference = logprob + roll_real(&dice, -1, 1);
@@ -35,8 +35,9 @@ static struct problem random_problem(struct loss loss, uint64_t seed) {
 static struct loss_totals evaluate(struct problem *problem) {
     struct loss_totals totals = {0};
     loss_evaluate(&problem->loss,
-                  (struct loss_batch){problem->scores, problem->terms, problem->slopes, OUTPUTS,
-                                      lengths, COUNT_OF(lengths)},
+                  (struct loss_batch){problem->outputs, problem->entropies, problem->terms,
+                                      problem->d_outputs, problem->d_entropies, OUTPUTS, lengths,
+                                      COUNT_OF(lengths)},
                   &totals);
     return totals;
 }
@@ -65,8 +66,8 @@ static void assert_slopes(struct loss loss, bool clips) {
         clipped += evaluate(&problem).clipped;
         const struct problem solved = problem;
         for (int i = 0; i < OUTPUTS; i++) {
-            assert_derivative(&problem, &problem.scores[i].logprob, solved.slopes[i].logprob);
-            assert_derivative(&problem, &problem.scores[i].entropy, solved.slopes[i].entropy);
+            assert_derivative(&problem, &problem.outputs[i], solved.d_outputs[i]);
+            assert_derivative(&problem, &problem.entropies[i], solved.d_entropies[i]);
         }
     }
     cr_assert_eq(clipped > 0, clips);
@@ -75,9 +76,9 @@ static void assert_slopes(struct loss loss, bool clips) {
 // A NaN must reach the gradient, for that is how an overflow in the forward pass is noticed.
 static void assert_nan_gets_through(struct loss loss) {
     struct problem problem = random_problem(loss, 0);
-    problem.scores[0].logprob = NAN;
+    problem.outputs[0] = NAN;
     cr_assert(isnan(evaluate(&problem).loss));
-    cr_assert(loss.kind == LOSS_CROSS_ENTROPY || isnan(problem.slopes[0].logprob));
+    cr_assert(loss.kind == LOSS_CROSS_ENTROPY || isnan(problem.d_outputs[0]));
 }
 
 #define LOSS(name, clips, ...)                               \

@@ -6,8 +6,8 @@
 #include "common/job/partition.h"
 #include "common/job/workspace.h"
 #include "coordinator/plan/traffic.h"
-#include "tests/core/cast.h"
 #include "tests/core/dice.h"
+#include "tests/core/sample_jobs.h"
 #include "tests/support/support.h"
 
 static const double QWEN_7B_WEIGHTS = 7615616512; // as its model card counts them
@@ -75,30 +75,30 @@ static bool respects(int64_t choice, int64_t value) {
     return choice == PLAN_FREE || choice == value;
 }
 
-struct extent {
+struct span {
     enum region_id region;
     int64_t start, end;
 };
 
-static struct extent extent_of(const struct job *job, const struct store *store,
-                               struct placement placement, int64_t element_bytes) {
-    struct partition partition = partition_of(store, job->ranks, job->ranks - 1);
+static struct span span_of(const struct job *job, const struct store *store,
+                           struct placement placement, int64_t element_bytes) {
+    struct partition partition = partition_state(job, store, job->ranks - 1);
     int64_t bytes = partition_held(&partition, placement.sharded) * element_bytes;
-    return (struct extent){placement.region, placement.offset, placement.offset + bytes};
+    return (struct span){placement.region, placement.offset, placement.offset + bytes};
 }
 
 static void assert_stores_lie_apart(const struct job *job) {
-    struct extent extents[3 * MAX_STORES], *end = extents;
+    struct span spans[3 * MAX_STORES], *end = spans;
     for (const struct store *each = job->stores; each < job->stores + job->store_count; each++) {
-        *end++ = extent_of(job, each, each->weights, 2);
+        *end++ = span_of(job, each, each->weights, 2);
         if (!each->trainable)
             continue;
-        *end++ = extent_of(job, each, each->gradients, 4);
-        *end++ = extent_of(job, each, each->optimizer, each->averaged ? 16 : 12);
+        *end++ = span_of(job, each, each->gradients, 4);
+        *end++ = span_of(job, each, each->optimizer, each->averaged ? 16 : 12);
     }
-    for (const struct extent *one = extents; one < end; one++) {
+    for (const struct span *one = spans; one < end; one++) {
         cr_assert_leq(one->end, job->plan.region_bytes[one->region]);
-        for (const struct extent *other = extents; other < one; other++)
+        for (const struct span *other = spans; other < one; other++)
             cr_assert(one->region != other->region || one->start >= other->end);
     }
 }
@@ -259,7 +259,8 @@ Test(planner, with_room_to_spare_nothing_is_offloaded_or_recomputed) {
 // 64 ranks, in bytes for each weight that the others hold.
 Test(planner, a_step_moves_what_zero_predicts) {
     struct model_shape shape = qwen_7b();
-    double again = 26.0 * (double)layout_of_base(&shape).elements[UNIT_LAYER] / QWEN_7B_WEIGHTS;
+    double again =
+        26.0 * (double)layout_of_base(&shape, DTYPE_BF16).types[0].elements / QWEN_7B_WEIGHTS;
     const double bytes[] = {4 + 4, 4 + 2, 3 * 4 + 2, 3 * (4 + 2 + 2 * again)};
     struct demand demand = {1024, true, 1024, 3072, .minibatches = 1, .updates = 1};
     for (int32_t stage = 0; stage <= 3; stage++) {

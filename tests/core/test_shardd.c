@@ -7,7 +7,7 @@
 #include "common/control/board.h"
 #include "common/control/channel.h"
 #include "common/control/rendezvous.h"
-#include "tests/core/cast.h"
+#include "tests/core/sample_jobs.h"
 #include "tests/support/support.h"
 
 TestSuite(shardd, .timeout = 120);

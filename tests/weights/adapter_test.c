@@ -19,10 +19,10 @@ static const char *adapter_folder(const char *model) {
 
 static float *read_last_layer(const char *folder, const struct model_shape *shape) {
     struct error error;
-    struct layout layout = layout_of_base(shape);
+    struct layout layout = layout_of_base(shape, DTYPE_FP32);
     struct weights_reader *reader = weights_open(folder, shape, &error);
     assert_ok(reader);
-    float *layer = read_unit(reader, &layout, shape->layers, DTYPE_FP32);
+    float *layer = read_unit(reader, &layout, shape->layers);
     weights_close(reader);
     return layer;
 }
@@ -30,8 +30,8 @@ static float *read_last_layer(const char *folder, const struct model_shape *shap
 // Over the padded rank, as the engine multiplies.
 static void merge(float *layer, struct tensor matrix, const struct adapter *adapter,
                   const float *adapters, float scale) {
-    const float *a = adapters + adapter->a.offset, *b = adapters + adapter->b.offset;
-    float *to = layer + matrix.offset + adapter->target.first_row * matrix.columns;
+    const float *a = adapters + adapter->a.element, *b = adapters + adapter->b.element;
+    float *to = layer + matrix.element + adapter->rows.first * matrix.columns;
     for (int32_t row = 0; row < adapter->b.rows; row++)
         for (int32_t column = 0; column < matrix.columns; column++)
             for (int32_t k = 0; k < adapter->a.rows; k++)
@@ -45,17 +45,18 @@ Test(adapter, merging_gives_the_weights_that_peft_gives) {
         struct lora lora;
         struct weights_reader *reader = open_adapter(adapter_folder(adapted[i]), &shape, &lora);
         cr_assert_eq(weights_have_scalar_head(reader), shape.head == HEAD_SCALAR);
-        struct layout base = layout_of_base(&shape), layout = layout_of_adapters(&shape, &lora);
-        float *adapters = read_unit(reader, &layout, shape.layers, DTYPE_FP32);
+        struct layout base = layout_of_base(&shape, DTYPE_FP32),
+                      layout = layout_of_adapters(&shape, &lora, DTYPE_FP32);
+        float *adapters = read_unit(reader, &layout, shape.layers);
         float *layer = read_last_layer(model_folder(adapted[i]), &shape);
         float *merged = read_last_layer(weights_folder(formatted("merged-%s", adapted[i])), &shape);
-        for (int32_t j = 0; j < layout.adapter_count; j++)
-            merge(layer, base.tensors[layout.adapters[j].target.tensor], &layout.adapters[j],
-                  adapters, layout.adapter_scale);
+        for (int32_t j = 0; j < layout.types[0].adapter_count; j++)
+            merge(layer, base.types[0].tensors[layout.types[0].adapters[j].target.tensor],
+                  &layout.types[0].adapters[j], adapters, layout.adapter_scale);
         int64_t agreeing = 0;
-        for (int64_t at = 0; at < base.elements[UNIT_LAYER]; at++)
+        for (int64_t at = 0; at < base.types[0].elements; at++)
             agreeing += fabsf(layer[at] - merged[at]) < 1e-5F;
-        cr_assert_eq(agreeing, base.elements[UNIT_LAYER], "%s", adapted[i]);
+        cr_assert_eq(agreeing, base.types[0].elements, "%s", adapted[i]);
         free(adapters);
         free(layer);
         free(merged);
@@ -121,8 +122,10 @@ Test(adapter, targets_are_named_as_in_peft) {
     const char *const names[] = {"down_proj", "self_attn.v_proj", "v_proj"};
     assert_ok(lora_resolve(&llama, 4, 8, names, COUNT_OF(names), &lora, &error));
     cr_assert(lora.target_count == 2 && lora.targets[1].tensor == TENSOR_DOWN);
-    cr_assert_eq(lora.targets[0].first_row, (llama.heads + llama.kv_heads) * llama.head_size);
-    cr_assert_eq(lora.targets[0].rows, llama.kv_heads * llama.head_size);
+    const struct attention_shape *attention = &llama.types[0].attention;
+    struct row_range rows = layout_of_adapters(&llama, &lora, DTYPE_FP32).types[0].adapters[0].rows;
+    cr_assert_eq(rows.first, (attention->heads + attention->kv_heads) * attention->head_size);
+    cr_assert_eq(rows.count, attention->kv_heads * attention->head_size);
 
     assert_ok(lora_resolve(&gpt2, 4, 8, (const char *[]){"c_proj"}, 1, &lora, &error));
     cr_assert_eq(lora.target_count, 2);

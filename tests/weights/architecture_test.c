@@ -17,21 +17,26 @@ static bool read_changed(const char *model, const char *changes, struct model_sh
 
 Test(architecture, missing_keys_take_the_defaults_of_transformers) {
     struct model_shape opt = shape_of_text("\xef\xbb\xbf{\"model_type\": \"opt\"}\r\n");
-    cr_assert(opt.layers == 12 && opt.hidden == 768 && opt.head_size == 64 && opt.tied);
+    cr_assert(opt.layers == 12 && opt.hidden == 768 && opt.types[0].attention.head_size == 64 &&
+              opt.tied);
     cr_assert(opt.embedding_width == 768 && opt.final_norm && opt.position_offset == 2);
     struct model_shape gpt2 = shape_of_text("{\"model_type\": \"gpt2\"}");
-    cr_assert(gpt2.feed_forward == 3072 && gpt2.vocabulary == 50257 && gpt2.max_positions == 1024);
+    cr_assert(gpt2.types[0].mlp.width == 3072 && gpt2.vocabulary == 50257 &&
+              gpt2.max_positions == 1024);
     struct model_shape mistral = shape_of_text("{\"model_type\": \"mistral\"}");
-    cr_assert(mistral.kv_heads == 8 && mistral.window == 4096 && !mistral.tied);
+    cr_assert(mistral.types[0].attention.kv_heads == 8 &&
+              mistral.types[0].attention.window == 4096 && !mistral.tied);
     struct model_shape qwen = shape_of_text("{\"model_type\": \"qwen3\", \"hidden_size\": 1024}");
-    cr_assert(qwen.head_size == 128 && qwen.qk_norm && qwen.window == 0 && !qwen.qkv_bias);
+    cr_assert(qwen.types[0].attention.head_size == 128 && qwen.types[0].attention.qk_norm &&
+              qwen.types[0].attention.window == 0 && !qwen.types[0].attention.qkv_bias);
     cr_assert_str_eq(architecture_name(&qwen), "qwen3");
 }
 
 Test(architecture, bloom_has_two_names_for_its_sizes) {
     struct model_shape shape = shape_of_text(
         "{\"model_type\": \"bloom\", \"n_embed\": 1024, \"num_attention_heads\": 16}");
-    cr_assert(shape.hidden == 1024 && shape.heads == 16 && shape.feed_forward == 4096);
+    cr_assert(shape.hidden == 1024 && shape.types[0].attention.heads == 16 &&
+              shape.types[0].mlp.width == 4096);
     cr_assert(shape.max_positions == 0 && shape.position == POSITION_ALIBI);
 }
 
@@ -51,38 +56,40 @@ Test(architecture, both_spellings_of_rotary_scaling_agree) {
     for (size_t i = 0; i < COUNT_OF(configs); i++) {
         struct model_shape shape =
             shape_of_text(formatted("{\"model_type\": \"llama\", %s%s}}", configs[i], scaling));
-        struct rotary_scaling found = shape.rotary_scaling;
-        cr_assert(shape.rotary_base == 500000 && found.factor == 32);
+        struct rotary_scaling found = shape.types[0].attention.rotary_scaling;
+        cr_assert(shape.types[0].attention.rotary_base == 500000 && found.factor == 32);
         cr_assert(found.low_frequency_factor == 1 && found.high_frequency_factor == 4);
         cr_assert_eq(found.original_positions, 8192);
     }
 }
 
+#define SLIDING "'sliding_window': 9, 'use_sliding_window': true"
+
 Test(architecture, windows) {
     static const struct {
         const char *model, *changes;
-        int32_t window;
+        int32_t windows[2];
     } cases[] = {
-        {"mistral", "{'sliding_window': 9}", 9},
-        {"mistral", "{'sliding_window': null}", 0},
-        {"llama", "{'sliding_window': 9}", 0},
-        {"qwen2", "{'sliding_window': 9, 'max_window_layers': 0, 'layer_types': null}", 0},
-        {"qwen2", "{'sliding_window': 9, 'use_sliding_window': true}", 0},
-        {"qwen2", "{'sliding_window': 9, 'use_sliding_window': true, 'layer_types': null}", 0},
-        {"qwen2",
-         "{'sliding_window': 9, 'use_sliding_window': true, 'layer_types': null, "
-         "'max_window_layers': 0}",
-         9},
-        {"qwen3",
-         "{'sliding_window': 9, 'use_sliding_window': true, 'layer_types': ['sliding_attention', "
-         "'sliding_attention']}",
-         9},
+        {"mistral", "{'sliding_window': 9}", {9, 9}},
+        {"mistral", "{'sliding_window': null}", {0, 0}},
+        {"llama", "{'sliding_window': 9}", {0, 0}},
+        {"qwen2", "{'sliding_window': 9, 'max_window_layers': 0, 'layer_types': null}", {0, 0}},
+        {"qwen2", "{" SLIDING "}", {0, 0}},
+        {"qwen2", "{" SLIDING ", 'layer_types': null}", {0, 0}},
+        {"qwen2", "{" SLIDING ", 'layer_types': null, 'max_window_layers': 0}", {9, 9}},
+        {"qwen2", "{" SLIDING ", 'layer_types': null, 'max_window_layers': 1}", {0, 9}},
+        {"qwen3", "{" SLIDING ", 'layer_types': ['sliding_attention']}", {9, 9}},
+        {"qwen3", "{" SLIDING ", 'layer_types': ['sliding_attention', 'full_attention']}", {9, 0}},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         struct error error;
         struct model_shape shape;
+        const int32_t *windows = cases[i].windows;
         assert_ok(read_changed(cases[i].model, cases[i].changes, &shape, &error));
-        cr_assert_eq(shape.window, cases[i].window, "%s", cases[i].changes);
+        cr_assert_eq(shape.type_count, windows[0] == windows[1] ? 1 : 2, "%s", cases[i].changes);
+        for (int32_t layer = 0; layer < 2; layer++)
+            cr_assert_eq(shape_of_layer(&shape, layer)->attention.window, windows[layer], "%s",
+                         cases[i].changes);
     }
 }
 
@@ -90,13 +97,17 @@ Test(architecture, biases) {
     struct error error;
     struct model_shape shape;
     assert_ok(read_changed("llama", "{'attention_bias': true}", &shape, &error));
-    cr_assert(shape.qkv_bias && shape.out_bias && !shape.mlp_bias);
+    cr_assert(shape.types[0].attention.qkv_bias && shape.types[0].attention.out_bias &&
+              !shape.types[0].mlp.bias);
     assert_ok(read_changed("llama", "{'mlp_bias': true}", &shape, &error));
-    cr_assert(!shape.qkv_bias && !shape.out_bias && shape.mlp_bias);
+    cr_assert(!shape.types[0].attention.qkv_bias && !shape.types[0].attention.out_bias &&
+              shape.types[0].mlp.bias);
     assert_ok(read_changed("opt", "{'enable_bias': false}", &shape, &error));
-    cr_assert(!shape.qkv_bias && !shape.out_bias && !shape.mlp_bias);
+    cr_assert(!shape.types[0].attention.qkv_bias && !shape.types[0].attention.out_bias &&
+              !shape.types[0].mlp.bias);
     shape = model_shape("qwen2");
-    cr_assert(shape.qkv_bias && !shape.out_bias && !shape.mlp_bias);
+    cr_assert(shape.types[0].attention.qkv_bias && !shape.types[0].attention.out_bias &&
+              !shape.types[0].mlp.bias);
 }
 
 Test(architecture, what_is_not_implemented_is_refused_by_name) {
@@ -113,11 +124,10 @@ Test(architecture, what_is_not_implemented_is_refused_by_name) {
         {"opt", "{'layer_norm_elementwise_affine': false}", "layer_norm_elementwise_affine"},
         {"gpt2", "{'scale_attn_by_inverse_layer_idx': true}", "scale_attn_by_inverse_layer_idx"},
         {"bloom", "{'apply_residual_connection_post_layernorm': true}", "apply_residual"},
-        {"qwen3", "{'layer_types': ['full_attention', 'sliding_attention']}", "layer_types is"},
-        {"qwen2",
-         "{'sliding_window': 9, 'use_sliding_window': true, 'layer_types': null, "
-         "'max_window_layers': 1}",
-         "max_window_layers is 1"},
+        {"qwen3", "{'layer_types': ['full_attention', 'linear_attention']}", "layer_types is"},
+        {"qwen3",
+         "{'layer_types': ['full_attention', 'sliding_attention'], 'num_hidden_layers': 3}",
+         "layer_types has 2 entries"},
         {"llama", "{'head_dim': 256}", "head_dim is 256"},
         {"llama", "{'intermediate_size': 44}", "intermediate_size is 44"},
         {"llama", "{'num_key_value_heads': 3}", "num_key_value_heads is 3"},

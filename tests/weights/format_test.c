@@ -9,17 +9,18 @@
 
 static void describe(struct buffer *text, const char *title, const struct model_shape *shape,
                      const struct lora *lora, int32_t first_unit) {
-    struct layout layout = slices_layout(shape, lora);
+    struct layout layout = layout_of(shape, lora, DTYPE_FP32);
     buffer_printf(text, "%s\n", title);
     for (int32_t unit = first_unit; unit < layout.units; unit++) {
         if (unit > 1 && unit < layout.units - 1)
             continue;
         struct slices slices;
         slices_of_unit(shape, lora, unit, &slices);
-        buffer_printf(text, "  unit %d: %" PRId64 "\n", unit, layout_unit_elements(&layout, unit));
+        buffer_printf(text, "  unit %d: %" PRId64 "\n", unit, layout_unit(&layout, unit)->elements);
         for (const struct slice *slice = slices.items; slice < slices.items + slices.count; slice++)
             buffer_printf(text, "    %s: at %" PRId64 ", %d rows %d apart\n", slice->name,
-                          slice->offset, slice->rows, slice->stride);
+                          slice_offset(slice, layout_unit(&layout, unit)) / 4, slice->rows,
+                          slice->stride);
     }
 }
 
@@ -29,8 +30,8 @@ static void describe_values(struct buffer *text, struct weights_reader *reader,
     uint64_t digest = 0;
     cr_assert(reader);
     for (int32_t unit = 0; unit < layout.units; unit++) {
-        float *values = read_unit(reader, &layout, unit, DTYPE_FP32);
-        digest = XXH3_64bits_withSeed(values, 4 * layout_unit_elements(&layout, unit), digest);
+        float *values = read_unit(reader, &layout, unit);
+        digest = XXH3_64bits_withSeed(values, 4 * layout_unit(&layout, unit)->elements, digest);
         free(values);
     }
     weights_close(reader);
@@ -41,7 +42,8 @@ static void describe_model(struct buffer *text, const char *name) {
     struct error error;
     struct model_shape shape = model_shape(name);
     describe(text, name, &shape, NULL, 0);
-    describe_values(text, weights_open(model_folder(name), &shape, &error), layout_of_base(&shape));
+    describe_values(text, weights_open(model_folder(name), &shape, &error),
+                    layout_of_base(&shape, DTYPE_FP32));
 
     struct lora lora;
     shape.head = HEAD_SCALAR;
@@ -58,7 +60,7 @@ static void describe_adapter(struct buffer *text, const char *name) {
         weights_open_adapter(weights_folder(formatted("adapter-%s", name)), &shape, &lora, &error);
     assert_ok(reader);
     buffer_printf(text, "adapter-%s\n", name);
-    describe_values(text, reader, layout_of_adapters(&shape, &lora));
+    describe_values(text, reader, layout_of_adapters(&shape, &lora, DTYPE_FP32));
 }
 
 // A new architecture adds its lines. A change to any other line needs a new format, and a reader

@@ -61,14 +61,14 @@ static void assert_value(const char *model, enum tensor_id id, int64_t row, int6
                          const char *name, int64_t index) {
     struct error error;
     struct model_shape shape = model_shape(model);
-    struct layout layout = layout_of_base(&shape);
+    struct layout layout = layout_of_base(&shape, DTYPE_FP32);
     struct catalog catalog = {0};
     assert_ok(catalog_open(&catalog, model_folder(model), CATALOG_MODEL, &error));
     struct weights_reader *reader = weights_open(model_folder(model), &shape, &error);
     assert_ok(reader);
-    float *unit = read_unit(reader, &layout, 2, DTYPE_FP32);
-    struct tensor tensor = layout.tensors[id];
-    cr_assert_eq(unit[tensor.offset + row * tensor.columns + column],
+    float *unit = read_unit(reader, &layout, 2);
+    struct tensor tensor = layout.types[0].tensors[id];
+    cr_assert_eq(unit[tensor.element + row * tensor.columns + column],
                  stored_value(&catalog, name, index), "%s", name);
     free(unit);
     weights_close(reader);
@@ -77,8 +77,8 @@ static void assert_value(const char *model, enum tensor_id id, int64_t row, int6
 
 Test(reader, fused_tensors_have_their_rows_in_order) {
     struct model_shape shape = model_shape("bloom");
-    int64_t key_of_head_2 = shape.hidden + 2 * shape.head_size + 5;
-    int64_t stored_row = (2 * 3 + 1) * shape.head_size + 5;
+    int64_t key_of_head_2 = shape.hidden + 2 * shape.types[0].attention.head_size + 5;
+    int64_t stored_row = (2 * 3 + 1) * shape.types[0].attention.head_size + 5;
     assert_value("bloom", TENSOR_QKV, key_of_head_2, 3,
                  "transformer.h.1.self_attention.query_key_value.weight",
                  stored_row * shape.hidden + 3);
@@ -90,9 +90,13 @@ Test(reader, fused_tensors_have_their_rows_in_order) {
                  3 * shape.hidden + 7);
 
     shape = model_shape("llama");
-    assert_value("llama", TENSOR_QKV, (shape.heads + shape.kv_heads) * shape.head_size + 1, 3,
-                 "model.layers.1.self_attn.v_proj.weight", shape.hidden + 3);
-    assert_value("llama", TENSOR_UP, shape.feed_forward, 3, "model.layers.1.mlp.up_proj.weight", 3);
+    assert_value("llama", TENSOR_QKV,
+                 (shape.types[0].attention.heads + shape.types[0].attention.kv_heads) *
+                         shape.types[0].attention.head_size +
+                     1,
+                 3, "model.layers.1.self_attn.v_proj.weight", shape.hidden + 3);
+    assert_value("llama", TENSOR_UP, shape.types[0].mlp.width, 3,
+                 "model.layers.1.mlp.up_proj.weight", 3);
 }
 
 static bool is_zero(const float *values, int64_t from, int64_t to) {
@@ -104,20 +108,21 @@ static bool is_zero(const float *values, int64_t from, int64_t to) {
 Test(reader, padding_and_a_missing_scalar_head_read_as_zeros) {
     struct error error;
     struct model_shape shape = model_shape("llama-reward");
-    struct layout layout = layout_of_base(&shape);
-    struct tensor tokens = layout.tensors[TENSOR_TOKENS], head = layout.tensors[TENSOR_OUTPUT];
+    struct layout layout = layout_of_base(&shape, DTYPE_FP32);
+    struct tensor tokens = layout.embedding.tensors[TENSOR_TOKENS],
+                  head = layout.head.tensors[TENSOR_OUTPUT];
     for (int has_head = 0; has_head < 2; has_head++) {
         struct weights_reader *reader =
             weights_open(model_folder(has_head ? "llama-reward" : "llama"), &shape, &error);
         assert_ok(reader);
         cr_assert_eq(weights_have_scalar_head(reader), has_head);
-        float *first = read_unit(reader, &layout, 0, DTYPE_FP32);
-        float *last = read_unit(reader, &layout, layout.units - 1, DTYPE_FP32);
+        float *first = read_unit(reader, &layout, 0);
+        float *last = read_unit(reader, &layout, layout.units - 1);
         cr_assert(is_zero(first, shape.vocabulary * tokens.columns, tokens.rows * tokens.columns));
-        cr_assert_eq(is_zero(last + head.offset, 0, head.columns), !has_head);
-        cr_assert(is_zero(last + head.offset, head.columns, head.rows * head.columns));
-        cr_assert(is_zero(last, layout.tensors[TENSOR_FINAL_NORM].offset + shape.hidden,
-                          layout.elements[UNIT_HEAD]));
+        cr_assert_eq(is_zero(last + head.element, 0, head.columns), !has_head);
+        cr_assert(is_zero(last + head.element, head.columns, head.rows * head.columns));
+        cr_assert(is_zero(last, layout.head.tensors[TENSOR_FINAL_NORM].element + shape.hidden,
+                          layout.head.elements));
         free(first);
         free(last);
         weights_close(reader);
@@ -171,8 +176,9 @@ Test(reader, a_file_that_shrinks_after_opening_is_an_error) {
     struct weights_reader *reader = weights_open(scratch_path(""), &shape, &error);
     assert_ok(reader);
     copy_file(model_folder("llama"), "model.safetensors", 100);
-    float *unit = NEW(float, layout_of_base(&shape).elements[UNIT_EMBEDDING]);
-    assert_refused(weights_read_unit(reader, 0, DTYPE_FP32, unit, &error), "cut off");
+    struct layout layout = layout_of_base(&shape, DTYPE_FP32);
+    float *unit = NEW(float, layout.embedding.elements);
+    assert_refused(weights_read_unit(reader, &layout, 0, unit, &error), "cut off");
     free(unit);
     weights_close(reader);
 }
@@ -219,7 +225,7 @@ Test(reader, faulty_safetensors_entries) {
 Test(reader, a_file_with_a_damaged_header_is_refused_or_reads_whole) {
     for (size_t i = 0; i < COUNT_OF(single_files); i++) {
         struct model_shape shape = model_shape(single_files[i].model);
-        struct layout layout = layout_of_base(&shape);
+        struct layout layout = layout_of_base(&shape, DTYPE_BF16);
         copy_file(weights_folder(single_files[i].folder), single_files[i].file, MIB);
         int file = open(scratch_path(single_files[i].file), O_RDWR);
         int refused = 0;
@@ -230,7 +236,7 @@ Test(reader, a_file_with_a_damaged_header_is_refused_or_reads_whole) {
             cr_assert(pread(file, &old, 1, at) == 1 && pwrite(file, &damaged, 1, at) == 1);
             struct weights_reader *reader = weights_open(scratch_path(""), &shape, &error);
             for (int32_t unit = 0; reader && unit < layout.units; unit++)
-                free(read_unit(reader, &layout, unit, DTYPE_BF16));
+                free(read_unit(reader, &layout, unit));
             refused += !reader;
             weights_close(reader);
             cr_assert_eq(pwrite(file, &old, 1, at), 1);

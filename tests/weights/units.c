@@ -23,27 +23,26 @@ struct model_shape model_shape(const char *name) {
     return shape;
 }
 
-void *read_unit(const struct weights_reader *reader, const struct layout *layout, int32_t unit,
-                enum dtype dtype) {
+void *read_unit(const struct weights_reader *reader, const struct layout *layout, int32_t unit) {
     struct error error;
-    size_t bytes = layout_unit_elements(layout, unit) * dtype_bytes(dtype);
+    size_t bytes = layout_unit(layout, unit)->bytes;
     void *values = memset(memory_new(bytes, 1), 0xff, bytes);
-    assert_ok(weights_read_unit(reader, unit, dtype, values, &error));
+    assert_ok(weights_read_unit(reader, layout, unit, values, &error));
     return values;
 }
 
 void assert_same_units(const char *folder, const char *other, const struct model_shape *shape,
                        enum dtype dtype) {
     struct error error;
-    struct layout layout = layout_of_base(shape);
+    struct layout layout = layout_of_base(shape, dtype);
     struct weights_reader *first = weights_open(folder, shape, &error);
     assert_ok(first);
     struct weights_reader *second = weights_open(other, shape, &error);
     assert_ok(second);
     for (int32_t unit = 0; unit < layout.units; unit++) {
-        void *a = read_unit(first, &layout, unit, dtype);
-        void *b = read_unit(second, &layout, unit, dtype);
-        cr_assert(memcmp(a, b, layout_unit_elements(&layout, unit) * dtype_bytes(dtype)) == 0,
+        void *a = read_unit(first, &layout, unit);
+        void *b = read_unit(second, &layout, unit);
+        cr_assert(memcmp(a, b, layout_unit(&layout, unit)->bytes) == 0,
                   "unit %d of %s differs in %s", unit, folder, dtype_name(dtype));
         free(a);
         free(b);
@@ -88,12 +87,12 @@ void assert_same_tensors(const char *folder, const char *other, enum catalog_kin
 void export_units(struct weights_reader *reader, const struct weights_export *export,
                   enum dtype dtype) {
     struct error error;
-    struct layout layout = slices_layout(export->shape, export->lora);
+    struct layout layout = layout_of(export->shape, export->lora, dtype);
     struct weights_writer *writer = weights_create(export, &error);
     assert_ok(writer);
     for (int32_t unit = layout.units - 1; unit >= 0; unit--) {
-        void *values = read_unit(reader, &layout, unit, dtype);
-        assert_ok(weights_write_unit(writer, unit, dtype, values, &error));
+        void *values = read_unit(reader, &layout, unit);
+        assert_ok(weights_write_unit(writer, &layout, unit, values, &error));
         free(values);
     }
     assert_ok(weights_finish(writer, &error));

@@ -12,8 +12,7 @@ const char *weights_folder(const char *name);     // in tests/fixtures/weights
 struct model_shape model_shape(const char *name); // with a scalar head if it is a reward model
 
 // A whole unit, read over garbage. The caller frees it.
-void *read_unit(const struct weights_reader *reader, const struct layout *layout, int32_t unit,
-                enum dtype dtype);
+void *read_unit(const struct weights_reader *reader, const struct layout *layout, int32_t unit);
 
 void assert_same_units(const char *folder, const char *other, const struct model_shape *shape,
                        enum dtype dtype);

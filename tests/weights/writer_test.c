@@ -61,7 +61,7 @@ Test(writer, tensors_of_many_blocks_come_back) {
                           "{'num_hidden_layers': 1, 'hidden_size': 320, 'num_attention_heads': 10, "
                           "'intermediate_size': 512}");
         assert_ok(shape_read(scratch_path(""), HEAD_LOGITS, &shape, &error));
-        struct layout layout = layout_of_base(&shape);
+        struct layout layout = layout_of_base(&shape, DTYPE_FP32);
         float *values = NEW(float, layout_elements(&layout));
         for (int64_t at = 0; at < layout_elements(&layout); at++)
             values[at] = (float)(random_bits(1, at) % 256); // exact in bf16
@@ -73,15 +73,15 @@ Test(writer, tensors_of_many_blocks_come_back) {
         struct weights_writer *writer = weights_create(&export, &error);
         assert_ok(writer);
         for (int32_t unit = 0; unit < layout.units; unit++)
-            assert_ok(weights_write_unit(writer, unit, DTYPE_FP32, values, &error));
+            assert_ok(weights_write_unit(writer, &layout, unit, values, &error));
         assert_refused(weights_open(export.folder, &shape, &error), "not a safetensors file");
         assert_ok(weights_finish(writer, &error));
         weights_writer_close(writer);
 
         struct weights_reader *reader = weights_open(export.folder, &shape, &error);
         assert_ok(reader);
-        float *layer = read_unit(reader, &layout, 1, DTYPE_FP32);
-        cr_assert(memcmp(layer, values, layout.decayed_elements[UNIT_LAYER] * sizeof(float)) == 0);
+        float *layer = read_unit(reader, &layout, 1);
+        cr_assert(memcmp(layer, values, layout.types[0].decayed_elements * sizeof(float)) == 0);
         free(layer);
         free(values);
         weights_close(reader);
@@ -129,9 +129,10 @@ Test(writer, lack_of_space_is_an_error_that_names_the_file) {
     cr_assert(getrlimit(RLIMIT_FSIZE, &before) == 0 && signal(SIGXFSZ, SIG_IGN) != SIG_ERR);
     cr_assert(setrlimit(RLIMIT_FSIZE, &(struct rlimit){8 * KIB, before.rlim_max}) == 0);
 
-    float *zeros = NEW(float, layout_of_base(&shape).elements[UNIT_EMBEDDING]);
+    struct layout layout = layout_of_base(&shape, DTYPE_FP32);
+    float *zeros = NEW(float, layout.embedding.elements);
     struct weights_writer *writer = weights_create(&export, &error);
-    bool ok = writer && weights_write_unit(writer, 0, DTYPE_FP32, zeros, &error);
+    bool ok = writer && weights_write_unit(writer, &layout, 0, zeros, &error);
     setrlimit(RLIMIT_FSIZE, &before);
     assert_refused(ok, "model.safetensors: File too large");
     weights_writer_close(writer);

@@ -1,5 +1,5 @@
 // Reads a checkpoint's first model as starting weights, and leaves other folders to the reader.
-#include "common/checkpoint/source.h"
+#include "common/checkpoint/weight_source.h"
 
 #include <string.h>
 #include <xxhash.h>
@@ -8,10 +8,10 @@
 #include "common/weights/architecture.h"
 #include "common/weights/reader.h"
 
-struct source {
+struct weight_source {
     struct weights_reader *reader; // or else:
     struct checkpoint *checkpoint;
-    struct layout saved, wanted; // they differ at most in the head
+    struct layout saved; // in fp32; it differs from the model's at most in the head
     bool same_head;
 };
 
@@ -33,27 +33,26 @@ static bool parse_lora(const struct saved_model *model, const struct model_shape
               : error_set(error, "the checkpoint holds no adapters");
 }
 
-static bool lay_out(struct source *source, const struct model_shape *shape, struct lora *lora,
-                    struct error *error) {
+static bool lay_out(struct weight_source *source, const struct model_shape *shape,
+                    struct lora *lora, struct error *error) {
     const struct saved_model *model = &source->checkpoint->models[0];
     struct model_shape saved = *shape;
     saved.head = model->head;
     if (lora && !parse_lora(model, shape, lora, error))
         return false;
     source->same_head = saved.head == shape->head;
-    source->saved = lora ? layout_of_adapters(&saved, lora) : layout_of_base(&saved);
-    source->wanted = lora ? layout_of_adapters(shape, lora) : layout_of_base(shape);
+    source->saved = layout_of(&saved, lora, DTYPE_FP32);
     if (!saved_model_fits(model, &source->saved))
         return error_set(error, "the checkpoint's weights do not have the shape in config.json");
     if (source->same_head || shape->head == HEAD_SCALAR ||
-        !source->wanted.tensors[TENSOR_OUTPUT].rows)
+        !layout_of(shape, lora, DTYPE_FP32).head.tensors[TENSOR_OUTPUT].rows)
         return true;
     return error_set(error, "this is a reward model, which cannot generate text");
 }
 
-static struct source *open_folder(const char *folder, const struct model_shape *shape,
-                                  struct lora *lora, struct error *error) {
-    struct source *source = NEW(struct source, 1);
+static struct weight_source *open_folder(const char *folder, const struct model_shape *shape,
+                                         struct lora *lora, struct error *error) {
+    struct weight_source *source = NEW(struct weight_source, 1);
     if (checkpoint_is_in(folder))
         source->checkpoint = checkpoint_open(folder, error);
     else if (lora)
@@ -63,58 +62,63 @@ static struct source *open_folder(const char *folder, const struct model_shape *
     if (source->reader || (source->checkpoint && (lay_out(source, shape, lora, error) ||
                                                   error_context(error, "%s", folder))))
         return source;
-    source_close(source);
+    weight_source_close(source);
     return NULL;
 }
 
-struct source *source_open(const char *folder, const struct model_shape *shape,
-                           struct error *error) {
+struct weight_source *weight_source_open(const char *folder, const struct model_shape *shape,
+                                         struct error *error) {
     return open_folder(folder, shape, NULL, error);
 }
 
-struct source *source_open_adapter(const char *folder, const struct model_shape *shape,
-                                   struct lora *lora, struct error *error) {
+struct weight_source *weight_source_open_adapter(const char *folder,
+                                                 const struct model_shape *shape, struct lora *lora,
+                                                 struct error *error) {
     return open_folder(folder, shape, lora, error);
 }
 
-bool source_has_scalar_head(const struct source *source) {
+bool weight_source_has_scalar_head(const struct weight_source *source) {
     return source && (source->reader ? weights_have_scalar_head(source->reader)
                                      : source->checkpoint->models[0].head == HEAD_SCALAR);
 }
 
+static void convert_tensor(char *to, struct tensor wanted, const float *from, struct tensor saved) {
+    dtype_convert(to + wanted.offset, wanted.format, from + saved.element, DTYPE_FP32,
+                  tensor_elements(wanted));
+}
+
 // Under another kind of head, the head's unit keeps all but its output.
-static void move_head(const struct source *source, const float *saved, enum dtype dtype, char *to) {
-    memset(to, 0, source->wanted.elements[UNIT_HEAD] * dtype_bytes(dtype));
-    for (enum tensor_id id = 0; id < TENSOR_COUNT; id++) {
-        struct tensor tensor = source->wanted.tensors[id];
-        if (tensor_unit_kind(id) == UNIT_HEAD && id != TENSOR_OUTPUT && tensor.rows)
-            dtype_convert(to + tensor.offset * dtype_bytes(dtype), dtype,
-                          saved + source->saved.tensors[id].offset, DTYPE_FP32,
-                          (int64_t)tensor.rows * tensor.columns);
+static void convert_unit(const struct weight_source *source, const struct unit_layout *wanted,
+                         char *to, const struct unit_layout *saved, const float *from) {
+    memset(to, 0, wanted->bytes);
+    for (enum tensor_id id = 0; id < TENSOR_COUNT; id++)
+        if (wanted->tensors[id].rows && (id != TENSOR_OUTPUT || source->same_head))
+            convert_tensor(to, wanted->tensors[id], from, saved->tensors[id]);
+    for (int32_t i = 0; i < wanted->adapter_count; i++) {
+        convert_tensor(to, wanted->adapters[i].a, from, saved->adapters[i].a);
+        convert_tensor(to, wanted->adapters[i].b, from, saved->adapters[i].b);
     }
 }
 
-bool source_read_unit(const struct source *source, int32_t unit, enum dtype dtype, void *to,
-                      struct error *error) {
+bool weight_source_read_unit(const struct weight_source *source, const struct layout *layout,
+                             int32_t unit, void *to, struct error *error) {
     if (source->reader)
-        return weights_read_unit(source->reader, unit, dtype, to, error);
-    struct saved_range range = {SAVED_WEIGHTS, unit, 0, layout_unit_elements(&source->saved, unit)};
-    float *saved = NEW(float, range.count);
+        return weights_read_unit(source->reader, layout, unit, to, error);
+    const struct unit_layout *saved = layout_unit(&source->saved, unit);
+    struct saved_range range = {SAVED_WEIGHTS, unit, 0, saved->elements};
+    float *values = NEW(float, range.count);
     bool ok =
-        checkpoint_read(source->checkpoint, &source->checkpoint->models[0], range, saved, error);
-    if (source->same_head || layout_unit_kind(&source->saved, unit) != UNIT_HEAD)
-        dtype_convert(to, dtype, saved, DTYPE_FP32, range.count);
-    else
-        move_head(source, saved, dtype, to);
-    free(saved);
+        checkpoint_read(source->checkpoint, &source->checkpoint->models[0], range, values, error);
+    convert_unit(source, layout_unit(layout, unit), to, saved, values);
+    free(values);
     return ok;
 }
 
-static bool digest_unit(const struct source *source, int32_t unit, uint64_t *digest,
+static bool digest_unit(const struct weight_source *source, int32_t unit, uint64_t *digest,
                         struct error *error) {
     enum { PIECE_VALUES = 1 << 22 };
     const struct checkpoint *checkpoint = source->checkpoint;
-    int64_t elements = layout_unit_elements(&source->saved, unit);
+    int64_t elements = layout_unit(&source->saved, unit)->elements;
     float *values = NEW(float, smaller(elements, PIECE_VALUES));
     bool ok = true;
     for (int64_t at = 0; ok && at < elements; at += PIECE_VALUES) {
@@ -126,7 +130,8 @@ static bool digest_unit(const struct source *source, int32_t unit, uint64_t *dig
     return ok;
 }
 
-bool source_digest(const struct source *source, uint64_t *digest, struct error *error) {
+bool weight_source_digest(const struct weight_source *source, uint64_t *digest,
+                          struct error *error) {
     if (source->reader)
         return weights_digest(source->reader, digest, error);
     for (int32_t unit = 0; unit < source->saved.units; unit++)
@@ -135,7 +140,7 @@ bool source_digest(const struct source *source, uint64_t *digest, struct error *
     return true;
 }
 
-void source_close(struct source *source) {
+void weight_source_close(struct weight_source *source) {
     if (!source)
         return;
     weights_close(source->reader);

@@ -1,5 +1,5 @@
 // Jobs and requests for the tests of the planner and of shardd.
-#include "tests/core/cast.h"
+#include "tests/core/sample_jobs.h"
 
 #include "common/base/memory.h"
 #include "common/weights/architecture.h"

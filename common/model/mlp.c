@@ -1,0 +1,89 @@
+// The dense feed-forward: y = DOWN * activation(UP * x).
+#include "common/model/sublayer.h"
+
+static bool is_gated(const struct mlp_shape *shape) {
+    return shape->activation == ACTIVATION_SWIGLU;
+}
+
+static int32_t up_width(const struct mlp_shape *shape) {
+    return is_gated(shape) ? 2 * shape->width : shape->width;
+}
+
+static void list_tensors(struct tensor_list *list, const struct layer_shape *layer,
+                         int32_t hidden) {
+    const struct mlp_shape *shape = &layer->mlp;
+    tensor_list_add_matrix(list, TENSOR_UP, up_width(shape), hidden);
+    tensor_list_add_matrix(list, TENSOR_DOWN, hidden, shape->width);
+    if (is_gated(shape)) {
+        list->parts[PART_GATE] = (struct row_range){0, shape->width};
+        list->parts[PART_UP] = (struct row_range){shape->width, shape->width};
+    }
+    if (shape->bias) {
+        tensor_list_add_vector(list, TENSOR_UP_BIAS, up_width(shape));
+        tensor_list_add_vector(list, TENSOR_DOWN_BIAS, hidden);
+    }
+}
+
+// A pair is one buffer wherever the activation can work in place.
+struct buffers {
+    void *up, *activated;
+    void *d_activated, *d_up;
+};
+
+static struct buffers take_buffers(struct sublayer_memory *memory, const struct mlp_shape *shape) {
+    int64_t up_bytes = memory->column_bytes * up_width(shape);
+    int64_t activated_bytes = memory->column_bytes * shape->width;
+    bool relu = shape->activation == ACTIVATION_RELU;
+    struct buffers buffers = {0};
+    buffers.up = arena_take(&memory->saved, up_bytes);
+    buffers.activated = relu ? buffers.up : arena_take(&memory->saved, activated_bytes);
+    if (!memory->backward)
+        return buffers;
+    buffers.d_activated = arena_take(&memory->scratch, activated_bytes);
+    buffers.d_up = is_gated(shape) ? arena_take(&memory->scratch, up_bytes) : buffers.d_activated;
+    return buffers;
+}
+
+static void measure(struct sublayer_memory *memory, const struct layer_shape *layer) {
+    take_buffers(memory, &layer->mlp);
+}
+
+static struct buffers buffers_of(const struct sublayer_pass *sublayer) {
+    struct sublayer_memory memory = sublayer->memory;
+    return take_buffers(&memory, &sublayer->shape->mlp);
+}
+
+static void forward(const struct sublayer_pass *sublayer, void *y) {
+    struct buffers buffers = buffers_of(sublayer);
+    unit_linear(&sublayer->unit, TENSOR_UP,
+                (struct linear){.x = sublayer->x,
+                                .y = buffers.up,
+                                .activation = sublayer->shape->mlp.activation,
+                                .activated = buffers.activated,
+                                .y_is_scratch = !sublayer->memory.backward});
+    if (y)
+        unit_linear(&sublayer->unit, TENSOR_DOWN, (struct linear){.x = buffers.activated, .y = y});
+}
+
+static void backward(const struct sublayer_pass *sublayer, struct sublayer_gradients gradients) {
+    const struct unit_pass *unit = &sublayer->unit;
+    struct buffers buffers = buffers_of(sublayer);
+    unit_linear_backward(unit, TENSOR_DOWN,
+                         (struct linear_backward){.x = buffers.activated,
+                                                  .dy = gradients.dy,
+                                                  .dx = buffers.d_activated});
+    struct activate_backward call = {.kind = sublayer->shape->mlp.activation,
+                                     .rows = unit->rows,
+                                     .width = sublayer->shape->mlp.width,
+                                     .x = buffers.up,
+                                     .dy = buffers.d_activated,
+                                     .dx = buffers.d_up};
+    unit->backend->activate_backward(unit->backend, &call);
+    unit_linear_backward(unit, TENSOR_UP,
+                         (struct linear_backward){.x = sublayer->x,
+                                                  .dy = buffers.d_up,
+                                                  .dx = gradients.dx,
+                                                  .accumulate = gradients.accumulate});
+}
+
+const struct sublayer mlp_feed_forward = {list_tensors, measure, forward, backward};

@@ -1,0 +1,48 @@
+// What a kind of token mixer or of feed-forward provides. layer.c owns the norms and the residual
+// stream round them, so a sublayer only maps rows [T, H] to rows [T, H].
+#pragma once
+
+#include "common/model/unit_pass.h"
+
+// One sublayer of one layer, within a pass.
+struct sublayer_pass {
+    const struct pass *pass;
+    struct unit_pass unit;
+    const struct layer_shape *shape;
+    struct sublayer_memory memory;
+    const void *x;
+
+    // For a mixer.
+    const float *table;    // its type's, on the device; NULL if it has none
+    struct kv_pages cache; // this layer's part of each page
+};
+
+struct sublayer_gradients {
+    const void *dy;
+    void *dx; // may be `dy`, so it is written last
+    bool accumulate;
+};
+
+struct sublayer {
+    void (*list_tensors)(struct tensor_list *, const struct layer_shape *, int32_t hidden);
+    // Takes from `memory` all that the next two will.
+    void (*measure)(struct sublayer_memory *, const struct layer_shape *);
+    // A feed-forward is given a NULL `y` when it runs again only to refill its saved buffers.
+    void (*forward)(const struct sublayer_pass *, void *y);
+    void (*backward)(const struct sublayer_pass *, struct sublayer_gradients);
+};
+
+struct mixer {
+    struct sublayer sublayer;
+    // What it keeps in one page of the cache.
+    int64_t (*page_bytes)(const struct layer_shape *, enum dtype);
+    // Its constants for positions below `positions`, or NULL for none. The caller frees them.
+    float *(*make_table)(const struct model_shape *, const struct layer_shape *, int32_t positions,
+                         int64_t *count);
+};
+
+extern const struct mixer attention_mixer;
+extern const struct sublayer mlp_feed_forward;
+
+const struct mixer *mixer_of(const struct layer_shape *layer);
+const struct sublayer *feed_forward_of(const struct layer_shape *layer);

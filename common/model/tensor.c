@@ -1,0 +1,62 @@
+// The table of tensors, and the size and address of one.
+#include "common/model/tensor.h"
+
+#include <stddef.h>
+
+static const struct {
+    enum unit_kind unit;
+    enum tensor_role role;
+} tensors[TENSOR_COUNT] = {
+    [TENSOR_TOKENS] = {UNIT_EMBEDDING, ROLE_MATRIX},
+    [TENSOR_POSITIONS] = {UNIT_EMBEDDING, ROLE_MATRIX},
+    [TENSOR_PROJECT_IN] = {UNIT_EMBEDDING, ROLE_MATRIX},
+    [TENSOR_EMBEDDING_NORM] = {UNIT_EMBEDDING, ROLE_NORM},
+    [TENSOR_EMBEDDING_NORM_BIAS] = {UNIT_EMBEDDING, ROLE_BIAS},
+    [TENSOR_MIXER_NORM] = {UNIT_LAYER, ROLE_NORM},
+    [TENSOR_MIXER_NORM_BIAS] = {UNIT_LAYER, ROLE_BIAS},
+    [TENSOR_QKV] = {UNIT_LAYER, ROLE_MATRIX},
+    [TENSOR_QKV_BIAS] = {UNIT_LAYER, ROLE_BIAS},
+    [TENSOR_Q_NORM] = {UNIT_LAYER, ROLE_NORM},
+    [TENSOR_K_NORM] = {UNIT_LAYER, ROLE_NORM},
+    [TENSOR_OUT] = {UNIT_LAYER, ROLE_MATRIX},
+    [TENSOR_OUT_BIAS] = {UNIT_LAYER, ROLE_BIAS},
+    [TENSOR_FEED_FORWARD_NORM] = {UNIT_LAYER, ROLE_NORM},
+    [TENSOR_FEED_FORWARD_NORM_BIAS] = {UNIT_LAYER, ROLE_BIAS},
+    [TENSOR_UP] = {UNIT_LAYER, ROLE_MATRIX},
+    [TENSOR_UP_BIAS] = {UNIT_LAYER, ROLE_BIAS},
+    [TENSOR_DOWN] = {UNIT_LAYER, ROLE_MATRIX},
+    [TENSOR_DOWN_BIAS] = {UNIT_LAYER, ROLE_BIAS},
+    [TENSOR_FINAL_NORM] = {UNIT_HEAD, ROLE_NORM},
+    [TENSOR_FINAL_NORM_BIAS] = {UNIT_HEAD, ROLE_BIAS},
+    [TENSOR_PROJECT_OUT] = {UNIT_HEAD, ROLE_MATRIX},
+    [TENSOR_OUTPUT] = {UNIT_HEAD, ROLE_MATRIX},
+};
+
+enum unit_kind tensor_unit_kind(enum tensor_id id) {
+    return tensors[id].unit;
+}
+
+enum tensor_role tensor_role(enum tensor_id id) {
+    return tensors[id].role;
+}
+
+int64_t tensor_bytes(struct tensor tensor) {
+    return tensor_elements(tensor) * dtype_bytes(tensor.format);
+}
+
+struct tensor tensor_rows(struct tensor matrix, struct row_range rows) {
+    struct tensor before = matrix;
+    before.rows = rows.first;
+    matrix.rows = rows.count;
+    matrix.offset += tensor_bytes(before);
+    matrix.element += tensor_elements(before);
+    return matrix;
+}
+
+const void *tensor_weights(struct tensor tensor, const void *unit) {
+    return unit && tensor.rows ? (const char *)unit + tensor.offset : NULL;
+}
+
+float *tensor_gradients(struct tensor tensor, float *unit) {
+    return unit && tensor.rows ? unit + tensor.element : NULL;
+}

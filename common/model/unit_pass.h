@@ -1,0 +1,27 @@
+// A unit within a pass, and the norms and linear maps that are applied with its weights.
+#pragma once
+
+#include "common/model/pass.h"
+
+struct unit_pass {
+    const struct model *model;
+    struct backend *backend;
+    const struct unit_layout *base, *adapters;
+    const struct unit_view *view;
+    int64_t rows;
+    void *const *low_rank; // the layer's, where adapters apply
+    void *d_low_rank;
+};
+
+struct unit_pass unit_pass_of(const struct pass *pass, int32_t unit, const struct unit_view *view,
+                              int64_t rows);
+
+const void *unit_weights(const struct unit_pass *unit, enum tensor_id id);
+float *unit_gradients(const struct unit_pass *unit, enum tensor_id id);
+
+// Each completes its operation's arguments from the tensor `id`, its bias and its adapters.
+void unit_norm(const struct unit_pass *unit, enum tensor_id id, struct norm call);
+void unit_norm_backward(const struct unit_pass *unit, enum tensor_id id, struct norm_backward call);
+void unit_linear(const struct unit_pass *unit, enum tensor_id id, struct linear call);
+void unit_linear_backward(const struct unit_pass *unit, enum tensor_id id,
+                          struct linear_backward call);
