@@ -11,6 +11,12 @@ bool chat_has_template(const struct tokenizer *tokenizer);
 // Equal for two tokenizers that render every conversation alike.
 uint64_t chat_digest(const struct tokenizer *tokenizer);
 
+// A template's strftime_now tells the time at which its tokenizer was opened. A job that resumes
+// sets the clock of its first start instead, before anything is rendered. A clock is the local date
+// and time in seconds from 1970, so it reads the same in any time zone.
+int64_t chat_clock_now(void);
+void chat_set_clock(struct tokenizer *tokenizer, int64_t clock);
+
 enum chat_ending {
     CHAT_COMPLETE, // the messages alone
     CHAT_PROMPT,   // and then the header of an assistant turn: add_generation_prompt

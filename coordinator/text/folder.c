@@ -231,6 +231,25 @@ static void assign_role(struct reader *reader, const char *role, const char *con
     json_object_set_new(reader->files->roles, role, json_string(content));
 }
 
+bool tokenizer_role_is_standard(const char *role) {
+    for (size_t index = 0; index < TOKENIZER_ROLES; index++)
+        if (strcmp(role, tokenizer_roles[index]) == 0)
+            return true;
+    return false;
+}
+
+// A model may name further tokens, such as "image_token", among `names`.
+static void assign_own_roles(struct reader *reader, json_t *names, const char *suffix) {
+    const char *role;
+    json_t *token;
+    json_object_foreach(names, role, token) {
+        const char *content = token_content(token);
+        if (content && *content && text_ends_with(role, suffix) &&
+            !tokenizer_role_is_standard(role))
+            assign_role(reader, role, content, token);
+    }
+}
+
 static void assign_roles(struct reader *reader) {
     const json_t *settings = reader->files->settings;
     for (size_t index = 0; index < TOKENIZER_ROLES; index++) {
@@ -240,6 +259,9 @@ static void assign_roles(struct reader *reader) {
         if (content && *content)
             assign_role(reader, tokenizer_roles[index], content, token);
     }
+    assign_own_roles(reader, reader->files->settings, "_token");
+    assign_own_roles(reader, json_object_get(settings, "model_specific_special_tokens"), "");
+    assign_own_roles(reader, json_object_get(settings, "extra_special_tokens"), "");
     static const char *const lists[] = {"additional_special_tokens", "extra_special_tokens"};
     for (size_t list = 0; list < COUNT_OF(lists); list++) {
         size_t index;
@@ -291,34 +313,6 @@ static bool complete_description(struct reader *reader, const char *eos_token,
     return true;
 }
 
-// The setting is one template, or a list of named ones.
-static const char *template_in_settings(const json_t *settings) {
-    const json_t *setting = json_object_get(settings, "chat_template");
-    for (size_t index = 0; index < json_array_size(setting); index++) {
-        const char *name = get_string(json_array_get(setting, index), "name");
-        if (name && strcmp(name, "default") == 0)
-            return get_string(json_array_get(setting, index), "template");
-    }
-    return json_string_value(setting);
-}
-
-static bool read_template(struct tokenizer_files *files, const char *folder, const char *override,
-                          struct error *error) {
-    if (override) {
-        files->template_origin = text_copy("chat_template");
-        files->template_source = text_copy(override);
-    } else if (folder_has(folder, "chat_template.jinja")) {
-        files->template_origin = path_join(folder, "chat_template.jinja");
-        files->template_source = read_text(files->template_origin, MAX_SETTINGS_BYTES, error);
-        if (!files->template_source)
-            return error_hint(error, "mend that file, or set model.chat_template");
-    } else if (template_in_settings(files->settings)) {
-        files->template_origin = text_format("%s/tokenizer_config.json: chat_template", folder);
-        files->template_source = text_copy(template_in_settings(files->settings));
-    }
-    return true;
-}
-
 bool tokenizer_files_read(struct tokenizer_files *files, const char *folder,
                           const struct tokenizer_overrides *overrides, struct error *error) {
     if (!path_is_folder(folder))
@@ -332,7 +326,8 @@ bool tokenizer_files_read(struct tokenizer_files *files, const char *folder,
               (reader.model_config = read_settings(folder, "config.json", error)) &&
               read_description(&reader, error) &&
               complete_description(&reader, overrides->eos_token, error) &&
-              read_template(files, folder, overrides->chat_template, error);
+              template_files_read(&files->templates, folder, files->settings,
+                                  overrides->chat_template, error);
     json_decref(reader.model_config);
     json_decref(reader.added);
     return ok;
@@ -343,7 +338,6 @@ void tokenizer_files_free(struct tokenizer_files *files) {
     json_decref(files->description);
     json_decref(files->roles);
     json_decref(files->settings);
-    free(files->template_origin);
-    free(files->template_source);
+    template_files_free(&files->templates);
     json_decref(files->template_variables);
 }

@@ -28,13 +28,24 @@ static json_t *describe_settings(const struct tokenizer_files *files) {
                                  "clean_up_tokenization_spaces", false, "model_input_names",
                                  "input_ids", "attention_mask");
     for (size_t index = 0; index < TOKENIZER_ROLES; index++) {
-        json_t *content = json_object_get(files->roles, tokenizer_roles[index]);
-        json_object_set(settings, tokenizer_roles[index], content ? content : json_null());
+        json_t *token = json_object_get(files->roles, tokenizer_roles[index]);
+        json_object_set(settings, tokenizer_roles[index], token ? token : json_null());
     }
+    json_t *own_roles = json_object(), *content;
+    const char *role;
+    json_object_foreach(files->roles, role, content) {
+        if (!tokenizer_role_is_standard(role))
+            json_object_set(own_roles, role, content);
+    }
+    if (json_object_size(own_roles))
+        json_object_set(settings, "extra_special_tokens", own_roles);
+    json_decref(own_roles);
     double length = json_number_value(json_object_get(files->settings, "model_max_length"));
     if (length >= 1 && length <= INT32_MAX)
         json_object_set_new(settings, "model_max_length", json_integer((json_int_t)length));
-    static const char *const kept[] = {"padding_side", "truncation_side", "add_prefix_space"};
+    static const char *const kept[] = {"padding_side",        "truncation_side",
+                                       "add_prefix_space",    "response_template",
+                                       "chat_control_tokens", "sanitize_control_tokens"};
     for (size_t index = 0; index < COUNT_OF(kept); index++)
         json_object_set(settings, kept[index], json_object_get(files->settings, kept[index]));
     return settings;
@@ -53,10 +64,12 @@ bool tokenizer_save(const struct tokenizer *tokenizer, const char *folder, struc
     char *text = json_dumps(description, JSON_COMPACT);
     INVARIANT(text);
     char *settings_path = path_join(folder, "tokenizer_config.json");
-    const char *template = tokenizer->chat.exported;
     bool ok = write_text(folder, "tokenizer.json", text, error) &&
-              file_write_json(settings_path, settings, error) &&
-              (!template || write_text(folder, "chat_template.jinja", template, error));
+              file_write_json(settings_path, settings, error);
+    for (size_t index = 0; ok && index < tokenizer->chat.count; index++) {
+        const struct chat_template *template = &tokenizer->chat.templates[index];
+        ok = template_file_write(folder, template->file->name, template->exported, error);
+    }
     free(settings_path);
     free(text);
     json_decref(settings);

@@ -121,7 +121,7 @@ struct tokenizer *tokenizer_open(const char *folder, const struct tokenizer_over
     struct tokenizer *tokenizer = NEW(struct tokenizer, 1);
     const struct tokenizer_overrides none = {0};
     if (tokenizer_files_read(&tokenizer->files, folder, overrides ? overrides : &none, error) &&
-        load(tokenizer, error) && chat_template_load(&tokenizer->chat, &tokenizer->files, error))
+        load(tokenizer, error) && chat_load(&tokenizer->chat, &tokenizer->files, error))
         return tokenizer;
     tokenizer_close(tokenizer);
     return NULL;
@@ -130,7 +130,7 @@ struct tokenizer *tokenizer_open(const char *folder, const struct tokenizer_over
 void tokenizer_close(struct tokenizer *tokenizer) {
     if (!tokenizer)
         return;
-    chat_template_free(&tokenizer->chat);
+    chat_free(&tokenizer->chat);
     ARRAY_FREE(&tokenizer->added_raw.nodes);
     ARRAY_FREE(&tokenizer->added_normalized.nodes);
     pipeline_free(&tokenizer->pipeline);

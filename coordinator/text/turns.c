@@ -180,9 +180,9 @@ static bool probe_turn(struct finder *finder, size_t message, struct chat_turn *
         body.start--;
     size_t mark_end = after_mark(probe, body.start);
     if (!mark_end || body.start < finder->done)
-        return error_set(finder->error,
-                         "%s: the template does not write the turns one after another",
-                         finder->tokenizer->files.template_origin);
+        return error_set(
+            finder->error, "%s: the template does not write the turns one after another",
+            chat_choose(finder->tokenizer, finder->variables, finder->error)->file->origin);
     for (size_t at = probe->bytes;
          at > mark_end && body.end > body.start && probe->data[at - 1] == text->data[body.end - 1];
          at--)

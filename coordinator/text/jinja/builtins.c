@@ -201,7 +201,7 @@ static json_t *strftime_now(struct rendering *rendering, const struct call *call
     struct text format = value_text(rendering, call->arguments[0]);
     struct tm date;
     char text[1024];
-    size_t bytes = strftime(text, sizeof text, format.data, localtime_r(&rendering->now, &date));
+    size_t bytes = strftime(text, sizeof text, format.data, gmtime_r(&rendering->now, &date));
     if (bytes == 0 && format.bytes > 0)
         return rendering_fail(rendering, "the date is empty or longer than %zu bytes",
                               sizeof text - 1);

@@ -38,7 +38,8 @@ struct jinja_output {
 };
 
 // Replaces the contents of `output`. `variables` is an object of valid UTF-8, and is only read;
-// `now` is for strftime_now. Several threads may render one template at once.
+// `now` is for strftime_now, which applies no time zone to it. Several threads may render one
+// template at once.
 bool jinja_render(const struct jinja_template *template, json_t *variables, time_t now,
                   struct jinja_output *output, struct error *error);
 void jinja_output_free(struct jinja_output *output);
