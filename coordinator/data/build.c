@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "coordinator/data/columns.h"
+#include "coordinator/data/notices.h"
 #include "coordinator/data/prepare.h"
 #include "coordinator/data/shuffle.h"
 #include "coordinator/data/source.h"
@@ -41,6 +42,7 @@ struct builder {
     ARRAY(struct found_row) rows;
     int64_t held_out_rows;
     struct error first_too_long;
+    json_t *notices; // their tally
 };
 
 static uint64_t split_key(const struct builder *builder, uint64_t purpose) {
@@ -158,6 +160,7 @@ static void add_counts(struct dataset_counts *sum, const struct dataset_counts *
     sum->kept += row->kept;
     sum->truncated += row->truncated;
     sum->identical_pairs += row->identical_pairs;
+    sum->samples += row->samples;
     sum->tokens += row->tokens;
     sum->longest_prompt = (int32_t)larger(sum->longest_prompt, row->longest_prompt);
     sum->longest_sample = (int32_t)larger(sum->longest_sample, row->longest_sample);
@@ -169,17 +172,21 @@ static bool file_row(struct builder *builder, int64_t index, const struct prepar
     const struct found_row *found = &builder->rows.items[index];
     int64_t position = shuffle_index(split_key(builder, 1), (int64_t)builder->rows.count, index);
     struct dataset *dataset = position < builder->held_out_rows ? builder->held_out : builder->main;
+    struct dataset_counts *counts = &dataset->counts;
+    counts->rows_digest = random_bits(counts->rows_digest, prepared->counts.rows_digest);
+    counts->elaborate += prepared->counts.elaborate;
     if (prepared->outcome == ROW_KEPT) {
+        notices_count(builder->notices, prepared->notices, found->path, found->place);
         struct entry entry = {.row = found->row, .json = found->json};
         if (!spool_append(&builder->corpus->spool, prepared->record.data, prepared->record.bytes,
                           &entry.tokens, error))
             return false;
         ARRAY_PUSH(&dataset->entries, entry);
-        add_counts(&dataset->counts, &prepared->counts);
+        add_counts(counts, &prepared->counts);
         return true;
     }
     if (prepared->outcome == ROW_EMPTY) {
-        dataset->counts.empty++;
+        counts->empty++;
         return true;
     }
     *error = prepared->error;
@@ -189,7 +196,7 @@ static bool file_row(struct builder *builder, int64_t index, const struct prepar
         return false;
     if (!builder->first_too_long.message[0])
         builder->first_too_long = *error;
-    dataset->counts.dropped++;
+    counts->dropped++;
     return true;
 }
 
@@ -207,6 +214,7 @@ static bool prepare_rows(struct builder *builder, struct error *error) {
         for (size_t i = 0; i < block->count; i++) {
             ok = ok && file_row(builder, (int64_t)(block->first + i), &block->rows[i], error);
             buffer_free(&block->rows[i].record);
+            json_decref(block->rows[i].notices);
         }
         ok = ok && report(builder, (int64_t)(block->first + block->count), (int64_t)total, error);
     }
@@ -235,13 +243,15 @@ static bool check_losses(const struct builder *builder, struct error *error) {
 
 // Leaves what it has made in `main` and `held_out`, even on failure.
 static bool build(const struct dataset_request *request, const struct recipe *recipe,
-                  struct dataset **main, struct dataset **held_out, struct error *error) {
+                  struct dataset **main, struct dataset **held_out, json_t *warnings,
+                  struct error *error) {
     if (recipe->patterns.count == 0)
         return true;
     struct corpus *corpus = NEW(struct corpus, 1);
     *corpus = (struct corpus){
         .tokenizer = request->tokenizer, .renames = recipe->renames, .rules = recipe->rules};
-    struct builder builder = {request, recipe, corpus, .main = dataset_new(corpus)};
+    struct builder builder = {request, recipe, corpus, .main = dataset_new(corpus),
+                              .notices = json_object()};
     builder.main->shuffled = recipe->shuffled;
     builder.main->order_key = random_bits(request->config->seed, RANDOM_ORDER);
     bool ok = spool_open(&corpus->spool, error) && read_files(&builder, error) &&
@@ -250,6 +260,8 @@ static bool build(const struct dataset_request *request, const struct recipe *re
     *main = builder.main;
     if (held_out)
         *held_out = builder.held_out;
+    notices_describe(builder.notices, recipe->key, warnings);
+    json_decref(builder.notices);
     source_paths_free(&builder.paths);
     ARRAY_FREE(&builder.rows);
     return ok;
@@ -287,10 +299,10 @@ bool datasets_open(const struct dataset_request *request, struct datasets *datas
     pretrain.renames = NULL;
     pretrain.shuffled = data->shuffle;
 
-    *datasets = (struct datasets){0};
-    if (build(request, &train, &datasets->train, &datasets->eval, error) &&
-        build(request, &eval, &datasets->eval, NULL, error) &&
-        build(request, &pretrain, &datasets->pretrain, NULL, error))
+    *datasets = (struct datasets){.warnings = json_array()};
+    if (build(request, &train, &datasets->train, &datasets->eval, datasets->warnings, error) &&
+        build(request, &eval, &datasets->eval, NULL, datasets->warnings, error) &&
+        build(request, &pretrain, &datasets->pretrain, NULL, datasets->warnings, error))
         return true;
     datasets_close(datasets);
     return false;

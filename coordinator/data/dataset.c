@@ -29,6 +29,7 @@ void datasets_close(struct datasets *datasets) {
     dataset_close(datasets->train);
     dataset_close(datasets->eval);
     dataset_close(datasets->pretrain);
+    json_decref(datasets->warnings);
     *datasets = (struct datasets){0};
 }
 
@@ -78,19 +79,32 @@ bool dataset_example(const struct dataset *dataset, int64_t index, struct exampl
     if (!record)
         return false;
     const int32_t *word = (const int32_t *)record;
-    example->sample_count = *word++;
-    for (int i = 0; i < example->sample_count; i++)
+    for (int32_t samples = *word++; samples > 0; samples--) {
+        struct sample *sample = example_add_sample(example);
         for (int32_t spans = *word++; spans > 0; spans--) {
-            sample_append(&example->samples[i], word + 2, word[0], word[1], VERSION_NONE);
+            sample_append(sample, word + 2, word[0], word[1], VERSION_NONE);
             word += 2 + word[0];
         }
+    }
+    if (!example->samples)
+        example->samples = NEW(struct sample, 1);
     free(record);
     return true;
 }
 
+struct sample *example_add_sample(struct example *example) {
+    example->samples = memory_grow(example->samples, &example->capacity, example->sample_count + 1,
+                                   sizeof(struct sample));
+    struct sample *sample = &example->samples[example->sample_count++];
+    *sample = (struct sample){0};
+    return sample;
+}
+
 void example_free(struct example *example) {
-    sample_free(&example->samples[0]);
-    sample_free(&example->samples[1]);
+    for (int i = 0; i < example->sample_count; i++)
+        sample_free(&example->samples[i]);
+    free(example->samples);
+    *example = (struct example){0};
 }
 
 json_t *corpus_read_row(const struct corpus *corpus, const char *json, size_t bytes,

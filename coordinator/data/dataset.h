@@ -11,11 +11,15 @@
 #include "coordinator/text/tokenizer.h"
 
 struct dataset_request {
-    const struct config *config;       // task, seed and data.*; its paths are local files or globs
-    const struct tokenizer *tokenizer; // NULL for `score` with no model: examples have no samples
-    int32_t vocabulary;        // the model's embedding rows: every token id must be below it
+    const struct config *config; // task, seed and data.*; its paths are local files or globs
+    const struct tokenizer
+        *tokenizer;     // NULL for `score` with no model: sample_count is 0, and samples[0] empty
+    int32_t vocabulary; // the model's embedding rows: every token id must be below it
     int32_t max_prompt_tokens; // as resolved; for RL and generate
     int32_t max_tokens;        // as resolved; for the other tasks and data.pretrain
+    // For a job that was begun before rows were checked against their rendering: a part of a row
+    // that cannot reach the model is a warning, not an error, so that the job can go on.
+    bool lenient;
     // Optional, and called every few hundred rows. `total` is 0 while the files are being read.
     // Returning false abandons the work with an error.
     bool (*progress)(void *context, const char *key, int64_t done, int64_t total);
@@ -28,10 +32,15 @@ struct dataset_counts {
     int64_t empty;           // left out for having no text
     int64_t truncated;       // among the kept
     int64_t identical_pairs; // among the kept: chosen and rejected have the same tokens
+    int64_t samples;         // of all kept rows
     int64_t tokens;          // of all kept samples
     int32_t longest_prompt;  // in tokens before the first trained one
     int32_t longest_sample;  // in tokens
     uint64_t digest;         // of the kept rows and their tokens, but not of the files' names
+    uint64_t rows_digest;    // of the chosen rows as read, kept or not, apart from any tokens
+    // Rows with more than plain text in plain roles. With none, every release gives the same
+    // `digest` for the same rows.
+    int64_t elaborate;
 };
 
 struct dataset;
@@ -40,6 +49,7 @@ struct datasets {
     struct dataset *train;
     struct dataset *eval;     // from data.eval or data.eval_fraction, or NULL
     struct dataset *pretrain; // from data.pretrain, with the samples of an sft job, or NULL
+    json_t *warnings;         // strings for the user: what rows say that the job does not use
 };
 
 // Checks that the local files are there, and that each key's first row has the task's columns. It
@@ -61,13 +71,15 @@ int64_t dataset_order(const struct dataset *dataset, int64_t epoch, int64_t posi
 
 // A row as the task needs it:
 //   RL, generate   one sample of one untrained span: the prompt
-//   sft            one sample, with at least one trained token
+//   sft            one sample, with at least one trained token; several where the chat template
+//                  drops a turn's reasoning once others follow it
 //   reward, dpo    chosen, then rejected: the prompt untrained, the rest trained
 //   score          one sample: the prompt untrained, the completion trained; a text is all trained
 struct example {
     int64_t row; // from 0, in file order, counting the rows that were left out
     int sample_count;
-    struct sample samples[2];
+    struct sample *samples;
+    size_t capacity;
 };
 
 // Examples [0, kept) are in file order. Fails only if the disk does.

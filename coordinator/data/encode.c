@@ -5,6 +5,7 @@
 #include "coordinator/data/encode.h"
 
 #include "common/base/number.h"
+#include "coordinator/data/parts.h"
 #include "coordinator/text/chat.h"
 
 static void append(struct sample *sample, const int32_t *ids, size_t start, size_t end,
@@ -95,17 +96,16 @@ static bool encode_ids(const json_t *ids, struct sample *sample, struct error *e
 
 bool encode_row(const struct tokenizer *tokenizer, const struct row *row, enum row_use use,
                 struct example *example, struct error *error) {
-    example->sample_count = row->completion_count ? row->completion_count : 1;
     if (row->prompt_ids)
-        return encode_ids(row->prompt_ids, &example->samples[0], error);
+        return encode_ids(row->prompt_ids, example_add_sample(example), error);
     bool raw = json_is_string(row->prompt);
     bool needs_end = use == USE_REWARD || (raw && (use == USE_SFT || use == USE_DPO));
     if (needs_end && tokenizer_end_token(tokenizer) == TOKEN_NONE) {
         error_set(error, "the tokenizer has no end token to close the row with");
         return error_hint(error, "name one in the model's eos_token");
     }
-    for (int i = 0; i < example->sample_count; i++) {
-        struct sample *sample = &example->samples[i];
+    for (int i = 0; i < larger(1, row->completion_count); i++) {
+        struct sample *sample = example_add_sample(example);
         const json_t *completion = row->completions[i];
         if (!(raw ? encode_strings(tokenizer, row->prompt, completion, sample, error)
                   : encode_messages(tokenizer, row, completion, use, sample, error)))
@@ -186,9 +186,8 @@ bool dataset_reward_sample(const struct tokenizer *tokenizer, const json_t *prom
     bool ok = encode_row(tokenizer, &row, USE_REWARD, &example, error);
     if (ok)
         example_truncate(&example, tokenizer, USE_REWARD, max_tokens, max_tokens / 2);
-    else
-        example_free(&example);
-    *sample = example.samples[0];
+    *sample = ok ? sample_copy(&example.samples[0]) : (struct sample){0};
+    example_free(&example);
     row_free(&row);
     json_decref(text);
     return ok;

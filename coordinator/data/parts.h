@@ -33,5 +33,8 @@ struct dataset *dataset_new(struct corpus *corpus);
 json_t *corpus_read_row(const struct corpus *corpus, const char *json, size_t bytes,
                         struct row *row, struct error *error);
 
+// Returns a new, empty sample, which may move when another is added.
+struct sample *example_add_sample(struct example *example);
+
 // The record from which dataset_example restores the samples.
 void example_pack(const struct example *example, struct buffer *record);

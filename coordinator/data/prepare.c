@@ -40,9 +40,11 @@ static bool fit(const struct dataset_request *request, enum row_use use, struct 
     return true;
 }
 
-static bool is_identical_pair(const struct example *example) {
+static bool is_identical_pair(const struct example *example, enum row_use use) {
+    if (use != USE_REWARD && use != USE_DPO)
+        return false;
     const struct sample *chosen = &example->samples[0], *rejected = &example->samples[1];
-    return example->sample_count == 2 && chosen->tokens.count == rejected->tokens.count &&
+    return chosen->tokens.count == rejected->tokens.count &&
            memcmp(chosen->tokens.items, rejected->tokens.items,
                   chosen->tokens.count * sizeof(int32_t)) == 0;
 }
@@ -53,18 +55,19 @@ static bool is_blank_text(const struct row *row, enum row_use use) {
            json_string_length(row->prompt) + json_string_length(row->completions[0]) == 0;
 }
 
-static void keep(const struct example *example, const char *json, size_t bytes,
-                 struct prepared *prepared) {
+static void keep(const struct example *example, enum row_use use, struct prepared *prepared) {
     struct dataset_counts *counts = &prepared->counts;
     prepared->outcome = ROW_KEPT;
     example_pack(example, &prepared->record);
     counts->kept = 1;
-    counts->identical_pairs = is_identical_pair(example);
-    counts->tokens = (int64_t)(example->samples[0].tokens.count + example->samples[1].tokens.count);
+    counts->identical_pairs = is_identical_pair(example, use);
+    counts->samples = example->sample_count;
+    for (int i = 0; i < example->sample_count; i++)
+        counts->tokens += (int64_t)example->samples[i].tokens.count;
     counts->longest_prompt = example_prompt_tokens(example);
     counts->longest_sample = example_longest_sample(example);
-    counts->digest = XXH3_64bits_withSeed(prepared->record.data, prepared->record.bytes,
-                                          XXH3_64bits(json, bytes));
+    counts->digest =
+        XXH3_64bits_withSeed(prepared->record.data, prepared->record.bytes, counts->rows_digest);
 }
 
 void prepare_row(const struct dataset_request *request, const struct corpus *corpus,
@@ -78,6 +81,7 @@ void prepare_row(const struct dataset_request *request, const struct corpus *cor
     json_t *columns = json ? corpus_read_row(corpus, json, extent.bytes, &row, error) : NULL;
     if (!columns)
         goto done;
+    prepared->counts.rows_digest = XXH3_64bits(json, extent.bytes);
     if (is_blank_text(&row, use)) {
         prepared->outcome = ROW_EMPTY;
         goto done;
@@ -90,7 +94,7 @@ void prepare_row(const struct dataset_request *request, const struct corpus *cor
     else if (use == USE_SFT && sample_trained_tokens(&example.samples[0]) == 0)
         prepared->outcome = ROW_EMPTY;
     else
-        keep(&example, json, extent.bytes, prepared);
+        keep(&example, use, prepared);
 done:
     example_free(&example);
     row_free(&row);

@@ -7,7 +7,8 @@ struct prepared {
     enum { ROW_FAILED, ROW_EMPTY, ROW_TOO_LONG, ROW_KEPT } outcome;
     struct error error;           // why it failed, or is too long; without its place
     struct buffer record;         // the caller frees it
-    struct dataset_counts counts; // of this row alone, if it is kept
+    json_t *notices;              // the caller frees them
+    struct dataset_counts counts; // of this row alone
 };
 
 void prepare_row(const struct dataset_request *request, const struct corpus *corpus,
