@@ -23,6 +23,7 @@ zlib = dependency('zlib')
 libzip = dependency('libzip')
 xxhash = dependency('libxxhash')
 curl = dependency('libcurl')
+crypto = dependency('libcrypto')
 
 subdir('common')
 subdir('cuda')

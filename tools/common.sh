@@ -14,6 +14,7 @@ declare -A probes=(
     [libcurl4-openssl-dev]='pkg-config --exists libcurl'
     [libjansson-dev]='pkg-config --exists jansson'
     [libpcre2-dev]='pkg-config --exists libpcre2-8'
+    [libssl-dev]='pkg-config --exists libcrypto'
     [libutf8proc-dev]='pkg-config --exists libutf8proc'
     [libxxhash-dev]='pkg-config --exists libxxhash'
     [libzip-dev]='pkg-config --exists libzip'
@@ -24,7 +25,7 @@ declare -A probes=(
     [dpkg-dev]='command -v dpkg-shlibdeps'
 )
 build_packages=(gcc libc6-dev meson ninja-build pkg-config libcurl4-openssl-dev libjansson-dev
-    libpcre2-dev libutf8proc-dev libxxhash-dev libzip-dev libzmq3-dev zlib1g-dev)
+    libpcre2-dev libssl-dev libutf8proc-dev libxxhash-dev libzip-dev libzmq3-dev zlib1g-dev)
 cache=${XDG_CACHE_HOME:-${HOME:-/var/tmp}/.cache}/baton
 
 bold='' plain=''

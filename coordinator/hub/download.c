@@ -1,4 +1,4 @@
-// Downloads one file into the cache's blobs, taking up where an earlier attempt stopped.
+// Downloads one file into the cache, checks its digest, and links it into the snapshot.
 #include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -8,153 +8,220 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/base/clock.h"
 #include "common/base/file.h"
+#include "common/terminal/terminal.h"
+#include "coordinator/hub/partial.h"
 #include "coordinator/hub/repository.h"
 
-enum { FRUITLESS_ATTEMPTS = 3, PAUSE_MICROSECONDS = 200000 };
+enum { ATTEMPTS_WITHOUT_PROGRESS = 3, PAUSE_MICROSECONDS = 200000 };
+enum { LOCK_MODE = 0664 }; // as huggingface_hub's, so that the cache's other users can open it
 
 struct download {
     struct hub_repository *repository;
     const char *file;
-    char *path; // at the hub
-    char *blob, *partial;
-    int64_t total_bytes, done_bytes;
-    FILE *output;
+    char *url_path;
+    const char *destination; // the blob, or the snapshot's file where there are no links
+    struct hub_partial partial;
     bool begun;   // a piece of this attempt's body has come
     bool stopped; // by a failure that another attempt would not mend, which is in `error`
     struct error error;
 };
 
-static int64_t size_of(const char *path) {
+static bool is_in_cache(const struct download *download) {
     struct stat status;
-    return stat(path, &status) == 0 ? status.st_size : -1;
+    return stat(download->destination, &status) == 0 &&
+           status.st_size == download->partial.total_bytes;
 }
 
-static bool report(struct download *download, struct error *error) {
-    const struct hub_progress *progress = download->repository->progress;
-    return !progress ||
-           progress->report(progress->context, download->file, download->done_bytes,
-                            download->total_bytes) ||
-           error_set(error, "the download was interrupted");
-}
-
-static bool refuse_write(const struct download *download, struct error *error) {
-    error_system(error, "cannot write %s", download->partial);
-    return error_hint(error, "make room there, or set HF_HOME to another folder");
-}
-
-static bool restart(struct download *download, struct error *error) {
-    download->done_bytes = 0;
-    return (fflush(download->output) == 0 && ftruncate(fileno(download->output), 0) == 0) ||
-           refuse_write(download, error);
+static bool report(const struct download *download, int64_t done_bytes, struct error *error) {
+    return hub_report(&download->repository->client, download->file, done_bytes,
+                      download->partial.total_bytes, error);
 }
 
 static bool store(struct download *download, const struct hub_reply *reply, const char *data,
                   size_t bytes, struct error *error) {
-    if (!download->begun && reply->first_byte != download->done_bytes) {
+    struct hub_partial *partial = &download->partial;
+    if (!download->begun && reply->first_byte != partial->done_bytes) {
         if (reply->first_byte != 0)
             return error_set(error, "the hub sent another part of the file than was asked for");
-        if (!restart(download, error)) // a server may ignore the range
+        if (!hub_partial_clear(partial, error)) // a server may ignore the range
             return false;
     }
     download->begun = true;
-    if ((int64_t)bytes > download->total_bytes - download->done_bytes)
-        return restart(download, error) &&
+    if ((int64_t)bytes > partial->total_bytes - partial->done_bytes)
+        return hub_partial_clear(partial, error) &&
                error_set(error, "the hub sent more than the file's %" PRId64 " bytes",
-                         download->total_bytes);
-    download->done_bytes += (int64_t)bytes;
-    return fwrite(data, 1, bytes, download->output) == bytes || refuse_write(download, error);
+                         partial->total_bytes);
+    return hub_partial_append(partial, data, bytes, error);
 }
 
 static bool receive(void *context, const struct hub_reply *reply, const char *data, size_t bytes) {
     struct download *download = context;
+    const struct hub_partial *partial = &download->partial;
     if (!download->stopped && bytes)
         download->stopped = !store(download, reply, data, bytes, &download->error);
-    if (!download->stopped && download->done_bytes < download->total_bytes)
-        download->stopped = !report(download, &download->error);
+    if (!download->stopped && partial->done_bytes < partial->total_bytes)
+        download->stopped = !report(download, partial->done_bytes, &download->error);
     return !download->stopped;
 }
 
-// Tries again after a broken connection or a busy server, for as long as that gets further.
+// Tries again after a broken connection, for as long as that gets further.
 static bool fill(struct download *download, struct error *error) {
-    int64_t furthest = download->done_bytes;
-    for (int fruitless = 0; download->done_bytes < download->total_bytes;) {
-        usleep(fruitless * fruitless * PAUSE_MICROSECONDS);
-        struct hub_request request = {download->path, download->done_bytes, receive, download};
+    struct hub_client *client = &download->repository->client;
+    const struct hub_partial *partial = &download->partial;
+    int64_t furthest = partial->done_bytes;
+    for (int failures = 0; partial->done_bytes < partial->total_bytes;) {
+        usleep(failures * failures * PAUSE_MICROSECONDS);
+        struct hub_request request = {.path = download->url_path,
+                                      .name = download->file,
+                                      .first_byte = partial->done_bytes,
+                                      .is_download = true,
+                                      .receive = receive,
+                                      .context = download};
         struct hub_reply reply;
         download->begun = false;
-        bool answered = hub_request(&download->repository->client, &request, &reply, error);
+        bool answered = hub_request(client, &request, &reply, error);
         if (download->stopped) {
             *error = download->error;
             return false;
         }
-        if (reply.status / 100 == 4 && reply.status != 429)
+        if (reply.status >= 400) // hub_request has waited for those that are worth another try
             return false;
-        if (download->done_bytes > furthest) {
-            furthest = download->done_bytes;
-            fruitless = 0;
-        } else if (++fruitless == FRUITLESS_ATTEMPTS) {
+        if (partial->done_bytes > furthest) {
+            furthest = partial->done_bytes;
+            failures = 0;
+        } else if (++failures == ATTEMPTS_WITHOUT_PROGRESS) {
             if (answered)
                 error_set(error, "the hub sent %" PRId64 " of %" PRId64 " bytes", furthest,
-                          download->total_bytes);
-            return error_hint(error, "run the command again to take up the download");
+                          partial->total_bytes);
+            return error_hint(error, "run the command again to resume the download");
         }
     }
     return true;
 }
 
-static bool write_blob(struct download *download, struct error *error) {
-    download->output = fopen(download->partial, "abe");
-    if (!download->output)
-        return refuse_write(download, error);
-    download->done_bytes = size_of(download->partial);
-    bool ok = (download->done_bytes <= download->total_bytes || restart(download, error)) &&
-              fill(download, error) &&
-              ((fflush(download->output) == 0 && fsync(fileno(download->output)) == 0) ||
-               refuse_write(download, error));
-    fclose(download->output);
-    return ok && path_commit(download->partial, download->blob, error);
+// A wrong digest may come of an earlier download's bytes or of chance, so it gets a second try.
+static bool fill_and_verify(struct download *download, struct error *error) {
+    struct hub_partial *partial = &download->partial;
+    for (int attempt = 0; attempt < 2; attempt++) {
+        if (!fill(download, error))
+            return false;
+        if (hub_digest_matches(partial->digest, partial->etag))
+            return true;
+        if (!hub_partial_clear(partial, error))
+            return false;
+    }
+    error_set(error, "the download does not have the digest that the hub gives for it, %s",
+              partial->etag);
+    return error_hint(error, "check HF_ENDPOINT and any proxy; nothing was added to the cache");
 }
 
-// Takes the lock that huggingface_hub takes, showing the holder's progress meanwhile.
+static bool write_blob(struct download *download, struct error *error) {
+    struct hub_partial *partial = &download->partial;
+    bool is_checked = hub_etag_is_digest(partial->etag);
+    if (!is_checked)
+        terminal_line("warning: %s: the hub gives no digest, so only the size is checked",
+                      download->file);
+    bool ok = hub_partial_open(partial, is_checked, error) && fill_and_verify(download, error) &&
+              hub_partial_commit(partial, download->destination, error);
+    hub_partial_close(partial);
+    return ok || is_in_cache(download); // the process that finishes first removes this one's file
+}
+
+// Waits for the lock that huggingface_hub takes, while its holder makes progress. The lock only
+// saves a second download, so whatever else goes wrong with it, this goes on without.
 static bool wait_for_lock(struct download *download, int lock, struct error *error) {
-    while (flock(lock, LOCK_EX | LOCK_NB) != 0) {
-        if (errno != EWOULDBLOCK)
-            return error_system(error, "cannot take a lock in %s", download->repository->locks);
-        int64_t bytes = size_of(download->partial);
-        download->done_bytes = bytes > 0 && bytes < download->total_bytes ? bytes : 0;
-        if (!report(download, error))
+    const struct hub_partial *partial = &download->partial;
+    double limit_seconds = (double)download->repository->environment.download_seconds;
+    double last_change = clock_now();
+    uint64_t last_stamp = 0;
+    while (flock(lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+        struct hub_activity activity = hub_partial_activity(partial->blob);
+        if (activity.stamp != last_stamp)
+            last_change = clock_now();
+        last_stamp = activity.stamp;
+        if (clock_now() - last_change > limit_seconds) {
+            terminal_line("%s: another program's download has stalled, so Baton makes its own",
+                          download->file);
+            break;
+        }
+        if (!report(download, activity.bytes < partial->total_bytes ? activity.bytes : 0, error))
             return false;
         usleep(PAUSE_MICROSECONDS);
     }
     return true;
 }
 
-static bool obtain_blob(struct download *download, const char *etag, struct error *error) {
-    const struct hub_repository *repository = download->repository;
-    char *blobs = path_join(repository->folder, "blobs");
-    char *lock_path = text_format("%s/%s.lock", repository->locks, etag);
-    download->blob = path_join(blobs, etag);
-    download->partial = text_format("%s.incomplete", download->blob);
-    bool ok = folder_make(blobs, error) && folder_make(repository->locks, error);
-    int lock = ok ? open(lock_path, O_RDWR | O_CREAT | O_CLOEXEC, 0666) : -1;
-    if (lock < 0) {
-        if (ok)
-            error_system(error, "cannot create %s", lock_path);
-        ok = error_hint(error, "set HF_HOME to a folder that you can write to");
-    } else {
-        ok = wait_for_lock(download, lock, error) &&
-             (size_of(download->blob) == download->total_bytes || write_blob(download, error));
+// -1 if it cannot be opened.
+static int open_lock(const struct hub_repository *repository, const char *etag) {
+    folder_make(repository->locks, &(struct error){0});
+    char *path = text_format("%s/%s.lock", repository->locks, etag);
+    int lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, LOCK_MODE);
+    if (lock >= 0)
+        fchmod(lock, LOCK_MODE); // whatever the umask
+    free(path);
+    return lock;
+}
+
+static bool obtain_blob(struct download *download, struct error *error) {
+    int lock = open_lock(download->repository, download->partial.etag);
+    bool ok = (lock < 0 || wait_for_lock(download, lock, error)) &&
+              (is_in_cache(download) || write_blob(download, error));
+    if (lock >= 0)
         close(lock);
-    }
-    free(download->partial);
-    free(download->blob);
-    free(lock_path);
-    free(blobs);
     return ok;
 }
 
-static bool check_description(const struct hub_reply *reply, struct error *error) {
+// Makes a link to the blob, for `file` in a snapshot, under a temporary name that the caller frees.
+// NULL if the file system has no links.
+static char *make_link(const struct download *download) {
+    struct buffer target = {0};
+    for (const char *slash = download->file; (slash = strchr(slash, '/')); slash++)
+        buffer_printf(&target, "../");
+    buffer_printf(&target, "../../blobs/%s", download->partial.etag);
+    char *stem = path_join(download->repository->folder, "link"), *path = hub_temporary_path(stem);
+    if (symlink(target.data, path) != 0) {
+        free(path);
+        path = NULL;
+    }
+    free(stem);
+    buffer_free(&target);
+    return path;
+}
+
+static bool links_work(const struct download *download) {
+    char *link = download->repository->environment.without_links ? NULL : make_link(download);
+    bool works = link != NULL;
+    if (works)
+        unlink(link);
+    free(link);
+    return works;
+}
+
+// The rename replaces a link whose blob is gone.
+static bool link_blob(const struct download *download, const char *path, struct error *error) {
+    char *link = make_link(download);
+    bool ok = (link && rename(link, path) == 0) || path_exists(path) ||
+              error_system(error, "cannot create the link %s", path);
+    if (link)
+        unlink(link);
+    free(link);
+    return ok;
+}
+
+static bool add_to_snapshot(struct download *download, const char *path, struct error *error) {
+    // The snapshot's folder comes first: huggingface_hub takes a repository without for corrupt.
+    if (!hub_make_parent(path, error) || !hub_make_parent(download->partial.blob, error))
+        return error_hint(error, "set HF_HOME to a folder that you can write to");
+    bool linked = links_work(download);
+    download->destination = linked ? download->partial.blob : path;
+    return (is_in_cache(download) || obtain_blob(download, error)) &&
+           (!linked || link_blob(download, path, error)) &&
+           report(download, download->partial.total_bytes, error);
+}
+
+static bool check_metadata(const struct hub_reply *reply, struct error *error) {
     size_t length = 0;
     while (isalnum((unsigned char)reply->etag[length]) || reply->etag[length] == '-')
         length++;
@@ -164,26 +231,28 @@ static bool check_description(const struct hub_reply *reply, struct error *error
     return error_hint(error, "check HF_ENDPOINT and any proxy");
 }
 
-bool hub_download(struct hub_repository *repository, const char *file, char **etag,
+bool hub_download(struct hub_repository *repository, const char *file, const char *path,
                   struct error *error) {
-    char *escaped = hub_escape(file, true);
+    char *escaped = hub_escape(file, true), *blob = NULL;
     const char *prefix = strcmp(repository->kind, "datasets") == 0 ? "/datasets" : "";
     struct download download = {
         .repository = repository,
         .file = file,
-        .path =
+        .url_path =
             text_format("%s/%s/resolve/%s/%s", prefix, repository->id, repository->commit, escaped),
     };
-    struct hub_reply reply;
-    bool ok = hub_request(&repository->client, &(struct hub_request){.path = download.path}, &reply,
-                          error) &&
-              check_description(&reply, error);
-    download.total_bytes = reply.bytes;
-    ok = ok && obtain_blob(&download, reply.etag, error);
-    download.done_bytes = download.total_bytes;
-    ok = ok && report(&download, error);
-    *etag = ok ? text_copy(reply.etag) : NULL;
-    free(download.path);
+    struct hub_request request = {.path = download.url_path, .name = file};
+    struct hub_reply metadata;
+    bool ok = hub_request(&repository->client, &request, &metadata, error) &&
+              check_metadata(&metadata, error);
+    if (ok) {
+        blob = text_format("%s/blobs/%s", repository->folder, metadata.etag);
+        download.partial = (struct hub_partial){
+            .blob = blob, .etag = metadata.etag, .total_bytes = metadata.bytes};
+        ok = add_to_snapshot(&download, path, error);
+    }
+    free(blob);
+    free(download.url_path);
     free(escaped);
     return ok;
 }
