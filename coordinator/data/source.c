@@ -2,25 +2,21 @@
 #include "coordinator/data/source.h"
 
 #include <fnmatch.h>
-#include <glob.h>
 #include <inttypes.h>
 #include <string.h>
 
 #include "common/base/file.h"
+#include "common/base/glob.h"
 #include "coordinator/data/stream.h"
 
 bool source_find(const char *pattern, struct source_paths *paths, struct error *error) {
-    if (path_exists(pattern)) {
-        ARRAY_PUSH(paths, text_copy(pattern));
-        return true;
-    }
-    glob_t found;
-    bool ok = glob(pattern, GLOB_BRACE, NULL, &found) == 0;
-    for (size_t i = 0; ok && i < found.gl_pathc; i++)
-        ARRAY_PUSH(paths, text_copy(found.gl_pathv[i]));
-    globfree(&found);
-    if (ok)
-        return true;
+    struct path_list found = {0};
+    bool ok = glob_find(pattern, &found, error), any = found.count > 0;
+    for (size_t i = 0; i < found.count; i++)
+        ARRAY_PUSH(paths, found.items[i]);
+    ARRAY_FREE(&found);
+    if (!ok || any)
+        return ok;
     error_set(error, "no file matches %s", pattern);
     return error_hint(error, "a relative path starts at the folder of the configuration file; a "
                              "file on the hub is hf://datasets/OWNER/NAME/FILE");

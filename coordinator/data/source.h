@@ -47,3 +47,8 @@ bool source_take_object(struct source *source, const json_t *row, int64_t place,
                         struct error *error);
 json_t *source_string(const char *text, size_t bytes, struct error *error);
 bool source_row_too_large(struct error *error);
+
+// A Parquet row's `type` is an object of types for a struct, a list of one type for a list, and
+// null for anything else. The second says whether it changed the row.
+bool source_may_have_absent_fields(const json_t *type);
+bool source_drop_absent_fields(json_t *row, const json_t *type);

@@ -1,4 +1,6 @@
 // The same rows give the same tokens in every format, and a faulty file names its fault.
+#include <criterion/criterion.h>
+#include <criterion/redirect.h>
 #include <unistd.h>
 #include <zlib.h>
 
@@ -65,6 +67,38 @@ Test(format, globs_are_read_in_order_of_name) {
     assert_shows("d", "generate", "d", .file = "odd[1].txt");
     assert_trial_refused("data.train: no file matches", "generate", .file = "none-*.txt");
     assert_trial_refused("is a folder", "generate", .file = ".");
+}
+
+Test(format, globs_reach_every_depth_below_a_folder_of_any_name) {
+    scratch_file("exp [v2] {a,b}/data/a.txt", "a");
+    scratch_file("exp [v2] {a,b}/data/x/b.txt", "b");
+    scratch_file("exp [v2] {a,b}/data/x/y/c.txt", "c");
+    scratch_file("exp [v2] {a,b}/data/.ipynb_checkpoints/a.txt", "old");
+    cr_assert_eq(symlink("..", scratch_path("exp [v2] {a,b}/data/x/up")), 0);
+    assert_shows("a\nb\nc", "generate", .file = "exp [v2] {a,b}/data/**/*.txt");
+    assert_shows("a\nb\nc", "generate", .file = "exp [v2] {a,b}/data/**");
+    assert_shows("c\na", "generate", .file = "exp [v2] {a,b}/data/{x/{y,z}/c,a}.txt");
+}
+
+Test(format, a_tsv_is_read_with_or_without_quoting, .init = cr_redirect_stderr) {
+    static const struct {
+        const char *rows, *prompts;
+    } tables[] = {
+        {"prompt\tn\n'a\t1\nb\t2\nc'\t3\n", "\"a\nb\nc\""},
+        {"prompt\tn\nz\t0\n'a\t1\nb\t2\n", "z\n\"a\nb"},
+        {"n\tprompt\n1\t'a' b\n2\t'c'\n", "\"a\" b\n\"c\""},
+        {"prompt\n'a' b\nc\n", "\"a\" b\nc"},
+        // As Python's csv writes them.
+        {"prompt\tn\n'a\nb'\t1\n'''c'''\t2\n", "a\nb\n\"c\""},
+        {"n\tprompt\n1\t'if a:\n\tb'\n", "if a:\n\tb"},
+        {"'prompt'\t'n'\n'a\tb\nc'\t'1'\n", "a\tb\nc"},
+    };
+    for (size_t i = 0; i < COUNT_OF(tables); i++)
+        assert_shows(tables[i].prompts, "generate", tables[i].rows, .file = "a.tsv");
+    char said[1024] = "";
+    fclose(stderr);
+    cr_assert(fgets(said, sizeof said, cr_get_redirected_stderr()));
+    cr_assert(strstr(said, "a.tsv, line 2: no cell is taken as quoted"), "%s", said);
 }
 
 Test(format, faults_name_their_line) {
