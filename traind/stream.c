@@ -34,8 +34,10 @@ void stream_open(struct stream *stream, const struct worker *worker, int32_t sto
     stream->weights = regions_at(&worker->regions, stream->store->weights);
     stream->slots = *slots;
     stream->last = request->last;
-    for (int slot = 0; slot < SLOT_COUNT; slot++)
-        stream->fetched[slot] = stream->reducing[slot] = NONE;
+    for (int slot = 0; slot < SLOT_COUNT; slot++) {
+        stream->fetched[slot] = NONE;
+        stream->reducing[slot] = NONE;
+    }
     if (!request->backward || !stream->store->trainable)
         return;
     stream->gradient_shares = partition_state(&worker->job, stream->store, worker->id.rank);

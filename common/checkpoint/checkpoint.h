@@ -1,6 +1,7 @@
 // The format of a checkpoint: a manifest, checkpoint.json, and a shard from each rank for each
 // trained model. A shard holds the arrays below one after another, and an array holds that rank's
-// share of each unit. The manifest's digest ties the shards to it.
+// share of each unit. The manifest gives the units' sizes, with one number for layers that are all
+// of a size and otherwise a list. Its digest ties the shards to it.
 //
 // Users keep these. What format 1 means never changes, and that includes where
 // common/model/layout.h puts a tensor within its unit: tests/fixtures/checkpoints has one that must

@@ -44,26 +44,27 @@ bool store_is_resident(const struct store *store) {
     return !store->weights.sharded && store->weights.region == REGION_WEIGHTS;
 }
 
-int64_t job_gather_offset(const struct job *job, int32_t store) {
+static int64_t gathered_bytes(const struct job *job, int32_t store) {
+    if (store == NONE || store_is_resident(&job->stores[store]))
+        return 0;
+    struct partition partition = partition_weights(job, &job->stores[store], 0);
+    return partition_held(&partition, false);
+}
+
+int64_t job_gather_bytes(const struct job *job) {
     if (job->generator == NONE)
         return 0;
     const struct job_model *generator = &job->models[job->generator];
-    int32_t parts[] = {generator->base, generator->adapters};
-    int64_t offset = 0;
-    for (int i = 0; i < 2 && parts[i] != store; i++) {
-        if (parts[i] == NONE || store_is_resident(&job->stores[parts[i]]))
-            continue;
-        struct partition partition = partition_weights(job, &job->stores[parts[i]], 0);
-        offset += partition_held(&partition, false);
-    }
-    return offset;
+    return gathered_bytes(job, generator->base) + gathered_bytes(job, generator->adapters);
 }
 
 struct placement job_whole_unit(const struct job *job, int32_t store, int32_t unit) {
     struct placement whole = job->stores[store].weights;
-    if (!store_is_resident(&job->stores[store]))
-        whole =
-            (struct placement){.region = REGION_GATHER, .offset = job_gather_offset(job, store)};
+    if (!store_is_resident(&job->stores[store])) {
+        int32_t base = job->models[job->generator].base;
+        whole = (struct placement){.region = REGION_GATHER,
+                                   .offset = store == base ? 0 : gathered_bytes(job, base)};
+    }
     struct partition partition = partition_weights(job, &job->stores[store], 0);
     whole.offset += partition_unit_at(&partition, false, unit);
     return whole;

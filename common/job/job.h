@@ -100,11 +100,10 @@ const struct store *job_trained_store(const struct job *job, int32_t model);
 // Whether a rank can compute on the store's weights where they lie.
 bool store_is_resident(const struct store *store);
 
-// Where a store of the generator lies in REGION_GATHER, if it is not resident. Asked about NONE, it
-// gives the end of both.
-int64_t job_gather_offset(const struct job *job, int32_t store);
+// The size of the generator's stores that are not resident: in REGION_GATHER, the base comes first.
+int64_t job_gather_bytes(const struct job *job);
 
-// Where a unit of such a store lies, whole, during a lease for generation.
+// Where a unit of one of its stores lies, whole, during a lease for generation.
 struct placement job_whole_unit(const struct job *job, int32_t store, int32_t unit);
 
 static inline int32_t job_device(const struct job *job, int32_t rank) {

@@ -44,8 +44,8 @@ struct activations {
     void *embedded; // [T, H], before the embedding norm
     float *embedding_statistics;
 
-    // The layers' inputs, of which there is one more than layers, and their other buffers. Each lie
-    // one after another if they are retained, and otherwise over one another.
+    // The layers' inputs, of which there is one more than layers, and their other buffers. Either
+    // lie one after another if they are retained, and otherwise over one another.
     char *inputs, *layers;
     int64_t input_stride;                // in bytes
     int64_t type_bytes[MAX_LAYER_TYPES]; // of the other buffers of one layer
@@ -58,7 +58,7 @@ struct activations {
     // Backward.
     void *d_stream, *d_branch, *d_low_rank;
     void *d_logits, *d_features, *d_normed;
-    void *scratch; // of each sublayer in its turn, over the head's buffers
+    void *scratch; // of one sublayer at a time, over the head's buffers
 };
 
 struct activations activations_lay_out(struct arena *arena, const struct model *model,

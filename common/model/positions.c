@@ -25,8 +25,8 @@ static float rotary_frequency(const struct attention_shape *shape, int32_t pair)
     const struct rotary_scaling *scaling = &shape->rotary_scaling;
     if (scaling->factor == 0)
         return frequency;
-    float turns = (float)scaling->original_positions * frequency / (2 * (float)M_PI);
-    float kept = (turns - scaling->low_frequency_factor) /
+    float periods = (float)scaling->original_positions * frequency / (2 * (float)M_PI);
+    float kept = (periods - scaling->low_frequency_factor) /
                  (scaling->high_frequency_factor - scaling->low_frequency_factor);
     kept = fminf(fmaxf(kept, 0), 1);
     return (1 - kept) * frequency / scaling->factor + kept * frequency;

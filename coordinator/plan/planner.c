@@ -70,7 +70,7 @@ static void place_stores(struct job *job) {
         if (store->trainable)
             place_state(job, store);
     }
-    plan->region_bytes[REGION_GATHER] = job_gather_offset(job, NONE);
+    plan->region_bytes[REGION_GATHER] = job_gather_bytes(job);
     for (enum region_id region = 0; region < REGION_COUNT; region++)
         plan->region_bytes[region] = round_up(plan->region_bytes[region], REGION_ALIGNMENT);
 }
@@ -279,16 +279,23 @@ static void find_nearest(const struct search *search) {
 }
 
 static void suggest(const struct search *search, struct error *error) {
-    struct plan_request freed = *search->request;
-    freed.stage = freed.offload_optimizer = freed.offload_parameters = freed.recompute = PLAN_FREE;
-    freed.micro_batch_tokens = PLAN_FREE;
+    struct plan_request freed = {.demand = search->request->demand,
+                                 .stage = PLAN_FREE,
+                                 .offload_optimizer = PLAN_FREE,
+                                 .offload_parameters = PLAN_FREE,
+                                 .recompute = PLAN_FREE,
+                                 .micro_batch_tokens = PLAN_FREE,
+                                 .device_bytes = search->request->device_bytes,
+                                 .host_bytes = search->request->host_bytes};
     struct job *job = memory_copy(search->job, sizeof *job);
     const struct plan *plan = &job->plan;
     const char *others = "training with model.lora, or shorter sequences, needs less";
     bool one_host = job->ranks == job->node_ranks;
     error_hint(error, "no number of %s would help, unless memory_gb can be raised; %s",
                one_host ? "ranks on one such host" : "such nodes", others);
-    for (; job->ranks <= MAX_RANKS; job->ranks *= 2, freed.host_bytes /= one_host ? 2 : 1) {
+    for (; job->ranks <= MAX_RANKS; job->ranks *= 2) {
+        if (one_host && job->ranks > search->job->ranks)
+            freed.host_bytes /= 2;
         if (job->device == DEVICE_CPU) // more ranks divide the same host's memory
             freed.device_bytes = smaller(freed.device_bytes, freed.host_bytes);
         job->plan.overhead_bytes = overhead_bytes(job, &freed.demand);
