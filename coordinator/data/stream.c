@@ -6,21 +6,28 @@
 #include "common/base/text.h"
 #include "coordinator/data/source.h"
 
+#define LFS_POINTER "version https://git-lfs.github.com/spec/v1"
+
 bool stream_open(struct stream *stream, const char *path, struct error *error) {
     *stream = (struct stream){.path = path, .file = gzopen(path, "rbe"), .line = 1};
     if (!stream->file)
         return error_system(error, "cannot read %s", path);
     gzbuffer(stream->file, 1 << 18);
-    unsigned char start[3] = {0};
+    unsigned char start[sizeof LFS_POINTER - 1] = {0};
     int bytes = gzread(stream->file, start, sizeof start);
     if (memcmp(start, "\xff\xfe", 2) == 0 || memcmp(start, "\xfe\xff", 2) == 0) {
         gzclose(stream->file);
         error_set(error, "%s: the file is in UTF-16", path);
         return error_hint(error, "save it as UTF-8");
     }
-    if (memcmp(start, BYTE_ORDER_MARK, 3) != 0)
-        while (bytes > 0)
-            gzungetc(start[--bytes], stream->file);
+    if (memcmp(start, LFS_POINTER, sizeof start) == 0) {
+        gzclose(stream->file);
+        error_set(error, "%s: the file is a Git LFS pointer, not the data", path);
+        return error_hint(error, "run git lfs pull in its repository");
+    }
+    int skipped = memcmp(start, BYTE_ORDER_MARK, 3) == 0 ? 3 : 0;
+    while (bytes > skipped)
+        gzungetc(start[--bytes], stream->file);
     return true;
 }
 

@@ -116,6 +116,7 @@ Test(format, faults_name_their_line) {
         {"a.json", "[" SECOND ",", "the array is never closed"},
         {"a.json", "[" SECOND "]\n[]", "line 2: more follows the array"},
         {"a.txt", "a\ncaf\xe9\n", "line 2: the text is not UTF-8"},
+        {"a.txt", "version https://git-lfs.github.com/spec/v1\nsize 1\n", "a Git LFS pointer"},
         {"a.csv", "q,a\n1,2\n", "the first line is: q,a"},
         {"a.csv", "text,text\n1,2\n", "line 1: two columns are named \"text\""},
         {"a.csv", "text,n\n'a\nb',1\nc,d,2\n", "line 4: the header has 2 cells, and this row 3"},
