@@ -21,6 +21,7 @@ static const char *const small_files[] = {
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/*.jinja",
 };
 

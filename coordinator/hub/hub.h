@@ -8,7 +8,7 @@
 
 #define HUB_DATA_PREFIX "hf://datasets/"
 
-// Hears how a download stands, often, and once at its end with `done_bytes` equal to `total_bytes`.
+// Is called often during a download, and once at its end with `done_bytes` equal to `total_bytes`.
 // That is 0 while the hub is waited for. Returning false stops the download, which a later call
 // resumes.
 struct hub_progress {

@@ -22,7 +22,7 @@ struct hub_repository {
     struct hub_client client;
     char *folder, *locks;
     char *commit, *snapshot;
-    json_t *listing; // NULL for a snapshot that another program fetched, when the hub is away
+    json_t *listing; // NULL for a snapshot that another program fetched, if the hub is unreachable
     bool is_latest;  // the hub has just said that the revision stands at this commit
     bool can_download;
     struct error why_not;
@@ -40,7 +40,7 @@ void hub_repository_close(struct hub_repository *repository);
 // A new list of the names of the files that match a glob.
 json_t *hub_repository_match(const struct hub_repository *repository, const char *pattern);
 
-// Sees to it that a file is in the snapshot.
+// Downloads a file unless the snapshot has it.
 bool hub_repository_fetch(struct hub_repository *repository, const char *file, struct error *error);
 
 // Records the revision's commit, in `commits` and, if it is the latest, in refs/. It comes last, so
