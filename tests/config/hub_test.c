@@ -427,3 +427,17 @@ Test(hub, a_glob_reaches_every_depth_in_a_cache_with_any_name) {
     path_list_free(&paths);
     free(path);
 }
+
+Test(hub, a_glob_over_what_another_program_cached_is_not_cut_short_in_silence) {
+    const char *address = "hf://datasets/owner/rows/*.csv";
+    scratch_file("home/hub/datasets--owner--rows/refs/main", MOCK_COMMIT);
+    scratch_file("home/hub/datasets--owner--rows/snapshots/" MOCK_COMMIT "/a.csv", "a");
+    setenv("HF_HUB_OFFLINE", "1", 1);
+    char *path;
+    assert_ok(hub_data(address, &path, NULL, &error));
+    free(path);
+    scratch_file("home/hub/datasets--owner--rows/trees/" MOCK_COMMIT ".json",
+                 "{\"format_version\": 1, \"files\": {\"a.csv\": {}, \"b.csv\": {}}}");
+    assert_refused(hub_data(address, &path, NULL, &error), "b.csv: not in the cache");
+    assert_said("*.csv is matched against the cached files");
+}
