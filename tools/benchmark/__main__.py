@@ -11,6 +11,7 @@ from benchmark import engine
 from benchmark.workloads import WORKLOADS, Seconds, Workload
 
 PEERS = ["transformers", "graphed"]
+PYTORCH_WORKLOADS = ["decode-6.7b", "ppo-350m", "ppo-1.3b", "grpo-1.5b", "equal-1.5b", "ppo-cpu"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -63,7 +64,7 @@ def main() -> None:
         else:
             remark = f"{lines[-1]['tokens']:,} tokens"
         print_row("Baton", seconds, remark)
-        if arguments.peers and not workload.stop:
+        if arguments.peers and name in PYTORCH_WORKLOADS:
             run_peers(workload, arguments.peers, arguments.steps, seconds["total"])
 
 

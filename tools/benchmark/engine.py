@@ -9,31 +9,44 @@ from benchmark.shapes import Config, random_model
 from benchmark.workloads import Workload
 
 
+def write_data(workload: Workload, path: Path, steps: int) -> Config:
+    """Returns run.json's `data`."""
+    rows: list[Config]
+    if workload.task == "sft":
+        rows = [{"text": text} for step in range(steps) for text in workload.texts(step)]
+    else:
+        rows = [{"prompt_ids": ids} for step in range(steps) for ids in workload.prompt_ids(step)]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    limit = "max_tokens" if workload.task == "sft" else "max_prompt_tokens"
+    return {"train": str(path), limit: workload.prompt_tokens, "too_long": "error"}
+
+
 def job_for(workload: Workload, folder: Path, steps: int) -> Config:
-    """Returns the run.json, having written the models' folders and the prompts."""
+    """Returns the run.json, having written the models' folders and the data."""
     job: Config = {
         "task": workload.task,
         "device": workload.device,
         "ranks_per_node": 1,
         "model": random_model(folder, workload.policy),
-        "data": {"train": str(folder / "prompts.jsonl")},
-        "generation": {
+        "data": write_data(workload, folder / "rows.jsonl", steps),
+    }
+    if workload.lora_rank:
+        job["model"]["lora"] = {"rank": workload.lora_rank}
+    if workload.task != "sft":
+        job["generation"] = {
             "max_new_tokens": workload.new_tokens,
             "samples_per_prompt": workload.group,
             "ignore_eos": True,
             "stop": [workload.stop] if workload.stop else [],
-        },
-    }
-    rows = [ids for step in range(steps) for ids in workload.prompt_ids(step)]
-    lines = [json.dumps({"prompt_ids": ids}) + "\n" for ids in rows]
-    (folder / "prompts.jsonl").write_text("".join(lines))
-    if workload.task == "generate":
-        return job
-    reward: Config = {"builtin": "regex", "pattern": "[0-4]$"}  # of about half of the completions
+        }
+    if workload.task != "generate":
+        job["training"] = {"steps": steps, "batch_size": workload.prompts}
+        job["checkpoint"] = {"every": 0}
     if workload.critic:
-        reward = {"model": random_model(folder, workload.critic)}
-    training = {"steps": steps, "batch_size": workload.prompts}
-    return job | {"rewards": [reward], "training": training, "checkpoint": {"every": 0}}
+        job["rewards"] = [{"model": random_model(folder, workload.critic)}]
+    elif workload.task == "grpo":
+        job["rewards"] = [{"builtin": "regex", "pattern": "[0-4]$"}]  # about half of the samples
+    return job
 
 
 def run_job(job: Config, output_dir: Path, command: list[str]) -> list[Config]:

@@ -36,6 +36,10 @@ def qwen2(hidden: int, layers: int, heads: int, kv_heads: int, ffn: int, **other
     } | others
 
 
+def qwen3(hidden: int, layers: int, heads: int, kv_heads: int, ffn: int, **others: Any) -> Config:
+    return qwen2(hidden, layers, heads, kv_heads, ffn, model_type="qwen3", head_dim=128, **others)
+
+
 SHAPES: dict[str, Config] = {
     "opt-125m": opt(768, 12, 12),
     "opt-350m": opt(1024, 24, 16, word_embed_proj_dim=512, do_layer_norm_before=False),
@@ -61,6 +65,8 @@ SHAPES: dict[str, Config] = {
     "qwen2.5-0.5b": qwen2(896, 24, 14, 2, 4864),
     "qwen2.5-1.5b": qwen2(1536, 28, 12, 2, 8960),
     "qwen2.5-7b": qwen2(3584, 28, 28, 4, 18944, vocab_size=152064, tie_word_embeddings=False),
+    "qwen3-4b": qwen3(2560, 36, 32, 8, 9728),
+    "qwen3-8b": qwen3(4096, 36, 32, 8, 12288, tie_word_embeddings=False),
 }
 
 END_ID = 2

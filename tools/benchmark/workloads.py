@@ -1,6 +1,7 @@
 """What is timed: random weights and prompts, temperature 1, and one update a step."""
 
 import random
+import string
 from dataclasses import dataclass
 
 from benchmark.shapes import SHAPES
@@ -8,22 +9,29 @@ from benchmark.shapes import SHAPES
 
 @dataclass(frozen=True)
 class Workload:
-    task: str  # generate, ppo or grpo
+    task: str  # generate, ppo, grpo or sft
     policy: str
     critic: str | None  # and reward model
     prompts: int
     group: int
-    prompt_tokens: int
+    prompt_tokens: int  # for sft, those of a whole row
     new_tokens: int
     # What an H100's bandwidth and matrix units allow, in seconds; docs/performance.md derives it.
     floor: float | None
     device: str = "cuda"
     stop: str | None = None  # ends a sample early; only Baton runs such a workload
+    lora_rank: int = 0  # of an adapter on every linear layer of the blocks
 
     def prompt_ids(self, step: int) -> list[list[int]]:
         draw = random.Random(step)
         ids = range(4, SHAPES[self.policy]["vocab_size"])
         return [draw.choices(ids, k=self.prompt_tokens) for _ in range(self.prompts)]
+
+    def texts(self, step: int) -> list[str]:
+        """Rows for sft. Each letter is a token, and so is the end of the text."""
+        draw = random.Random(step)
+        letters = self.prompt_tokens - 1
+        return ["".join(draw.choices(string.ascii_letters, k=letters)) for _ in range(self.prompts)]
 
 
 WORKLOADS = {
@@ -31,6 +39,13 @@ WORKLOADS = {
     "ppo-350m": Workload("ppo", "opt-350m", "opt-125m", 8, 1, 256, 256, 0.11),
     "ppo-1.3b": Workload("ppo", "opt-1.3b", "opt-350m", 64, 1, 256, 256, 1.24),
     "grpo-1.5b": Workload("grpo", "qwen2.5-1.5b", None, 32, 8, 256, 768, 4.0),
+    "far-1.5b": Workload("generate", "qwen2.5-1.5b", None, 1, 8, 30000, 1024, 1.55),
+    "tail-1.5b": Workload("grpo", "qwen2.5-1.5b", None, 1, 8, 256, 8192, 11.6),
+    "long-4b": Workload("grpo", "qwen3-4b", None, 8, 8, 256, 4096, 46),
+    "lora-1.5b": Workload("grpo", "qwen2.5-1.5b", None, 32, 8, 256, 768, 3.2, lora_rank=16),
+    "lora-8b": Workload("grpo", "qwen3-8b", None, 8, 8, 256, 1024, 9.5, lora_rank=16),
+    "sft-1.5b": Workload("sft", "qwen2.5-1.5b", None, 128, 1, 1024, 0, 1.58),
+    "sft-long-1.5b": Workload("sft", "qwen2.5-1.5b", None, 8, 1, 16384, 0, 2.24),
     # About one token in 140 starts with "w23", so both have about the same number of tokens.
     "equal-1.5b": Workload("generate", "qwen2.5-1.5b", None, 512, 8, 64, 140, None),
     "unequal-1.5b": Workload("generate", "qwen2.5-1.5b", None, 512, 8, 64, 1024, None, stop="w23"),
