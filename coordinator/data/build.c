@@ -167,6 +167,15 @@ static void add_counts(struct dataset_counts *sum, const struct dataset_counts *
     sum->digest = random_bits(sum->digest, row->digest);
 }
 
+static void add_columns(json_t *all, json_t *row) {
+    const char *name;
+    json_t *value;
+    json_object_foreach(row, name, value) {
+        if (!columns_get(all, name))
+            json_object_set(all, name, value);
+    }
+}
+
 static bool file_row(struct builder *builder, int64_t index, const struct prepared *prepared,
                      struct error *error) {
     const struct found_row *found = &builder->rows.items[index];
@@ -182,6 +191,7 @@ static bool file_row(struct builder *builder, int64_t index, const struct prepar
                           &entry.tokens, error))
             return false;
         ARRAY_PUSH(&dataset->entries, entry);
+        add_columns(dataset->columns, prepared->columns);
         add_counts(counts, &prepared->counts);
         return true;
     }
@@ -215,6 +225,7 @@ static bool prepare_rows(struct builder *builder, struct error *error) {
             ok = ok && file_row(builder, (int64_t)(block->first + i), &block->rows[i], error);
             buffer_free(&block->rows[i].record);
             json_decref(block->rows[i].notices);
+            json_decref(block->rows[i].columns);
         }
         ok = ok && report(builder, (int64_t)(block->first + block->count), (int64_t)total, error);
     }
@@ -278,7 +289,7 @@ bool datasets_open(const struct dataset_request *request, struct datasets *datas
         .patterns = data->eval,
         .rules = {row_use_of(task),
                   data->chat == SWITCH_AUTO && !has_template ? SWITCH_OFF : data->chat,
-                  data->system},
+                  data->system, request->lenient},
         .renames = data->columns,
         .slice = {0, 1},
         .limit = CONFIG_ALL,
@@ -295,7 +306,8 @@ bool datasets_open(const struct dataset_request *request, struct datasets *datas
     struct recipe pretrain = eval;
     pretrain.key = "data.pretrain";
     pretrain.patterns = data->pretrain;
-    pretrain.rules = (struct row_rules){.use = USE_SFT, .chat = eval.rules.chat};
+    pretrain.rules =
+        (struct row_rules){.use = USE_SFT, .chat = eval.rules.chat, .lenient = request->lenient};
     pretrain.renames = NULL;
     pretrain.shuffled = data->shuffle;
 

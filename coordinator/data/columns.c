@@ -96,3 +96,20 @@ json_t *columns_get(const json_t *row, const char *name) {
     json_t *value = json_object_get(row, name);
     return json_is_null(value) ? NULL : value;
 }
+
+json_t *columns_find(const json_t *row, const char *path) {
+    json_t *value = find_path(row, path);
+    return json_is_null(value) ? NULL : value;
+}
+
+bool columns_has_value(const json_t *value) {
+    return json_is_number(value) || json_is_boolean(value) ||
+           json_string_length(value) + json_array_size(value) + json_object_size(value) > 0;
+}
+
+json_t *columns_scalar_text(const json_t *value) {
+    char *spelling = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
+    json_t *string = json_string(spelling);
+    free(spelling);
+    return string;
+}

@@ -17,3 +17,9 @@ json_t *columns_get(const json_t *row, const char *name);
 
 // Fills in an error for a row that lacks `needed`.
 bool columns_missing(const json_t *row, const char *needed, struct error *error);
+
+// As columns_get, in any letter case, and by a dotted path.
+json_t *columns_find(const json_t *row, const char *path);
+
+bool columns_has_value(const json_t *value);      // it is not missing, null or empty
+json_t *columns_scalar_text(const json_t *value); // a new string that spells a number or a boolean

@@ -9,6 +9,7 @@
 struct dataset *dataset_new(struct corpus *corpus) {
     struct dataset *dataset = NEW(struct dataset, 1);
     dataset->corpus = corpus;
+    dataset->columns = json_object();
     corpus->users++;
     return dataset;
 }
@@ -22,6 +23,7 @@ static void dataset_close(struct dataset *dataset) {
         free(dataset->corpus);
     }
     ARRAY_FREE(&dataset->entries);
+    json_decref(dataset->columns);
     free(dataset);
 }
 
@@ -35,6 +37,10 @@ void datasets_close(struct datasets *datasets) {
 
 const struct dataset_counts *dataset_counts(const struct dataset *dataset) {
     return &dataset->counts;
+}
+
+const json_t *dataset_columns(const struct dataset *dataset) {
+    return dataset->columns;
 }
 
 int64_t dataset_order(const struct dataset *dataset, int64_t epoch, int64_t position) {

@@ -64,6 +64,10 @@ void datasets_close(struct datasets *datasets);
 
 const struct dataset_counts *dataset_counts(const struct dataset *dataset);
 
+// One object for all the kept rows: each column that any has, with its first value that is not
+// null.
+const json_t *dataset_columns(const struct dataset *dataset);
+
 // The example at `position` of `epoch`; both count from 0, and position < kept. It depends on
 // nothing but these and the seed, so a cursor is all that resuming needs. File order when
 // data.shuffle is off, for generate and score, and in the eval set.

@@ -6,9 +6,10 @@
 
 #include "common/base/number.h"
 #include "coordinator/data/parts.h"
+#include "coordinator/data/turns.h"
 #include "coordinator/text/chat.h"
 
-static void append(struct sample *sample, const int32_t *ids, size_t start, size_t end,
+void encode_append(struct sample *sample, const int32_t *ids, size_t start, size_t end,
                    bool trained) {
     if (start < end)
         sample_append(sample, ids + start, end - start, trained, VERSION_NONE);
@@ -24,56 +25,38 @@ static void append_end_token(struct sample *sample, int32_t token) {
     }
 }
 
-static bool encode_strings(const struct tokenizer *tokenizer, const json_t *prompt,
-                           const json_t *completion, struct sample *sample, struct error *error) {
+// A text that a chat template has rendered spells out the start token that the tokenizer adds.
+static bool has_two_starts(const struct tokenizer *tokenizer, const struct encoding *encoding) {
+    int32_t start = tokenizer_start_token(tokenizer);
+    return encoding->ids.count > 1 && encoding->ids.items[0] == start &&
+           encoding->ids.items[1] == start && encoding->offsets.items[1] == 0;
+}
+
+static bool encode_strings(struct encoder *encoder, const json_t *completion) {
+    const json_t *prompt = encoder->row->prompt;
     struct buffer text = {0};
     struct encoding encoding = {0};
     size_t prompt_bytes = json_string_length(prompt);
     buffer_append(&text, json_string_value(prompt), prompt_bytes);
     buffer_append(&text, json_string_value(completion), json_string_length(completion));
-    bool ok = tokenizer_encode(tokenizer, text.data, text.bytes,
-                               ENCODE_ADD_SPECIAL | ENCODE_OFFSETS, &encoding, error);
+    bool ok = tokenizer_encode(encoder->tokenizer, text.data, text.bytes,
+                               ENCODE_ADD_SPECIAL | ENCODE_OFFSETS, &encoding, encoder->error);
     if (ok) {
-        size_t count = encoding.ids.count, first = 0; // the first token that ends past the prompt
+        size_t start = text.bytes && has_two_starts(encoder->tokenizer, &encoding);
+        size_t count = encoding.ids.count,
+               first = start; // the first token that ends past the prompt
         if (text.bytes == prompt_bytes)
             first = count;
         while (prompt_bytes && first + 1 < count &&
                (size_t)encoding.offsets.items[first + 1] <= prompt_bytes)
             first++;
-        append(sample, encoding.ids.items, 0, first, false);
-        append(sample, encoding.ids.items, first, count, true);
+        struct sample *sample = example_add_sample(encoder->example);
+        encode_append(sample, encoding.ids.items, start, first, false);
+        encode_append(sample, encoding.ids.items, first, count, true);
+        encoder->row->elaborate |= start > 0;
     }
     encoding_free(&encoding);
     buffer_free(&text);
-    return ok;
-}
-
-static bool encode_messages(const struct tokenizer *tokenizer, const struct row *row,
-                            const json_t *completion, enum row_use use, struct sample *sample,
-                            struct error *error) {
-    json_t *messages = json_copy(row->prompt);
-    json_array_extend(messages, (json_t *)completion);
-    struct chat_encoding encoding = {0};
-    bool ok = chat_encode(tokenizer, messages, row->variables,
-                          completion ? CHAT_COMPLETE : CHAT_PROMPT, &encoding, error);
-    size_t done = 0, end = encoding.ids.count;
-    for (size_t i = 0; ok && i < encoding.turns.count; i++) {
-        struct chat_turn turn = encoding.turns.items[i];
-        if ((size_t)turn.message < json_array_size(row->prompt))
-            continue;
-        append(sample, encoding.ids.items, done, turn.start, false);
-        append(sample, encoding.ids.items, turn.start, turn.end, true);
-        done = turn.end;
-        // A reward is read at the end token, not at the new line that a template puts after it.
-        if (use == USE_REWARD && (size_t)turn.message + 1 == json_array_size(messages))
-            end = done;
-    }
-    if (ok && completion && done == 0)
-        ok = error_set(error, "the conversation has no turn of the assistant to learn or score");
-    if (ok)
-        append(sample, encoding.ids.items, done, end, false);
-    chat_encoding_free(&encoding);
-    json_decref(messages);
     return ok;
 }
 
@@ -89,13 +72,17 @@ static bool encode_ids(const json_t *ids, struct sample *sample, struct error *e
         else
             ok = error_set(error, "item %zu of \"prompt_ids\" is not a token id", i + 1);
     }
-    append(sample, tokens, 0, count, false);
+    encode_append(sample, tokens, 0, count, false);
     free(tokens);
     return ok;
 }
 
-bool encode_row(const struct tokenizer *tokenizer, const struct row *row, enum row_use use,
-                struct example *example, struct error *error) {
+bool encode_row(struct encoder *encoder) {
+    const struct tokenizer *tokenizer = encoder->tokenizer;
+    const struct row *row = encoder->row;
+    struct example *example = encoder->example;
+    struct error *error = encoder->error;
+    enum row_use use = encoder->rules->use;
     if (row->prompt_ids)
         return encode_ids(row->prompt_ids, example_add_sample(example), error);
     bool raw = json_is_string(row->prompt);
@@ -105,11 +92,10 @@ bool encode_row(const struct tokenizer *tokenizer, const struct row *row, enum r
         return error_hint(error, "name one in the model's eos_token");
     }
     for (int i = 0; i < larger(1, row->completion_count); i++) {
-        struct sample *sample = example_add_sample(example);
         const json_t *completion = row->completions[i];
-        if (!(raw ? encode_strings(tokenizer, row->prompt, completion, sample, error)
-                  : encode_messages(tokenizer, row, completion, use, sample, error)))
+        if (!(raw ? encode_strings(encoder, completion) : turns_encode(encoder, completion)))
             return false;
+        struct sample *sample = &example->samples[example->sample_count - 1];
         if (needs_end)
             append_end_token(sample, tokenizer_end_token(tokenizer));
         if (sample->tokens.count == 0)
@@ -118,12 +104,14 @@ bool encode_row(const struct tokenizer *tokenizer, const struct row *row, enum r
     return true;
 }
 
+static int32_t prompt_tokens_of(const struct sample *sample) {
+    return sample->spans.items[0].trained ? 0 : sample->spans.items[0].end;
+}
+
 int32_t example_prompt_tokens(const struct example *example) {
     int32_t shortest = example->sample_count ? INT32_MAX : 0;
-    for (int i = 0; i < example->sample_count; i++) {
-        const struct span *first = &example->samples[i].spans.items[0];
-        shortest = (int32_t)smaller(shortest, first->trained ? 0 : first->end);
-    }
+    for (int i = 0; i < example->sample_count; i++)
+        shortest = (int32_t)smaller(shortest, prompt_tokens_of(&example->samples[i]));
     return shortest;
 }
 
@@ -157,6 +145,9 @@ void example_truncate(struct example *example, const struct tokenizer *tokenizer
     int32_t lost = (int32_t)smaller(excess, example_prompt_tokens(example) - prompt_tokens);
     for (int i = 0; i < example->sample_count; i++) {
         struct sample *sample = &example->samples[i];
+        if (use == USE_SFT)
+            lost = (int32_t)smaller((int64_t)sample->tokens.count - max_tokens,
+                                    prompt_tokens_of(sample) - prompt_tokens);
         // Models that expect a start token go astray without it.
         int32_t start =
             prompt_tokens > 1 && sample->tokens.items[0] == tokenizer_start_token(tokenizer);
@@ -175,7 +166,8 @@ bool dataset_reward_sample(const struct tokenizer *tokenizer, const json_t *prom
     struct row row = {.prompt = json_incref((json_t *)prompt), .completion_count = 1};
     if (json_is_array(prompt) && !chat_has_template(tokenizer)) {
         json_t *open = json_copy(row.prompt);
-        json_array_append_new(open, json_pack("{ss}", "content", ""));
+        if (!row_is_unfinished(open))
+            json_array_append_new(open, json_pack("{ss}", "content", ""));
         json_decref(row.prompt);
         row.prompt = row_plain_text(open);
         json_decref(open);
@@ -183,7 +175,14 @@ bool dataset_reward_sample(const struct tokenizer *tokenizer, const json_t *prom
     row.completions[0] =
         json_is_array(row.prompt) ? row_turn("assistant", text) : json_incref(text);
     struct example example = {0};
-    bool ok = encode_row(tokenizer, &row, USE_REWARD, &example, error);
+    // Whatever the policy writes is scored, so nothing that the template leaves out is an error.
+    struct encoder encoder = {.tokenizer = tokenizer,
+                              .rules = &(struct row_rules){.use = USE_REWARD, .lenient = true},
+                              .row = &row,
+                              .example = &example,
+                              .error = error};
+    row.unfinished = row_is_unfinished(row.prompt);
+    bool ok = encode_row(&encoder);
     if (ok)
         example_truncate(&example, tokenizer, USE_REWARD, max_tokens, max_tokens / 2);
     *sample = ok ? sample_copy(&example.samples[0]) : (struct sample){0};

@@ -23,6 +23,7 @@ struct dataset {
     struct corpus *corpus;
     ARRAY(struct entry) entries;
     struct dataset_counts counts;
+    json_t *columns;
     bool shuffled;
     uint64_t order_key;
 };

@@ -20,12 +20,26 @@ static bool check_vocabulary(const struct example *example, int32_t vocabulary,
     return true;
 }
 
+static int64_t count_tokens(const struct example *example) {
+    int64_t tokens = 0;
+    for (int i = 0; i < example->sample_count; i++)
+        tokens += (int64_t)example->samples[i].tokens.count;
+    return tokens;
+}
+
 // Returns whether the example is within its limit, after truncation if that is allowed.
 static bool fit(const struct dataset_request *request, enum row_use use, struct example *example,
                 struct prepared *prepared) {
     bool is_prompt = use == USE_PROMPT;
     int32_t limit = is_prompt ? request->max_prompt_tokens : request->max_tokens;
     int32_t tokens = example_longest_sample(example);
+    if (count_tokens(example) > EXAMPLE_MAX_TOKENS && use == USE_SFT && example->sample_count > 1) {
+        error_set(&prepared->error,
+                  "the row's turns, each in a context of its own, have more than %d tokens in all",
+                  EXAMPLE_MAX_TOKENS);
+        return error_hint(&prepared->error, "split the conversation, or set model.chat_template to "
+                                            "a template that keeps earlier reasoning");
+    }
     if (tokens <= limit)
         return true;
     if (request->config->data.too_long != CONFIG_TOO_LONG_TRUNCATE) {
@@ -62,8 +76,7 @@ static void keep(const struct example *example, enum row_use use, struct prepare
     counts->kept = 1;
     counts->identical_pairs = is_identical_pair(example, use);
     counts->samples = example->sample_count;
-    for (int i = 0; i < example->sample_count; i++)
-        counts->tokens += (int64_t)example->samples[i].tokens.count;
+    counts->tokens = count_tokens(example);
     counts->longest_prompt = example_prompt_tokens(example);
     counts->longest_sample = example_longest_sample(example);
     counts->digest =
@@ -86,8 +99,16 @@ void prepare_row(const struct dataset_request *request, const struct corpus *cor
         prepared->outcome = ROW_EMPTY;
         goto done;
     }
-    if (request->tokenizer && !(encode_row(request->tokenizer, &row, use, &example, error) &&
-                                check_vocabulary(&example, request->vocabulary, error)))
+    struct encoder encoder = {.tokenizer = request->tokenizer,
+                              .rules = &corpus->rules,
+                              .row = &row,
+                              .max_tokens = request->max_tokens,
+                              .truncates =
+                                  request->config->data.too_long == CONFIG_TOO_LONG_TRUNCATE,
+                              .example = &example,
+                              .error = error};
+    if (request->tokenizer &&
+        !(encode_row(&encoder) && check_vocabulary(&example, request->vocabulary, error)))
         goto done;
     if (!fit(request, use, &example, prepared))
         prepared->outcome = ROW_TOO_LONG;
@@ -97,7 +118,9 @@ void prepare_row(const struct dataset_request *request, const struct corpus *cor
         keep(&example, use, prepared);
 done:
     example_free(&example);
+    prepared->counts.elaborate = row.elaborate;
+    prepared->notices = json_incref(row.notices);
+    prepared->columns = columns;
     row_free(&row);
-    json_decref(columns);
     free(json);
 }

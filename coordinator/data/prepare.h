@@ -7,7 +7,7 @@ struct prepared {
     enum { ROW_FAILED, ROW_EMPTY, ROW_TOO_LONG, ROW_KEPT } outcome;
     struct error error;           // why it failed, or is too long; without its place
     struct buffer record;         // the caller frees it
-    json_t *notices;              // the caller frees them
+    json_t *notices, *columns;    // the caller frees them
     struct dataset_counts counts; // of this row alone
 };
 

@@ -1,15 +1,15 @@
-// Picks the columns that a task reads, and separates the prompt from what follows it.
+// Picks the columns that a task reads, and brings them to a prompt and its completions.
 #include "coordinator/data/row.h"
 
 #include <ctype.h>
 #include <string.h>
 
-#include "common/base/text.h"
 #include "coordinator/data/columns.h"
 #include "coordinator/data/messages.h"
-
-// How Anthropic's hh-rlhf, and the data sets modelled on it, mark turns in a string.
-static const char human_mark[] = "\n\nHuman:", assistant_mark[] = "\n\nAssistant:";
+#include "coordinator/data/notices.h"
+#include "coordinator/data/prompt.h"
+#include "coordinator/data/unused.h"
+#include "coordinator/text/message.h"
 
 enum row_use row_use_of(enum task task) {
     switch (task) {
@@ -26,7 +26,7 @@ enum row_use row_use_of(enum task task) {
     }
 }
 
-static void replace(json_t **place, json_t *value) {
+void row_replace(json_t **place, json_t *value) {
     json_decref(*place);
     *place = value;
 }
@@ -37,6 +37,7 @@ void row_free(struct row *row) {
     json_decref(row->completions[1]);
     json_decref(row->variables);
     json_decref(row->prompt_ids);
+    json_decref(row->notices);
     *row = (struct row){0};
 }
 
@@ -44,76 +45,170 @@ json_t *row_turn(const char *role, json_t *content) {
     return json_pack("[{sssO}]", "role", role, "content", content);
 }
 
-static void append_string(struct buffer *text, const json_t *string) {
-    buffer_append(text, json_string_value(string), json_string_length(string));
+size_t row_length(const json_t *text) {
+    return json_string_length(text) + json_array_size(text);
 }
 
-static json_t *finish_string(struct buffer *text) {
-    json_t *string = json_stringn_nocheck(text->bytes ? text->data : "", text->bytes);
-    buffer_free(text);
-    return string;
+json_t *row_trimmed(const json_t *string) {
+    const char *text = json_string_value(string);
+    size_t start = 0, end = json_string_length(string);
+    while (start < end && isspace((unsigned char)text[start]))
+        start++;
+    while (start < end && isspace((unsigned char)text[end - 1]))
+        end--;
+    return json_stringn_nocheck(text ? text + start : "", end - start);
 }
 
 json_t *row_plain_text(const json_t *text) {
     struct buffer joined = {0};
-    append_string(&joined, text);
+    string_append(&joined, text);
     for (size_t i = 0; i < json_array_size(text); i++) {
+        json_t *content = message_text(json_array_get(text, i));
         buffer_append(&joined, "\n\n", i ? 2 : 0);
-        append_string(&joined, json_object_get(json_array_get(text, i), "content"));
+        string_append(&joined, content);
+        json_decref(content);
     }
-    return finish_string(&joined);
+    return string_from_buffer(&joined);
 }
 
-static bool has_role(const json_t *messages, size_t index, const char *role) {
-    const char *actual =
-        json_string_value(json_object_get(json_array_get(messages, index), "role"));
-    return actual && strcmp(actual, role) == 0;
+static const json_t *last_message(const json_t *messages) {
+    return json_array_get(messages, json_array_size(messages) - 1);
+}
+
+bool row_is_unfinished(const json_t *prompt) {
+    const json_t *last = last_message(prompt);
+    return message_has_role(last, "assistant") && !json_object_get(last, "tool_calls");
+}
+
+struct reader {
+    const json_t *columns;
+    const struct row_rules *rules;
+    struct row *row;
+    struct error *error;
+};
+
+// Whether a string in the column stands for messages. An answer to a string, or a corpus's text,
+// may well be about a conversation, and stays text.
+static bool stands_for_messages(const struct reader *reader, const char *name,
+                                const json_t *value) {
+    const char *text = json_string_value(value);
+    if (strcmp(name, "messages") == 0 || strcmp(name, "conversations") == 0)
+        return strncmp(text + strspn(text, " \t\r\n"), "[{", 2) == 0 ||
+               messages_are_spelled(value) || strncmp(text, "[\"{", 3) == 0;
+    if (strcmp(name, "completion") == 0)
+        return json_is_array(reader->row->prompt) && messages_are_spelled(value);
+    return (strcmp(name, "prompt") == 0 || strcmp(name, "chosen") == 0 ||
+            strcmp(name, "rejected") == 0) &&
+           messages_are_spelled(value);
+}
+
+static bool is_plain(const json_t *message) {
+    const json_t *content = json_object_get(message, "content");
+    return json_is_string(content) && !strstr(json_string_value(content), THINK_CLOSE) &&
+           !json_object_get(message, "tool_calls") && !json_object_get(message, "weight") &&
+           !message_reasoning(message) && !message_is_of(message, FAMILY_TOOL);
 }
 
 // A column as a string or a list of messages. A spreadsheet's numbers count as their text.
-static json_t *read_text(const json_t *columns, const char *name, struct error *error) {
-    json_t *value = columns_get(columns, name);
-    if (json_is_string(value))
+static json_t *read_text(const struct reader *reader, const char *name) {
+    json_t *value = columns_find(reader->columns, name);
+    if (json_is_string(value) && !stands_for_messages(reader, name, value))
         return json_incref(value);
-    if (json_is_number(value)) {
-        char *digits = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
-        json_t *string = json_string(digits);
-        free(digits);
-        return string;
+    if (json_is_number(value))
+        return columns_scalar_text(value);
+    json_t *messages = messages_read(value, name, reader->error);
+    for (size_t i = 0; i < json_array_size(messages); i++) {
+        const json_t *given = json_array_get(value, i), *message = json_array_get(messages, i);
+        reader->row->elaborate |=
+            !is_plain(message) || !(json_object_get(given, "from") || json_equal(given, message));
     }
-    return messages_read(value, name, error);
+    return messages;
 }
 
-static bool read_completion(const json_t *columns, const char *name, struct row *row,
-                            struct error *error) {
-    return (row->completions[row->completion_count++] = read_text(columns, name, error)) != NULL;
+static bool read_prompt(const struct reader *reader, const char *name) {
+    row_replace(&reader->row->prompt, read_text(reader, name));
+    return reader->row->prompt != NULL;
 }
 
-static bool read_alpaca(const json_t *columns, const struct row_rules *rules, struct row *row,
-                        struct error *error) {
+static bool read_completion(const struct reader *reader, const char *name) {
+    struct row *row = reader->row;
+    json_t *completion = read_text(reader, name);
+    row->completions[row->completion_count++] = completion;
+    return completion != NULL;
+}
+
+static bool read_alpaca_prompt(const struct reader *reader) {
     static const char *const parts[] = {"instruction", "input"};
     struct buffer prompt = {0};
     for (size_t i = 0; i < COUNT_OF(parts); i++) {
-        if (!columns_get(columns, parts[i]))
+        if (!columns_get(reader->columns, parts[i]))
             continue;
-        json_t *part = read_text(columns, parts[i], error);
+        json_t *part = read_text(reader, parts[i]);
         if (!part) {
             buffer_free(&prompt);
             return false;
         }
         json_t *plain = row_plain_text(part);
         buffer_append(&prompt, "\n\n", prompt.bytes && json_string_length(plain) ? 2 : 0);
-        append_string(&prompt, plain);
+        string_append(&prompt, plain);
         json_decref(plain);
         json_decref(part);
     }
-    buffer_append(&prompt, "\n\n", rules->chat == SWITCH_OFF ? 2 : 0);
-    row->prompt = finish_string(&prompt);
-    return read_completion(columns, "output", row, error);
+    buffer_append(&prompt, "\n\n", reader->rules->chat == SWITCH_OFF ? 2 : 0);
+    reader->row->prompt = string_from_buffer(&prompt);
+    return true;
 }
 
-#define USED_BY(use) (1U << (use))
-enum { PAIR_USES = USED_BY(USE_REWARD) | USED_BY(USE_DPO) };
+// Where LLaMA-Factory and Axolotl keep the prompt of a pair that has no "prompt".
+static bool read_other_prompt(const struct reader *reader) {
+    static const char *const names[] = {"messages", "conversations", "instruction", "question",
+                                        "input"};
+    struct row *row = reader->row;
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        const json_t *value = columns_find(reader->columns, names[i]);
+        if (!columns_has_value(value))
+            continue;
+        if (prompt_is_within(row, value))
+            return true;
+        row->elaborate = true;
+        if (!(strcmp(names[i], "instruction") == 0 ? read_alpaca_prompt(reader)
+                                                   : read_prompt(reader, names[i])))
+            return false;
+        // Some data sets keep the whole chosen conversation there.
+        json_t *answer = row_plain_text(row->completions[0]);
+        json_t *last = message_text(last_message(row->prompt));
+        if (row_is_unfinished(row->prompt) && json_equal(last, answer))
+            json_array_remove(row->prompt, json_array_size(row->prompt) - 1);
+        json_decref(last);
+        json_decref(answer);
+        return true;
+    }
+    return true;
+}
+
+static bool read_pair(const struct reader *reader) {
+    bool has_prompt = columns_get(reader->columns, "prompt");
+    return (!has_prompt || read_prompt(reader, "prompt")) && read_completion(reader, "chosen") &&
+           (!columns_get(reader->columns, "rejected") || read_completion(reader, "rejected")) &&
+           (has_prompt || read_other_prompt(reader));
+}
+
+// A conversation that stops short of its answer may have that in a column of its own.
+static bool read_whole(const struct reader *reader, const char *name) {
+    static const char *const answers[] = {"completion", "chosen", "output"};
+    struct row *row = reader->row;
+    if (!read_completion(reader, name))
+        return false;
+    const json_t *last = last_message(row->completions[0]);
+    for (size_t i = 0; last && !message_has_role(last, "assistant") && i < COUNT_OF(answers); i++) {
+        if (!columns_get(reader->columns, answers[i]))
+            continue;
+        row->prompt = row->completions[--row->completion_count];
+        row->elaborate = true;
+        return read_completion(reader, answers[i]);
+    }
+    return true;
+}
 
 // The first whose columns are all there applies.
 static const struct shape {
@@ -159,210 +254,173 @@ static const struct shape *find_shape(const json_t *columns, enum row_use use,
     return NULL;
 }
 
-bool row_has_shape(const json_t *columns, enum row_use use, struct error *error) {
-    return find_shape(columns, use, error) != NULL;
+// A new object of the columns, to which OpenAI's preference format has added the usual names.
+static json_t *with_usual_names(const json_t *columns) {
+    json_t *usual = json_copy((json_t *)columns);
+    if (!columns_get(columns, "preferred_output") || columns_get(columns, "chosen"))
+        return usual;
+    json_t *input = structure_read(columns_get(columns, "input"));
+    json_object_set(usual, "chosen", json_object_get(columns, "preferred_output"));
+    json_object_set(usual, "rejected", json_object_get(columns, "non_preferred_output"));
+    if (json_is_object(input)) {
+        json_object_del(usual, "input");
+        json_object_update(usual, input);
+    }
+    json_decref(input);
+    return usual;
 }
 
-static bool read_columns(const json_t *columns, const struct shape *shape,
-                         const struct row_rules *rules, struct row *row, struct error *error) {
+bool row_has_shape(const json_t *columns, enum row_use use, struct error *error) {
+    json_t *usual = with_usual_names(columns);
+    bool found = find_shape(usual, use, error) != NULL;
+    json_decref(usual);
+    return found;
+}
+
+static bool read_columns(const struct reader *reader, const struct shape *shape) {
     switch (shape->kind) {
     case SHAPE_IDS:
-        row->prompt_ids = json_incref(columns_get(columns, "prompt_ids"));
+        reader->row->prompt_ids = structure_read(columns_get(reader->columns, "prompt_ids"));
         return true;
     case SHAPE_PROMPT:
-        return (row->prompt = read_text(columns, shape->needs[0], error)) != NULL;
+        return read_prompt(reader, shape->needs[0]);
     case SHAPE_WHOLE:
-        return read_completion(columns, shape->needs[0], row, error);
+        return read_whole(reader, shape->needs[0]);
     case SHAPE_ALPACA:
-        return read_alpaca(columns, rules, row, error);
+        return read_alpaca_prompt(reader) && read_completion(reader, "output");
+    case SHAPE_COMPLETION:
+        return read_prompt(reader, "prompt") && read_completion(reader, "completion");
     default:
-        if (columns_get(columns, "prompt") && !(row->prompt = read_text(columns, "prompt", error)))
-            return false;
-        if (shape->kind == SHAPE_COMPLETION)
-            return read_completion(columns, "completion", row, error);
-        return read_completion(columns, "chosen", row, error) &&
-               (!columns_get(columns, "rejected") ||
-                read_completion(columns, "rejected", row, error));
+        return read_pair(reader);
     }
 }
 
-static json_t *slice_of(const json_t *text, size_t start, size_t end) {
-    if (json_is_string(text))
-        return json_stringn_nocheck(json_string_value(text) + start, end - start);
-    json_t *part = json_array();
-    for (size_t i = start; i < end; i++)
-        json_array_append(part, json_array_get(text, i));
-    return part;
-}
-
-// In bytes of a string, or in messages.
-static size_t length_of(const json_t *text) {
-    return json_string_length(text) + json_array_size(text);
-}
-
-static size_t shared_length(const json_t *a, const json_t *b) {
-    size_t shared = 0, most = length_of(a) < length_of(b) ? length_of(a) : length_of(b);
-    const char *left = json_string_value(a), *right = json_string_value(b);
-    while (shared < most &&
-           (left ? left[shared] == right[shared]
-                 : json_equal(json_array_get(a, shared), json_array_get(b, shared))))
-        shared++;
-    return shared;
-}
-
-// Makes the first `length` bytes or messages of the completions, which they share, the prompt.
-static void cut_prompt(struct row *row, size_t length) {
-    replace(&row->prompt, slice_of(row->completions[0], 0, length));
-    for (int i = 0; i < row->completion_count; i++)
-        replace(&row->completions[i],
-                slice_of(row->completions[i], length, length_of(row->completions[i])));
-}
-
-static size_t shared_by_completions(const struct row *row) {
-    return shared_length(row->completions[0], row->completions[row->completion_count - 1]);
-}
-
-static bool completions_repeat_prompt(const struct row *row) {
-    size_t length = length_of(row->prompt);
-    return length > 0 && shared_by_completions(row) >= length &&
-           shared_length(row->prompt, row->completions[0]) == length;
-}
-
-// Where the last assistant's mark within the first `bytes` of `text` ends, or 0.
-static size_t end_of_last_mark(const char *text, size_t bytes) {
-    const size_t mark_bytes = sizeof assistant_mark - 1;
-    for (size_t end = bytes; end >= mark_bytes; end--)
-        if (memcmp(text + end - mark_bytes, assistant_mark, mark_bytes) == 0)
-            return end;
-    return 0;
-}
-
-static json_t *trimmed(const char *start, const char *end) {
-    while (start < end && isspace((unsigned char)*start))
-        start++;
-    while (start < end && isspace((unsigned char)end[-1]))
-        end--;
-    return json_stringn_nocheck(start, end - start);
-}
-
-// Adds the turns of a transcript that opens with the human's mark. A mark of whoever is already
-// speaking stays text, since many templates insist that roles alternate.
-static void append_transcript(json_t *messages, const char *text, const char *end) {
-    for (bool human = true; text < end; human = !human) {
-        text += strlen(human ? human_mark : assistant_mark);
-        const char *next_mark = human ? assistant_mark : human_mark;
-        const char *next = memmem(text, end - text, next_mark, strlen(next_mark));
-        json_array_append_new(messages, json_pack("{ssso}", "role", human ? "user" : "assistant",
-                                                  "content", trimmed(text, next ? next : end)));
-        text = next ? next : end;
+// LLaMA-Factory's earlier exchanges, [[question, answer], ...], as messages. A column that is
+// anything else gives none.
+static json_t *read_history(const json_t *columns) {
+    json_t *pairs = structure_read(columns_find(columns, "history")), *messages = json_array();
+    for (size_t i = 0; i < json_array_size(pairs); i++) {
+        json_t *question, *answer;
+        if (json_unpack(json_array_get(pairs, i), "[oo!]", &question, &answer) != 0 ||
+            !json_is_string(question) || !json_is_string(answer)) {
+            json_array_clear(messages);
+            break;
+        }
+        json_array_append_new(messages, json_pack("{ss sO}", "role", "user", "content", question));
+        json_array_append_new(messages,
+                              json_pack("{ss sO}", "role", "assistant", "content", answer));
     }
+    json_decref(pairs);
+    return messages;
 }
 
-static bool is_transcript(const json_t *prompt) {
-    const char *text = json_string_value(prompt);
-    size_t bytes = json_string_length(prompt);
-    return text && text_starts_with(text, human_mark) && end_of_last_mark(text, bytes) == bytes;
-}
-
-// Turns every string of the row into messages.
-static void make_conversation(struct row *row) {
-    bool transcript = is_transcript(row->prompt);
-    if (transcript) {
-        const char *text = json_string_value(row->prompt);
-        json_t *messages = json_array();
-        append_transcript(messages, text,
-                          text + json_string_length(row->prompt) - strlen(assistant_mark));
-        replace(&row->prompt, messages);
-    } else if (!json_is_array(row->prompt)) {
-        replace(&row->prompt, row->prompt ? row_turn("user", row->prompt) : json_array());
+// Puts the history before a prompt that was a string. In `sft` its answers are trained too.
+static void add_history(const struct reader *reader, bool fits) {
+    struct row *row = reader->row;
+    json_t *history = read_history(reader->columns);
+    if (json_array_size(history) && fits) {
+        row->elaborate = true;
+        json_array_extend(history, row->prompt);
+        row_replace(&row->prompt, json_incref(history));
+        if (reader->rules->use == USE_SFT) {
+            json_array_extend(history, row->completions[0]);
+            row_replace(&row->completions[0], json_incref(history));
+            row_replace(&row->prompt, json_array());
+        }
+    } else if (columns_has_value(history) ||
+               json_array_size(columns_find(reader->columns, "history"))) {
+        notices_add(&row->notices, "\"history\" is set, but it is used only as pairs of strings, "
+                                   "before a string prompt with data.chat true");
     }
-    for (int i = 0; i < row->completion_count; i++) {
-        json_t **completion = &row->completions[i];
-        const char *text = json_string_value(*completion);
-        if (text && transcript)
-            replace(completion, trimmed(text, text + json_string_length(*completion)));
-        if (text)
-            replace(completion, row_turn("assistant", *completion));
-    }
+    json_decref(history);
 }
 
-static void separate_messages(struct row *row, const struct shape *shape) {
-    size_t turns = json_array_size(row->prompt);
-    if (row->completion_count == 0 || shape->kind == SHAPE_WHOLE)
-        return;
-    if (completions_repeat_prompt(row) && has_role(row->completions[0], turns, "assistant")) {
-        cut_prompt(row, turns);
+// A conversation's own system message comes before its row's, and that before the job's.
+static void add_system(const struct reader *reader) {
+    struct row *row = reader->row;
+    const json_t *opening = row_length(row->prompt) ? row->prompt : row->completions[0];
+    json_t *text = columns_find(reader->columns, "system");
+    if (!json_string_length(text))
+        text = columns_find(reader->columns, "system_prompt");
+    if (message_is_of(json_array_get(opening, 0), FAMILY_SYSTEM)) {
+        row->elaborate |= !message_has_role(json_array_get(opening, 0), "system");
         return;
     }
-    // An answer to the user starts with the assistant. Anything else is the whole conversation, and
-    // a prompt beside it is only a copy of its question.
-    bool answers = has_role(row->completions[0], 0, "assistant");
-    if (turns > 0 && (answers || !has_role(row->prompt, turns - 1, "user")))
-        return;
-    size_t length = shared_by_completions(row);
-    while (length > 0 &&
-           !(has_role(row->completions[0], length, "assistant") &&
-             has_role(row->completions[row->completion_count - 1], length, "assistant")))
-        length--;
-    cut_prompt(row, length);
+    row->elaborate |= json_string_length(text) > 0;
+    text = json_string_length(text) ? json_incref(text) : json_string(reader->rules->system);
+    if (text)
+        json_array_insert_new(row->prompt, 0,
+                              json_pack("{ss so}", "role", "system", "content", text));
 }
 
-// Returns whether the prompt is something said to the model, rather than the start of a text.
-static bool separate_strings(struct row *row, const struct shape *shape, enum row_use use) {
-    if (row->prompt) {
-        if (shape->kind == SHAPE_CHOSEN && completions_repeat_prompt(row))
-            cut_prompt(row, length_of(row->prompt));
+// Whether strings that are said to the model become messages.
+static bool decide_chat(const struct row_rules *rules, bool *conversation, struct error *error) {
+    if (rules->chat == SWITCH_AUTO) {
+        error_set(error, "the prompt is a string, and the tokenizer has a chat template");
+        return error_hint(error, "set data.chat to true to make it a user's turn, or to false "
+                                 "to leave it raw");
+    }
+    *conversation = rules->chat == SWITCH_ON;
+    if (*conversation || !rules->system)
+        return true;
+    error_set(error, "data.system is set, but the prompt is raw text");
+    return error_hint(error, "set data.chat to true, or remove data.system");
+}
+
+static bool read_variables(const struct reader *reader, bool conversation) {
+    struct row *row = reader->row;
+    if (!conversation) {
+        if (row_length(row->prompt) && columns_has_value(columns_get(reader->columns, "tools")))
+            notices_add(&row->notices,
+                        "\"tools\" is set, but raw text goes through no chat template");
         return true;
     }
-    const char *text = json_string_value(row->completions[0]);
-    size_t shared = shape->kind == SHAPE_CHOSEN ? shared_by_completions(row) : 0;
-    size_t length = end_of_last_mark(text, shared);
-    bool marked = length > 0;
-    if (!marked && use != USE_SFT)
-        for (length = shared; length > 0 && text[length] != ' ' && text[length] != '\n';)
-            length--;
-    cut_prompt(row, length);
-    return marked;
+    row->variables = messages_variables(reader->columns, reader->error);
+    row->elaborate |= json_object_size(row->variables) > 0;
+    return row->variables != NULL;
+}
+
+static bool arrange(const struct reader *reader, const struct shape *shape) {
+    struct row *row = reader->row;
+    enum row_use use = reader->rules->use;
+    bool asks = json_is_string(row->prompt), whole = shape->kind == SHAPE_WHOLE && !row->prompt;
+    bool conversation = json_is_array(row->prompt) || json_is_array(row->completions[0]) ||
+                        json_is_array(row->completions[1]);
+    if (!conversation && prompt_separate_strings(row, shape->kind == SHAPE_CHOSEN, use) &&
+        !decide_chat(reader->rules, &conversation, reader->error))
+        return false;
+    if (use == USE_PROMPT && row->completion_count == 0 && row_length(row->prompt) == 0)
+        return error_set(reader->error, "the prompt is empty");
+    row->unfinished = row_is_unfinished(row->prompt);
+    if (conversation)
+        prompt_make_messages(row);
+    if (conversation && row->completion_count > 0 && !whole)
+        prompt_separate_messages(row);
+    row->elaborate |= row->unfinished;
+    if (use == USE_PROMPT && row_length(row->prompt) == 0)
+        return error_set(reader->error, "\"chosen\" and \"rejected\" share no prompt");
+    if ((USED_BY(use) & PAIR_USES) && row_length(row->prompt) == 0 &&
+        json_object_size(reader->columns) > 2)
+        notices_add(&row->notices, "the pair has no prompt; if another column holds it, name that "
+                                   "in data.columns");
+    add_history(reader, conversation && asks && json_array_size(row->prompt) == 1);
+    if (conversation)
+        add_system(reader);
+    return read_variables(reader, conversation);
 }
 
 bool row_read(const json_t *columns, const struct row_rules *rules, struct row *row,
               struct error *error) {
     *row = (struct row){0};
-    const struct shape *shape = find_shape(columns, rules->use, error);
-    if (!shape || !read_columns(columns, shape, rules, row, error))
-        return false;
-    if (row->prompt_ids)
-        return true;
-    bool conversation = json_is_array(row->prompt) || json_is_array(row->completions[0]) ||
-                        json_is_array(row->completions[1]);
-    if (!conversation && separate_strings(row, shape, rules->use)) {
-        if (rules->chat == SWITCH_AUTO) {
-            error_set(error, "the prompt is a string, and the tokenizer has a chat template");
-            return error_hint(error, "set data.chat to true to make it a user's turn, or to false "
-                                     "to leave it raw");
-        }
-        conversation = rules->chat == SWITCH_ON;
-        if (!conversation && rules->system) {
-            error_set(error, "data.system is set, but the prompt is raw text");
-            return error_hint(error, "set data.chat to true, or remove data.system");
-        }
-    }
-    if (rules->use == USE_PROMPT && row->completion_count == 0 && length_of(row->prompt) == 0)
-        return error_set(error, "the prompt is empty");
-    if (conversation) {
-        make_conversation(row);
-        separate_messages(row, shape);
-        if (!(row->variables = messages_variables(columns, error)))
-            return false;
-    }
-    if (rules->use == USE_PROMPT && length_of(row->prompt) == 0)
-        return error_set(error, "\"chosen\" and \"rejected\" share no prompt");
-    if (conversation && rules->system &&
-        !has_role(length_of(row->prompt) ? row->prompt : row->completions[0], 0, "system"))
-        json_array_insert_new(row->prompt, 0,
-                              json_pack("{ssss}", "role", "system", "content", rules->system));
+    json_t *usual = with_usual_names(columns);
+    struct reader reader = {usual, rules, row, error};
+    const struct shape *shape = find_shape(usual, rules->use, error);
+    bool ok = shape && read_columns(&reader, shape) &&
+              (row->prompt_ids || arrange(&reader, shape)) &&
+              unused_check(usual, rules, row, error);
     int wanted = rules->use == USE_PROMPT ? 0 : USED_BY(rules->use) & PAIR_USES ? 2 : 1;
     while (row->completion_count > wanted)
-        replace(&row->completions[--row->completion_count], NULL);
-    return true;
+        row_replace(&row->completions[--row->completion_count], NULL);
+    json_decref(usual);
+    return ok;
 }

@@ -1,4 +1,4 @@
-// Renders conversations through a tokenizer's chat template.
+// Loads a tokenizer's chat templates, and renders messages through the one that applies.
 #include "coordinator/text/chat.h"
 
 #include <string.h>
@@ -46,7 +46,11 @@ bool chat_load(struct chat *chat, const struct tokenizer_files *files, struct er
         struct chat_template *template = &chat->templates[index];
         template->file = &files->templates.items[index];
         template->parsed = jinja_parse(template->file->source, &template->fault);
-        if (!template->parsed) {
+        if (template->parsed) {
+            bool with_tools = strcmp(template->file->name, TEMPLATE_TOOL_USE) == 0;
+            template->dialect = dialect_learn(template->parsed, template->file->source, with_tools,
+                                              chat->variables);
+        } else {
             error_context(&template->fault, "%s", template->file->origin);
             error_hint(&template->fault, "set model.chat_template to a template without this");
         }

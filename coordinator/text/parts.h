@@ -4,6 +4,7 @@
 #include "coordinator/text/added.h"
 #include "coordinator/text/bpe.h"
 #include "coordinator/text/chat.h"
+#include "coordinator/text/dialect.h"
 #include "coordinator/text/folder.h"
 #include "coordinator/text/jinja/template.h"
 #include "coordinator/text/pipeline.h"
@@ -12,6 +13,7 @@ struct chat_template {
     const struct template_file *file;
     struct jinja_template *parsed; // NULL when it is broken
     struct error fault;            // why it is NULL
+    struct dialect dialect;
     char *exported; // the source, after lines that give chat_template_kwargs as defaults
 };
 

@@ -14,8 +14,15 @@ bool job_open(const char *path, struct job *job, struct error *error) {
     if (config->model.path &&
         !(job->tokenizer = tokenizer_open(config->model.path, &overrides, error)))
         return false;
+    return job_open_data(job, error);
+}
+
+bool job_open_data(struct job *job, struct error *error) {
+    const struct config *config = job->jobs.items;
+    datasets_close(&job->data);
     struct dataset_request request = {
         .config = config,
+        .lenient = job->lenient,
         .tokenizer = job->tokenizer,
         .vocabulary = job->tokenizer ? tokenizer_size(job->tokenizer) : 0,
         .max_prompt_tokens = limit_or(config->data.max_prompt_tokens, DEFAULT_PROMPT_TOKENS),

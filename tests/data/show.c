@@ -1,5 +1,9 @@
 // Prints a line of JSON for each training example of a job: its row, token ids and trained spans.
+//
+// With --each, every line of standard input in turn becomes the job's only row, in its data.train.
+// Each gets a line in reply: its "samples" and "warnings", or an "error".
 #include <stdio.h>
+#include <string.h>
 
 #include "tests/data/job.h"
 
@@ -15,28 +19,62 @@ static json_t *sample_to_json(const struct sample *sample) {
     return json_pack("{soso}", "ids", ids, "trained", trained);
 }
 
-static bool print_example(const struct dataset *dataset, int64_t index, struct error *error) {
+static json_t *example_to_json(const struct dataset *dataset, int64_t index, struct error *error) {
     struct example example;
     if (!dataset_example(dataset, index, &example, error))
-        return false;
+        return NULL;
     json_t *samples = json_array();
     for (int i = 0; i < example.sample_count; i++)
         json_array_append_new(samples, sample_to_json(&example.samples[i]));
     json_t *line = json_pack("{sIso}", "row", (json_int_t)example.row, "samples", samples);
+    example_free(&example);
+    return line;
+}
+
+static bool print_line(json_t *line) {
+    if (!line)
+        return false;
     json_dumpf(line, stdout, JSON_COMPACT);
     putchar('\n');
     json_decref(line);
-    example_free(&example);
     return true;
+}
+
+static bool print_all(const struct job *job, struct error *error) {
+    for (size_t i = 0; i < json_array_size(job->data.warnings); i++)
+        fprintf(stderr, "warning: %s\n", json_string_value(json_array_get(job->data.warnings, i)));
+    for (int64_t i = 0; i < dataset_counts(job->data.train)->kept; i++)
+        if (!print_line(example_to_json(job->data.train, i, error)))
+            return false;
+    return true;
+}
+
+static void print_each(struct job *job) {
+    char *row = NULL;
+    for (size_t capacity = 0; getline(&row, &capacity, stdin) > 0;) {
+        FILE *file = fopen(job->jobs.items->data.train.items[0], "w");
+        INVARIANT(file && fputs(row, file) >= 0 && fclose(file) == 0);
+        struct error error;
+        json_t *line =
+            job_open_data(job, &error) ? example_to_json(job->data.train, 0, &error) : NULL;
+        json_object_set(line, "warnings", job->data.warnings);
+        print_line(line ? line : json_pack("{ss}", "error", error.message));
+    }
+    free(row);
 }
 
 int main(int count, char **arguments) {
     struct error error;
     struct job job = {0};
-    bool ok = count == 2 ? job_open(arguments[1], &job, &error)
-                         : error_set(&error, "usage: data_show RUN_JSON");
-    for (int64_t i = 0; ok && i < dataset_counts(job.data.train)->kept; i++)
-        ok = print_example(job.data.train, i, &error);
+    bool each = count == 3 && strcmp(arguments[2], "--each") == 0, ok;
+    if (count != 2 && !each)
+        ok = error_set(&error, "usage: data_show RUN_JSON [--each]");
+    else if (each)
+        ok = job_open(arguments[1], &job, &error) || job.tokenizer; // it has no rows yet
+    else
+        ok = job_open(arguments[1], &job, &error) && print_all(&job, &error);
+    if (ok && each)
+        print_each(&job);
     if (!ok)
         error_print(&error);
     job_close(&job);

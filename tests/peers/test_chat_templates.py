@@ -90,7 +90,8 @@ def test_renders_as_transformers_does(peer, path):
                 continue
             assert reply.get("text") == text, reply.get("error")
             rendered += 1
-            if messages is TWO_TURNS:
+            # A template that takes only lists of parts writes none of these texts in transformers.
+            if messages is TWO_TURNS and "QUESTION" in text:
                 assert reply["ids"] == peer.encode(text, add_special_tokens=False)
             if messages is TWO_TURNS and not prompt and "First answer" in text:
                 turns = [peer.decode(reply["ids"][start:end]) for _, start, end in reply["turns"]]

@@ -81,7 +81,7 @@ static void check_case(size_t index) {
     struct chat_encoding chat = {0};
     struct encoding whole = {0};
     struct buffer text = {0};
-    assert_ok(chat_encode(tokenizer, messages, NULL, CHAT_COMPLETE, &chat, &error));
+    assert_ok(chat_encode(tokenizer, &(struct chat_request){.messages = messages}, &chat, &error));
     assert_ok(chat_render(tokenizer, messages, CHAT_COMPLETE, &text, &error));
     assert_ok(tokenizer_encode(tokenizer, text.data, text.bytes, ENCODE_PLAIN, &whole, &error));
     cr_assert_eq(chat.ids.count, whole.ids.count, "case %zu", index);
@@ -95,7 +95,8 @@ static void check_case(size_t index) {
         cr_expect_str_eq(text.data, test->turns[at], "case %zu: \"%s\"", index, text.data);
         cr_expect_eq(turn->message, 2 * at + 1);
     }
-    assert_ok(chat_encode(tokenizer, messages, NULL, CHAT_PROMPT, &chat, &error));
+    struct chat_request prompt = {.messages = messages, .ending = CHAT_PROMPT};
+    assert_ok(chat_encode(tokenizer, &prompt, &chat, &error));
     cr_expect_eq(chat.turns.count, 0);
     buffer_free(&text);
     encoding_free(&whole);
@@ -116,8 +117,10 @@ Test(chat, says_why_it_cannot_encode) {
          "chat_template: line 1: the tag \"extends\""},
         {CHATML, "[]", "at least one message"},
         {CHATML, "[{\"role\": \"user\"}, \"hello\"]", "message 2 has no \"role\""},
-        {EACH("{{ m.content | length }}"), "[{\"role\": \"assistant\", \"content\": \"a\"}]",
-         "cannot tell which tokens message 1 has"},
+        {"{% for m in messages[::-1] %}{{ m.content }}{% endfor %}",
+         "[{\"role\": \"assistant\", \"content\": \"a\"}, {\"role\": \"assistant\", \"content\": "
+         "\"b\"}]",
+         "cannot tell which tokens message 2 has"},
     };
     for (size_t index = 0; index < COUNT_OF(faults); index++) {
         struct error error;
@@ -126,8 +129,9 @@ Test(chat, says_why_it_cannot_encode) {
         cr_expect_eq(chat_has_template(tokenizer), faults[index][0] != NULL);
         json_t *messages = json_loads(faults[index][1], 0, NULL);
         struct chat_encoding chat = {0};
-        assert_refused(chat_encode(tokenizer, messages, NULL, CHAT_COMPLETE, &chat, &error),
-                       faults[index][2]);
+        assert_refused(
+            chat_encode(tokenizer, &(struct chat_request){.messages = messages}, &chat, &error),
+            faults[index][2]);
         chat_encoding_free(&chat);
         json_decref(messages);
         tokenizer_close(tokenizer);

@@ -45,7 +45,8 @@ static bool answer_chat(const struct tokenizer *tokenizer, const json_t *request
     struct buffer text = {0};
     struct chat_encoding encoding = {0};
     bool ok = chat_render(tokenizer, messages, ending, &text, error) &&
-              chat_encode(tokenizer, messages, NULL, ending, &encoding, error);
+              chat_encode(tokenizer, &(struct chat_request){.messages = messages, .ending = ending},
+                          &encoding, error);
     json_object_set_new(reply, "text", json_stringn(text.data, text.bytes));
     put_ids(reply, encoding.ids.items, encoding.ids.count);
     json_t *turns = json_array();

@@ -160,8 +160,8 @@ static void *encode_chats(void *argument) {
     struct worker *worker = argument;
     struct chat_encoding encoding = {0};
     struct error error;
-    for (int round = 0; round < 300 && chat_encode(worker->tokenizer, worker->messages, NULL,
-                                                   CHAT_COMPLETE, &encoding, &error);
+    struct chat_request request = {.messages = worker->messages};
+    for (int round = 0; round < 300 && chat_encode(worker->tokenizer, &request, &encoding, &error);
          round++)
         worker->digest = crc32(worker->digest, (const Bytef *)encoding.ids.items,
                                encoding.ids.count * sizeof(int32_t));

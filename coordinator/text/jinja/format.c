@@ -162,3 +162,11 @@ bool jinja_append_literal(struct buffer *source, json_t *value, struct error *er
     format_styled(&rendering, source, value, &python);
     return rendering_end(&rendering);
 }
+
+bool jinja_append_json(struct buffer *text, json_t *value, struct error *error) {
+    static const struct format_style json = {.json = true, .comma = ", ", .colon = ": "};
+    struct rendering rendering;
+    rendering_start(&rendering, 0, error);
+    format_styled(&rendering, text, value, &json);
+    return rendering_end(&rendering);
+}

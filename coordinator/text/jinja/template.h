@@ -46,3 +46,5 @@ void jinja_output_free(struct jinja_output *output);
 
 // Appends the Jinja expression that has this value.
 bool jinja_append_literal(struct buffer *source, json_t *value, struct error *error);
+// Appends the value as the filter tojson writes it.
+bool jinja_append_json(struct buffer *text, json_t *value, struct error *error);
