@@ -54,7 +54,7 @@ struct datasets {
 
 // Checks that the local files are there, and that each key's first row has the task's columns. It
 // needs no model, so these faults need not wait for one to be downloaded.
-bool datasets_glance(const struct config *config, struct error *error);
+bool datasets_precheck(const struct config *config, struct error *error);
 
 // Every fault in the data is found here. After a failure there is nothing to close. The
 // tokenizer, and what the configuration points to, must outlive the data sets.

@@ -56,7 +56,7 @@ static bool awaits_data(const struct model_search *search) {
 static bool check_paths(const struct model_search *search, bool hypothetical, struct error *error) {
     if (!hypothetical && !folder_check_writable(search->config->output_dir, error))
         return error_context(error, "output_dir");
-    return awaits_data(search) || datasets_glance(search->config, error);
+    return awaits_data(search) || datasets_precheck(search->config, error);
 }
 
 static bool open_data(struct setup *setup, const struct model_search *search, struct error *error) {

@@ -6,7 +6,7 @@
 #include "coordinator/data/row.h"
 #include "coordinator/data/source.h"
 
-struct glance {
+struct precheck {
     const char *key;
     struct config_texts patterns;
     enum row_use use;
@@ -15,44 +15,44 @@ struct glance {
 
 static bool take_first_row(struct source *source, const char *json, size_t bytes, int64_t place,
                            struct error *error) {
-    const struct glance *glance = source->context;
+    const struct precheck *precheck = source->context;
     json_t *columns = source_parse(json, bytes, error);
-    bool ok = columns && columns_rename(columns, glance->renames, error) &&
-              row_has_shape(columns, glance->use, error);
+    bool ok = columns && columns_rename(columns, precheck->renames, error) &&
+              row_has_shape(columns, precheck->use, error);
     json_decref(columns);
     source->satisfied = true;
     return ok || source_blame(source->path, place, error);
 }
 
 // A pipe can be read only once.
-static bool check_first_row(struct glance *glance, const char *path, struct error *error) {
+static bool check_first_row(struct precheck *precheck, const char *path, struct error *error) {
     struct stat status;
     if (stat(path, &status) == 0 && !S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode))
         return true;
-    json_t *known = columns_known(glance->renames);
-    struct source source = {path, known, take_first_row, glance, false};
+    json_t *known = columns_known(precheck->renames);
+    struct source source = {path, known, take_first_row, precheck, false};
     bool ok = source_read(&source, error);
     json_decref(known);
     return ok;
 }
 
-static bool check_files(struct glance glance, struct error *error) {
+static bool check_files(struct precheck precheck, struct error *error) {
     struct source_paths paths = {0};
     bool ok = true;
-    for (size_t i = 0; ok && i < glance.patterns.count; i++) {
-        const char *pattern = glance.patterns.items[i];
+    for (size_t i = 0; ok && i < precheck.patterns.count; i++) {
+        const char *pattern = precheck.patterns.items[i];
         if (pattern[0] == '/') // any other is an address on the hub
-            ok = source_find(pattern, &paths, error) || error_context(error, "%s", glance.key);
+            ok = source_find(pattern, &paths, error) || error_context(error, "%s", precheck.key);
     }
-    ok = ok && (paths.count == 0 || check_first_row(&glance, paths.items[0], error));
+    ok = ok && (paths.count == 0 || check_first_row(&precheck, paths.items[0], error));
     source_paths_free(&paths);
     return ok;
 }
 
-bool datasets_glance(const struct config *config, struct error *error) {
+bool datasets_precheck(const struct config *config, struct error *error) {
     const struct config_data *data = &config->data;
     enum row_use use = row_use_of(config->task);
-    return check_files((struct glance){"data.train", data->train, use, data->columns}, error) &&
-           check_files((struct glance){"data.eval", data->eval, use, data->columns}, error) &&
-           check_files((struct glance){"data.pretrain", data->pretrain, USE_SFT, NULL}, error);
+    return check_files((struct precheck){"data.train", data->train, use, data->columns}, error) &&
+           check_files((struct precheck){"data.eval", data->eval, use, data->columns}, error) &&
+           check_files((struct precheck){"data.pretrain", data->pretrain, USE_SFT, NULL}, error);
 }
