@@ -60,9 +60,19 @@ enum config_average { AVERAGE_TOKEN, AVERAGE_SEQUENCE, AVERAGE_SEQUENCE_SUM, AVE
 enum config_ratio { RATIO_TOKEN, RATIO_SEQUENCE };
 enum config_kl_in { KL_IN_REWARD, KL_IN_LOSS };
 enum config_score_at { SCORE_AT_END_TOKEN, SCORE_AT_LAST_TOKEN, SCORE_AT_AUTO };
-enum config_reward_form { FORM_MODEL, FORM_BUILTIN, FORM_PYTHON, FORM_COMMAND, FORM_URL };
 enum config_builtin { BUILTIN_NUMBER, BUILTIN_EXACT, BUILTIN_REGEX, BUILTIN_LENGTH };
 enum config_style { STYLE_TRL, STYLE_VERL, STYLE_OPENRLHF, STYLE_AUTO };
+
+// Each form of reward: its constant, the key that chooses it, its usual concurrency, and whether it
+// can give numbers beside its value. A file in coordinator/rewards/ defines KEY_form.
+#define REWARD_FORMS(ROW)           \
+    ROW(MODEL, model, 1, false)     \
+    ROW(BUILTIN, builtin, 1, false) \
+    ROW(PYTHON, python, 1, true)    \
+    ROW(COMMAND, command, 1, true)  \
+    ROW(URL, url, 8, true)
+#define FORM_CONSTANT(constant, key, concurrency, extras) FORM_##constant,
+enum config_reward_form { REWARD_FORMS(FORM_CONSTANT) };
 
 // Each advantage: its constant, its name, whether it compares a prompt's samples, and what it does.
 // coordinator/loop/advantages.c has its function.

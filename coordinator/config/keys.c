@@ -17,7 +17,8 @@
 static const char *const task_names[] = {"sft",      "reward",  "dpo",    "ppo",  "grpo",
                                          "dapo",     "dr_grpo", "gspo",   "rloo", "reinforce++",
                                          "generate", "score",   "export", NULL};
-const char *const reward_form_names[] = {"model", "builtin", "python", "command", "url", NULL};
+#define FORM_NAME(constant, key, concurrency, extras) #key,
+const char *const reward_form_names[] = {REWARD_FORMS(FORM_NAME) NULL};
 const char *const builtin_names[] = {"number", "exact", "regex", "length", NULL};
 
 const char *task_name(enum task task) {

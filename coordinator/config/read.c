@@ -266,6 +266,13 @@ static bool read_model(struct loader *loader, const struct slot *slot, struct er
     return read_value(loader, &path, error);
 }
 
+static const char *list_forms(struct loader *loader) {
+    struct buffer list = {0};
+    for (const char *const *form = reward_form_names; *form; form++)
+        buffer_printf(&list, "%s%s", !list.bytes ? "" : form[1] ? ", " : " and ", *form);
+    return loader_keep(loader, list.data);
+}
+
 static bool read_reward(struct loader *loader, const struct slot *slot, struct error *error) {
     struct config_reward *reward = slot->field;
     if (!check_names(loader, slot, error))
@@ -280,10 +287,8 @@ static bool read_reward(struct loader *loader, const struct slot *slot, struct e
         }
     }
     if (forms != 1) {
-        error_set(error,
-                  "%s must be an object with exactly one of model, builtin, python, command "
-                  "and url, not %s",
-                  slot->path, document_excerpt(slot->value).text);
+        error_set(error, "%s must be an object with exactly one of %s, not %s", slot->path,
+                  list_forms(loader), document_excerpt(slot->value).text);
         return error_hint(error, "list each reward by itself: [{\"builtin\": \"number\"}, ...]");
     }
     for (const struct key *key = slot->key->keys; key->name; key++) {

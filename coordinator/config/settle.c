@@ -7,6 +7,12 @@
 #include "coordinator/config/loader.h"
 
 #define ADVANTAGE_GROUPS(constant, name, groups, help) groups,
+#define FORM_TRAITS(constant, key, concurrency, extras) {concurrency, extras},
+
+static const struct {
+    int64_t concurrency;
+    bool gives_extras;
+} form_traits[] = {REWARD_FORMS(FORM_TRAITS)};
 
 bool config_compares_groups(const struct config *config) {
     static const bool compares[] = {ADVANTAGES(ADVANTAGE_GROUPS)};
@@ -167,7 +173,7 @@ static bool settle_reward(struct loader *loader, struct config_reward *reward,
                           struct error *error) {
     const struct config_rewards *rewards = &loader->config->rewards;
     if (reward->concurrency == CONFIG_AUTO)
-        reward->concurrency = reward->form == FORM_URL ? 8 : 1;
+        reward->concurrency = form_traits[reward->form].concurrency;
     if (!reward->name) {
         const char *name = usual_name(reward);
         for (int copy = 2; is_name_taken(rewards, reward, name); copy++)
@@ -230,7 +236,7 @@ static bool check_selector(struct loader *loader, const char *path, const char *
                           reward_names(loader));
     }
     const struct config_reward *reward = &loader->config->rewards.items[index];
-    if (key && (reward->form == FORM_MODEL || reward->form == FORM_BUILTIN)) {
+    if (key && !form_traits[reward->form].gives_extras) {
         error_set(error, "%s is \"%s\", but a %s reward gives nothing beside its value", path,
                   selector, reward_form_names[reward->form]);
         return error_hint(error, "write \"%s\"", reward->name);

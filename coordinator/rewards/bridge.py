@@ -1,14 +1,17 @@
 """Calls an unchanged TRL, verl or OpenRLHF reward function on behalf of the coordinator.
 
 The coordinator embeds this file, and runs it with the function's name as its argument and `setup`
-among its globals. It answers once when the function is loaded, and then once for each line of
-samples (see scorer.h) on standard input. Any answer may be {"error", "hint"} instead.
+among its globals. It answers once when the function is loaded. Then each line on standard input is
+a call, {"id", "samples"} (see scorer.h), which gets {"id", "values", "extras"}: in order, unless
+the function is async. Any answer may have "error" and "hint" instead.
 """
 
 from __future__ import annotations
 
+import ast
 import asyncio
 import contextlib
+import functools
 import importlib
 import importlib.machinery
 import importlib.util
@@ -17,45 +20,67 @@ import json
 import math
 import os
 import sys
+import threading
 import traceback
-from collections.abc import Callable
-from functools import reduce
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any, TextIO
 
-# What each style passes by itself.
-SUPPLIED = {
-    "verl": ("solution_str", "data_source", "extra_info"),
-    "openrlhf": ("queries", "prompts"),
-    "trl": ("completions", "completion_ids", "prompts", "trainer_state", "log_extra", "log_metric"),
-}
-# The parameters that give a style away, in order of precedence.
-TELLTALES = {
-    "solution_str": "verl",
-    "queries": "openrlhf",
-    "completions": "trl",
-    "completion_ids": "trl",
-    "prompts": "trl",
-}
 ANSWER_NAMES = ("answer", "ground_truth", "labels")
-VALUE_KEYS = ("rewards", "score", "reward")
 
 
 class RewardError(Exception):
     """A fault that needs no traceback. Its arguments are the message and a hint."""
 
 
-def load_file(path: Path) -> ModuleType:
-    sys.path.insert(0, str(path.parent))
-    # Under its own name it can be pickled, unless that name is taken.
-    name = "baton_reward" if path.stem in sys.modules else path.stem
+def is_taken(name: str, folder: Path) -> bool:
+    """Whether importing `name` could mean something that is not in `folder`."""
+    elsewhere = [entry for entry in sys.path if Path(entry).resolve() != folder.resolve()]
+    return (
+        name in sys.modules
+        or name in sys.builtin_module_names
+        or importlib.machinery.PathFinder.find_spec(name, elsewhere) is not None
+    )
+
+
+def run_module(name: str, path: Path) -> ModuleType:
     loader = importlib.machinery.SourceFileLoader(name, str(path))
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     loader.exec_module(module)
     return module
+
+
+def load_in_package(path: Path, levels: int) -> ModuleType:
+    """For a file whose relative imports reach `levels` folders up."""
+    root = path.parents[min(levels, len(path.parents)) - 1]
+    while root != root.parent and (root.parent / "__init__.py").is_file():
+        root = root.parent
+    is_free = root.name.isidentifier() and not is_taken(root.name, root.parent)
+    name = root.name if is_free else "baton_package"
+    sys.path.append(str(path.parent))
+    if (root / "__init__.py").is_file():
+        run_module(name, root / "__init__.py")
+    else:
+        sys.modules[name] = ModuleType(name)
+        sys.modules[name].__path__ = [str(root)]
+    return importlib.import_module(".".join((name, *path.relative_to(root).with_suffix("").parts)))
+
+
+def load_file(path: Path) -> ModuleType:
+    nodes = ast.walk(ast.parse(path.read_bytes(), str(path)))
+    levels = max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0)
+    if levels:
+        return load_in_package(Path(os.path.abspath(path)), levels)
+    if not is_taken(path.stem, path.parent):
+        sys.path.insert(0, str(path.parent))
+        return run_module(path.stem, path)  # under its own name it can be pickled
+    # Such as verl's math_verify.py, which imports the package of that name.
+    sys.path = [entry for entry in sys.path if Path(entry).resolve() != path.parent.resolve()]
+    sys.path.append(str(path.parent))
+    return run_module("baton_reward", path)
 
 
 def load_function(target: str) -> Callable[..., Any]:
@@ -65,22 +90,16 @@ def load_function(target: str) -> Callable[..., Any]:
         raise RewardError(
             f"there is no file {place}", "a relative path starts at run.json's folder"
         )
+    sys.path.insert(0, os.getcwd())
     module = load_file(Path(place)) if is_file else importlib.import_module(place)
     try:
-        function = reduce(getattr, name.split("."), module)
+        function = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
         function = None
     if not callable(function):
         names = ", ".join(name for name, _ in inspect.getmembers(module, inspect.isfunction))
         raise RewardError(f"{place} has no function {name}", f"it has: {names or 'none'}")
     return function
-
-
-def style_of(signature: inspect.Signature) -> str | None:
-    for name, style in TELLTALES.items():
-        if name in signature.parameters:
-            return style
-    return "trl" if takes_any(signature) else None
 
 
 def takes_any(signature: inspect.Signature) -> bool:
@@ -95,6 +114,12 @@ def accepts(signature: inspect.Signature, kwargs: dict[str, Any]) -> bool:
     return True
 
 
+def is_async(function: Any) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(function.__call__)
+
+
 def plain(result: Any) -> Any:
     """Tensors and arrays as lists and numbers."""
     return result.tolist() if hasattr(result, "tolist") else result
@@ -102,10 +127,6 @@ def plain(result: Any) -> Any:
 
 def to_number(result: Any) -> float | None:
     result = plain(result)
-    if isinstance(result, dict):
-        for key in VALUE_KEYS:
-            if key in result:
-                return to_number(result[key])
     if isinstance(result, (list, tuple)) and len(result) == 1:
         return to_number(result[0])
     if result is None:
@@ -115,16 +136,7 @@ def to_number(result: Any) -> float | None:
     return float(result) if math.isfinite(result) else None
 
 
-def extras_of(result: Any) -> dict[str, Any]:
-    """What a function returned beside its reward."""
-    if not isinstance(result, dict):
-        return {}
-    value_key = next(key for key in VALUE_KEYS if key in result)
-    extras = {key: extra for key, extra in result.items() if key != value_key}
-    return {**extras, **logs} if isinstance(logs := result.get("extra_logs"), dict) else extras
-
-
-def numbers_in(extras: dict[str, Any]) -> dict[str, float | None]:
+def numbers_in(extras: dict[Any, Any]) -> dict[str, float | None]:
     numbers = {}
     for key, extra in extras.items():
         with contextlib.suppress(RewardError, TypeError, ValueError, OverflowError):
@@ -133,26 +145,173 @@ def numbers_in(extras: dict[str, Any]) -> dict[str, float | None]:
     return numbers
 
 
-def ignore(*arguments: Any, **keywords: Any) -> None:
-    """Stands in for TRL's log_extra, which adds columns to a table of completions."""
+def column(sample: dict[str, Any], name: str) -> Any:
+    return sample["row"].get(name, sample["answer"] if name in ANSWER_NAMES else None)
+
+
+class Call:
+    """The samples of one call of the function, and what that logs meanwhile."""
+
+    def __init__(self, samples: list[dict[str, Any]]) -> None:
+        self.samples = samples
+        self.metrics: dict[str, list[float]] = {}
+
+    def each(self, field: str) -> list[Any]:
+        return [sample[field] for sample in self.samples]
+
+    def column(self, name: str) -> list[Any]:
+        return [column(sample, name) for sample in self.samples]
+
+    def column_names(self) -> list[str]:
+        return list(dict.fromkeys([*self.samples[0]["columns"], *self.samples[0]["row"]]))
+
+    def log_metric(self, name: str, value: Any) -> None:
+        for key, number in numbers_in({name: value}).items():
+            if number is not None:
+                self.metrics.setdefault(key, []).append(number)
+
+    def log_extra(self, column: str, values: Any) -> None:
+        """TRL adds them to a table of completions, which is not kept here."""
+
+
+class Style:
+    """One framework's way to call a reward function."""
+
+    supplied: tuple[str, ...]  # the arguments that it passes by itself
+    value_key: str  # which member of a returned dict is the reward
+    takes_groups = False  # one call has several samples, and returns a list
+    takes_lists = True  # each argument is a list, with an item for each sample
+
+    def arguments(self, call: Call) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+class TrainerState(SimpleNamespace):
+    """Those fields of transformers' TrainerState that can be given truly."""
+
+    is_local_process_zero = is_world_process_zero = True
+    is_hyper_param_search = False
+    trial_name = trial_params = None
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"Baton's trainer_state has no {name}; it has {', '.join(vars(self))}")
+
+
+class Trl(Style):
+    """GRPOTrainer._calculate_rewards."""
+
+    supplied = (
+        "prompts",
+        "completions",
+        "completion_ids",
+        "trainer_state",
+        "log_extra",
+        "log_metric",
+    )
+    value_key = "rewards"
+    takes_groups = True
+
+    def arguments(self, call: Call) -> dict[str, Any]:
+        names = [name for name in call.column_names() if name not in ("prompt", "completion")]
+        completions = call.each("completion")
+        if isinstance(call.samples[0]["prompt"], list):
+            completions = [[{"role": "assistant", "content": text}] for text in completions]
+        return {
+            **{name: call.column(name) for name in names},
+            "prompts": call.each("prompt"),
+            "completions": completions,
+            "completion_ids": call.each("completion_ids"),
+            "trainer_state": TrainerState(**call.samples[0]["trainer_state"]),
+            "log_extra": call.log_extra,
+            "log_metric": call.log_metric,
+        }
+
+
+def extra_info(sample: dict[str, Any], **added: Any) -> Any:
+    info = sample["row"].get("extra_info") or {}
+    return {**info, **added, "rollout_reward_scores": {}} if isinstance(info, dict) else info
+
+
+class Verl(Style):
+    """NaiveRewardManager."""
+
+    supplied = ("data_source", "solution_str", "ground_truth", "extra_info")
+    value_key = "score"
+    takes_lists = False
+
+    def arguments(self, call: Call) -> dict[str, Any]:
+        (sample,) = call.samples
+        return {
+            "data_source": column(sample, "data_source"),
+            "solution_str": sample["completion"],
+            "ground_truth": sample["answer"],
+            "extra_info": extra_info(sample, num_turns=2),  # verl counts the prompt as one
+        }
+
+
+class VerlBatch(Style):
+    """BatchRewardManager."""
+
+    supplied = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
+    value_key = "score"
+    takes_groups = True
+
+    def arguments(self, call: Call) -> dict[str, Any]:
+        return {
+            "data_sources": call.column("data_source"),
+            "solution_strs": call.each("completion"),
+            "ground_truths": call.each("answer"),
+            "extra_infos": [extra_info(sample) for sample in call.samples],
+        }
+
+
+class OpenRlhf(Style):
+    """SingleTurnAgentExecutor, which passes its three by position."""
+
+    supplied = ("queries", "prompts", "labels")
+    value_key = "rewards"
+
+    def arguments(self, call: Call) -> dict[str, Any]:
+        (sample,) = call.samples
+        return {
+            "queries": [sample["full_prompt"] + sample["full_completion"]],
+            "prompts": [sample["full_prompt"]],
+            "labels": [sample["label"]],
+        }
+
+
+STYLES = {"trl": Trl(), "verl": Verl(), "verl_batch": VerlBatch(), "openrlhf": OpenRlhf()}
+# The parameters that give a style away, in order of precedence.
+TELLTALES = {
+    "solution_str": "verl",
+    "solution_strs": "verl_batch",
+    "queries": "openrlhf",
+    "completions": "trl",
+    "completion_ids": "trl",
+    "prompts": "trl",
+}
+
+
+def style_of(signature: inspect.Signature, chosen: str | None = None) -> Style | None:
+    told = next((style for name, style in TELLTALES.items() if name in signature.parameters), None)
+    if (chosen, told) == ("verl", "verl_batch"):
+        return STYLES["verl_batch"]
+    name = chosen or told or ("trl" if takes_any(signature) else None)
+    return STYLES[name] if name else None
 
 
 class Reward:
     """A user's function, and how to call it."""
 
-    def __init__(self, target: str, style: str | None, kwargs: dict[str, Any]) -> None:
-        self.loop = asyncio.new_event_loop()  # one for good, since clients bind themselves to it
-        asyncio.set_event_loop(self.loop)
-        self.logged: dict[str, Any] = {}  # during this call
+    def __init__(self, target: str, chosen_style: str | None, kwargs: dict[str, Any]) -> None:
         function = load_function(target)
         signature = inspect.signature(function)
         if style_of(signature) is None and accepts(signature, kwargs):
             made = function(**kwargs)  # a factory, as TRL's get_soft_overlong_punishment is
             if callable(made):
                 function, signature, kwargs = made, inspect.signature(made), {}
-        self.function, self.signature, self.kwargs = function, signature, kwargs
-        self.style = style or style_of(signature)
-        if self.style is None:
+        style = style_of(signature, chosen_style)
+        if style is None:
             raise RewardError(
                 f"the parameters {signature} are not those of a TRL, verl or OpenRLHF reward",
                 "name one completions, solution_str or queries, or set the reward's style",
@@ -160,99 +319,83 @@ class Reward:
         for name in kwargs:
             if name not in signature.parameters and not takes_any(signature):
                 raise RewardError(f"kwargs has {name}, but the parameters are {signature}", "")
+        self.function, self.signature, self.kwargs, self.style = function, signature, kwargs, style
+
         named = [
             p
             for p in signature.parameters.values()
             if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
         ]
-        # OpenRLHF passes its three by position, so they may go by any name.
-        renamed = self.style == "openrlhf" and "queries" not in signature.parameters
-        self.by_position = 3 if renamed else 0
+        first_three = named[:3] if isinstance(style, OpenRlhf) else []
+        self.all_by_position = isinstance(style, OpenRlhf) and "queries" not in signature.parameters
+        # OpenRLHF's own name for each parameter that has another.
+        self.renamed = {
+            p.name: style.supplied[place]
+            for place, p in enumerate(first_three)
+            if p.kind is not p.KEYWORD_ONLY and p.name not in (*style.supplied, *kwargs)
+        }
         # The parameters that only the row can fill.
         self.columns = [
             p.name
-            for p in named[self.by_position :]
-            if p.default is p.empty and p.name not in (*SUPPLIED[self.style], *kwargs)
+            for p in named
+            if p.default is p.empty and p.name not in (*style.supplied, *self.renamed, *kwargs)
         ]
 
     def describe(self) -> dict[str, Any]:
-        is_async = inspect.iscoroutinefunction(self.function)
         return {
-            "takes_groups": self.style == "trl" or is_async,
-            # verl and OpenRLHF fix the signature, so a function may take an answer it ignores.
-            "needs": [c for c in self.columns if self.style == "trl" or c not in ANSWER_NAMES],
+            "takes_groups": self.style.takes_groups,
+            "is_async": is_async(self.function),
+            "needs": self.columns,
         }
 
-    def column(self, sample: dict[str, Any], name: str) -> Any:
-        return sample["row"].get(name, sample["answer"] if name in ANSWER_NAMES else None)
-
-    def call(self, arguments: dict[str, Any], *positional: Any) -> Any:
+    def start(self, call: Call) -> Any:
+        """Returns the function's result, which may be awaitable."""
+        supplied = self.style.arguments(call)
+        positional = list(supplied.values()) if self.all_by_position else []
+        arguments = {} if self.all_by_position else dict(supplied)
+        for name in self.columns:
+            values = call.column(name)
+            arguments[name] = values if self.style.takes_lists else values[0]
+        for name, usual in {} if self.all_by_position else self.renamed.items():
+            arguments[name] = call.column(name) if name in call.column_names() else supplied[usual]
         if not takes_any(self.signature):
             arguments = {k: v for k, v in arguments.items() if k in self.signature.parameters}
         return self.function(*positional, **{**arguments, **self.kwargs})
 
-    def log_metric(self, name: str, value: Any) -> None:
-        self.logged[name] = value
+    def split(self, result: Any) -> tuple[float | None, dict[Any, Any]]:
+        """One sample's value, and what came beside it."""
+        if isinstance(result, (list, tuple)) and len(result) == 1:
+            result = result[0]
+        if not isinstance(result, dict):
+            return to_number(result), {}
+        keys = (self.style.value_key, "rewards", "score", "reward")
+        value_key = next((key for key in keys if key in result), None)
+        if value_key is None:
+            raise RewardError(
+                f"the function returned {result!r:.200}, not a number or None",
+                f'in a dict, the reward is "{self.style.value_key}"',
+            )
+        extras = {key: extra for key, extra in result.items() if key != value_key}
+        if isinstance(result.get("extra_logs"), dict):
+            extras.update(result["extra_logs"])
+        return to_number(result[value_key]), extras
 
-    def call_trl(self, samples: list[dict[str, Any]]) -> Any:
-        first = samples[0]
-        names = [name for name in first["row"] if name not in ("prompt", "completion")]
-        arguments: dict[str, Any] = {
-            name: [self.column(sample, name) for sample in samples] for name in names + self.columns
-        }
-        completions = [sample["completion"] for sample in samples]
-        if isinstance(first["prompt"], list):
-            completions = [[{"role": "assistant", "content": text}] for text in completions]
-        arguments.update(
-            prompts=[sample["prompt"] for sample in samples],
-            completions=completions,
-            completion_ids=[sample["completion_ids"] for sample in samples],
-            trainer_state=SimpleNamespace(global_step=first["step"], max_steps=first["steps"]),
-            log_extra=ignore,
-            log_metric=self.log_metric,
-        )
-        return self.call(arguments)
-
-    def call_verl(self, sample: dict[str, Any]) -> Any:
-        arguments = {name: self.column(sample, name) for name in self.columns}
-        arguments.update(
-            data_source=sample["row"].get("data_source"),
-            solution_str=sample["completion"],
-            ground_truth=sample["answer"],
-            extra_info=sample["row"].get("extra_info") or {},
-        )
-        return self.call(arguments)
-
-    def call_openrlhf(self, sample: dict[str, Any]) -> Any:
-        arguments = {name: [self.column(sample, name)] for name in self.columns}
-        usual = {
-            "queries": [sample["full_prompt"] + sample["full_completion"]],
-            "prompts": [sample["full_prompt"]],
-            "labels": [sample["answer"]],
-        }
-        if self.by_position:
-            return self.call(arguments, *usual.values())
-        return self.call({**arguments, **usual})
-
-    def score(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
-        self.logged.clear()
-        if self.style == "trl":
-            results = [self.call_trl(samples)]
-        else:
-            call = self.call_verl if self.style == "verl" else self.call_openrlhf
-            results = [call(sample) for sample in samples]
-        if inspect.isawaitable(results[0]):
-            results = self.loop.run_until_complete(asyncio.gather(*results))
-        if self.style == "trl":
-            results = plain(results[0])
-            if not isinstance(results, (list, tuple)) or len(results) != len(samples):
+    def finish(self, call: Call, result: Any) -> dict[str, Any]:
+        results = [result]
+        if self.style.takes_groups:
+            result = plain(result)
+            is_list = isinstance(result, Iterable) and not isinstance(result, (str, dict))
+            results = list(result) if is_list else []
+            if len(results) != len(call.samples):
                 raise RewardError(
-                    f"the function returned {results!r:.200} for {len(samples)} completions",
-                    "a TRL reward returns a list with a number or None for each completion",
+                    f"the function returned {result!r:.200} for {len(call.samples)} completions",
+                    "it must return a list with a number or None for each completion",
                 )
+        parts = [self.split(result) for result in results]
+        means = {name: sum(values) / len(values) for name, values in call.metrics.items()}
         return {
-            "values": [to_number(result) for result in results],
-            "extras": [numbers_in({**self.logged, **extras_of(result)}) for result in results],
+            "values": [value for value, _ in parts],
+            "extras": [numbers_in({**means, **extras}) for _, extras in parts],
         }
 
 
@@ -265,32 +408,88 @@ def describe_failure(failure: BaseException) -> dict[str, str]:
         message = f"{type(failure).__name__}: {failure!s:.600}"
         frames = traceback.extract_tb(failure.__traceback__)
         theirs = [frame for frame in frames if not frame.filename.startswith("<")]
-        if theirs:
+        if theirs and not isinstance(failure, SyntaxError):  # which names its own place
             message = f"{theirs[-1].filename}, line {theirs[-1].lineno}: {message}"
-        if isinstance(failure, ImportError):
+        if isinstance(failure, ModuleNotFoundError) and "." not in (failure.name or "."):
             hint = f"install it for {sys.executable}, or set the reward's interpreter"
     return {"error": message.encode(errors="replace").decode(), "hint": hint}
 
 
-def take_standard_streams() -> tuple[TextIO, TextIO]:
-    """Moves the protocol to new descriptors, so that the function may print and read freely."""
-    streams = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
-    with open(os.devnull) as nothing:
-        os.dup2(nothing.fileno(), 0)
-    os.dup2(2, 1)
-    return streams
+class Server:
+    """Answers the coordinator's calls. Whatever the function raises, sys.exit() too, is an answer.
 
+    The function runs in the main thread, where it may use signals, as math-verify does.
+    """
 
-def main(target: str, setup: dict[str, Any]) -> None:
-    requests, replies = take_standard_streams()
-    try:
-        reward = Reward(target, setup["style"], setup["kwargs"] or {})
-        print(json.dumps(reward.describe()), file=replies, flush=True)
-        for line in requests:
-            print(json.dumps(reward.score(json.loads(line))), file=replies, flush=True)
-    except BaseException as failure:  # sys.exit() in a reward is a failure too
-        print(json.dumps(describe_failure(failure)), file=replies, flush=True)
+    def __init__(self) -> None:
+        # The protocol moves to new descriptors, so that the function may print and read freely.
+        self.requests: TextIO = os.fdopen(os.dup(0))
+        self.replies: TextIO = os.fdopen(os.dup(1), "w")
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
+        os.dup2(2, 1)
+        self.loop = asyncio.new_event_loop()  # one for good, since clients bind themselves to it
+        asyncio.set_event_loop(self.loop)
+
+    def reply(self, answer: dict[str, Any]) -> None:
+        print(json.dumps(answer), file=self.replies, flush=True)
+
+    def restore_loop(self) -> None:
+        """The user's code may have closed it, or unset it as asyncio.run does."""
+        if self.loop.is_closed():
+            self.loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self.loop)
+
+    def answer(self, reward: Reward, request: dict[str, Any]) -> None:
+        try:
+            call = Call(request["samples"])
+            self.restore_loop()
+            result = reward.start(call)
+            if inspect.isawaitable(result):
+                result = self.loop.run_until_complete(result)
+            answer = reward.finish(call, result)
+        except BaseException as failure:
+            answer = describe_failure(failure)
+        self.reply({"id": request["id"], **answer})
+
+    async def answer_async(self, reward: Reward, request: dict[str, Any]) -> None:
+        try:
+            call = Call(request["samples"])
+            answer = reward.finish(call, await reward.start(call))
+        except BaseException as failure:
+            answer = describe_failure(failure)
+        self.reply({"id": request["id"], **answer})
+
+    def serve_async(self, reward: Reward) -> None:
+        tasks = set()  # the loop holds them only weakly
+
+        def begin(request: dict[str, Any]) -> None:
+            task = self.loop.create_task(self.answer_async(reward, request))
+            tasks.add(task)
+            task.add_done_callback(tasks.discard)
+
+        def read_requests() -> None:
+            for line in self.requests:
+                self.loop.call_soon_threadsafe(begin, json.loads(line))
+            self.loop.call_soon_threadsafe(self.loop.stop)
+
+        self.restore_loop()
+        threading.Thread(target=read_requests, daemon=True).start()
+        self.loop.run_forever()
+
+    def serve(self, target: str, setup: dict[str, Any]) -> None:
+        try:
+            reward = Reward(target, setup["style"], setup["kwargs"] or {})
+        except BaseException as failure:
+            self.reply(describe_failure(failure))
+            return
+        self.reply(reward.describe())
+        if is_async(reward.function):
+            self.serve_async(reward)
+            return
+        for line in self.requests:
+            self.answer(reward, json.loads(line))
 
 
 if __name__ == "__main__":
-    main(sys.argv.pop(), globals()["setup"])
+    Server().serve(sys.argv.pop(), globals()["setup"])

@@ -8,32 +8,43 @@
 #include <pthread.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "common/base/thread.h"
-#include "coordinator/data/columns.h"
+#include "coordinator/rewards/inputs.h"
 #include "coordinator/rewards/reply.h"
 #include "coordinator/rewards/scorer.h"
+#include "coordinator/rewards/selectors.h"
 
-static const struct scorer_form *const forms[] = {
-    [FORM_MODEL] = NULL,          [FORM_BUILTIN] = &builtin_form,
-    [FORM_PYTHON] = &python_form, [FORM_COMMAND] = &command_form,
-    [FORM_URL] = &url_form,
+const struct scorer_form model_form = {0}; // the engine runs it, and calls rewards_set
+
+#define FORM_ADDRESS(constant, key, concurrency, extras) &key##_form,
+static const struct scorer_form *const forms[] = {REWARD_FORMS(FORM_ADDRESS)};
+
+// A call that a worker has taken, and where its values belong.
+struct taken_call {
+    struct call call;
+    uint64_t batch;
+    int64_t first_slot, row;
 };
 
 struct worker {
     struct rewards *rewards;
     int reward;
     struct scorer scorer;
+    struct call *calls; // each is a taken_call; oldest first
+    int call_count;
     pthread_t thread;
 };
 
-// The work of one reward. A call is named by its first slot.
+// The work of one reward.
 struct queue {
-    ARRAY(int64_t) calls;
+    ARRAY(int64_t) calls; // by their first slots
     size_t next;
     const struct scorer *scorer; // any of its workers', as they are alike; NULL for a model
-    pthread_cond_t changed;
+    pthread_cond_t changed;      // for idle workers
+    int waiting;                 // for busy ones: an eventfd, readable while there is a next call
 };
 
 struct slot {
@@ -48,16 +59,18 @@ struct rewards {
     int count;
     int news, stop; // eventfds
     ARRAY(struct worker *) workers;
+    struct reward_context context; // only for the thread that submits
 
     pthread_mutex_t lock; // guards the rest
     struct queue *queues;
+    json_t *keys; // as selectors_check takes them
     size_t open_workers;
     bool stopping, failed;
     struct error failure;
 
     uint64_t batch; // tells a value that comes late from one of this batch
-    double epoch;
-    int64_t step, slot_count, group_size;
+    int64_t calls_made;
+    int64_t slot_count, group_size;
     int64_t outstanding; // slots not yet submitted, plus values not yet computed
     struct slot *slots;
     double *values; // [slot_count, count]
@@ -76,58 +89,117 @@ static void store(struct rewards *rewards, int64_t slot, int reward, double valu
     rewards->values[slot * rewards->count + reward] = isfinite(value) ? value : NAN;
 }
 
-static void store_extras(struct slot *slot, const char *reward, json_t *extras) {
+static void store_extras(struct rewards *rewards, int64_t index, int reward, json_t *extras) {
+    struct slot *slot = &rewards->slots[index];
+    const char *name = rewards_name(rewards, reward);
+    if (!json_object_get(rewards->keys, name) && !isnan(rewards_value(rewards, index, reward)))
+        json_object_set_new(rewards->keys, name, json_object());
+    json_t *keys = json_object_get(rewards->keys, name);
     const char *key;
     json_t *extra;
     json_object_foreach(extras, key, extra) {
         double value;
-        if (!reply_number(reply_unwrap(extra), &value) || !isfinite(value))
+        if (!reply_number(reply_unwrap(extra), &value))
+            continue;
+        json_object_set_new(keys, key, json_true());
+        if (!isfinite(value))
             continue;
         if (!slot->extras)
             slot->extras = json_object();
-        char *name = text_format("%s/%s", reward, key);
-        json_object_set_new(slot->extras, name, json_real(value));
-        free(name);
+        char *selector = text_format("%s/%s", name, key);
+        json_object_set_new(slot->extras, selector, json_real(value));
+        free(selector);
     }
 }
 
 static void count_done(struct rewards *rewards, int64_t done) {
     rewards->outstanding -= done;
-    if (rewards->outstanding == 0)
-        eventfd_write(rewards->news, 1);
+    if (rewards->outstanding > 0)
+        return;
+    struct error error;
+    if (!selectors_check(rewards->config, rewards->keys, &error))
+        fail(rewards, &error);
+    eventfd_write(rewards->news, 1);
+}
+
+static void empty_queue(struct queue *queue) {
+    eventfd_t ignored;
+    eventfd_read(queue->waiting, &ignored);
+    queue->next = queue->calls.count = 0;
+}
+
+// Moves the queue's next call to the end of the worker's.
+static void take_call(struct worker *worker) {
+    struct rewards *rewards = worker->rewards;
+    struct queue *queue = &rewards->queues[worker->reward];
+    int64_t first = queue->calls.items[queue->next++];
+    if (queue->next == queue->calls.count)
+        empty_queue(queue);
+    int64_t count = worker->scorer.takes_groups ? rewards->group_size : 1;
+    struct taken_call *taken = NEW(struct taken_call, 1);
+    *taken = (struct taken_call){
+        {.id = rewards->calls_made++, json_array(), NEW(double, count), json_array()},
+        rewards->batch,
+        first,
+        rewards->slots[first].row};
+    for (int64_t i = 0; i < count; i++)
+        json_array_append(taken->call.samples, rewards->slots[first + i].sample);
+    struct call **end = &worker->calls;
+    while (*end)
+        end = &(*end)->next;
+    *end = &taken->call;
+    worker->call_count++;
+}
+
+static void store_call(struct rewards *rewards, int reward, const struct taken_call *taken) {
+    int64_t count = (int64_t)json_array_size(taken->call.samples);
+    for (int64_t i = 0; i < count; i++) {
+        store(rewards, taken->first_slot + i, reward, taken->call.values[i]);
+        store_extras(rewards, taken->first_slot + i, reward, json_array_get(taken->call.extras, i));
+    }
+    count_done(rewards, count);
+}
+
+// Frees the call that `link` points to, and closes the gap.
+static void drop_call(struct worker *worker, struct call **link) {
+    struct call *call = *link;
+    *link = call->next;
+    worker->call_count--;
+    json_decref(call->samples);
+    json_decref(call->extras);
+    free(call->values);
+    free(call);
 }
 
 // With the lock held, except while the reward runs.
-static void make_call(struct worker *worker, int64_t first) {
+static void advance_calls(struct worker *worker) {
     struct rewards *rewards = worker->rewards;
     struct scorer *scorer = &worker->scorer;
-    int64_t count = scorer->takes_groups ? rewards->group_size : 1, row = rewards->slots[first].row;
-    uint64_t batch = rewards->batch;
-    json_t *samples = json_array();
-    for (int64_t i = 0; i < count; i++)
-        json_array_append(samples, rewards->slots[first + i].sample);
+    bool has_room = worker->call_count < scorer->capacity;
+    scorer->more = has_room ? rewards->queues[worker->reward].waiting : -1;
+    scorer->failed = worker->calls;
 
     pthread_mutex_unlock(&rewards->lock);
     struct error error;
-    double *values = NEW(double, count);
-    scorer->extras = json_array();
-    bool ok = forms[scorer->reward->form]->score(scorer, samples, values, &error);
-    json_decref(samples);
+    bool ok = forms[scorer->reward->form]->score(scorer, worker->calls, &error);
     pthread_mutex_lock(&rewards->lock);
 
     if (!ok) {
-        error_context(&error, "reward \"%s\", row %" PRId64, scorer->reward->name, row);
+        error_context(&error, "reward \"%s\", row %" PRId64, scorer->reward->name,
+                      ((const struct taken_call *)scorer->failed)->row);
         fail(rewards, &error);
-    } else if (batch == rewards->batch) {
-        for (int64_t i = 0; i < count; i++) {
-            store(rewards, first + i, worker->reward, values[i]);
-            store_extras(&rewards->slots[first + i], scorer->reward->name,
-                         json_array_get(scorer->extras, i));
-        }
-        count_done(rewards, count);
+        return;
     }
-    json_decref(scorer->extras);
-    free(values);
+    for (struct call **link = &worker->calls; *link;) {
+        const struct taken_call *taken = (const struct taken_call *)*link;
+        if (taken->call.pending) {
+            link = &(*link)->next;
+            continue;
+        }
+        if (taken->batch == rewards->batch)
+            store_call(rewards, worker->reward, taken);
+        drop_call(worker, link);
+    }
 }
 
 static void *work(void *argument) {
@@ -146,11 +218,16 @@ static void *work(void *argument) {
     rewards->open_workers++;
     eventfd_write(rewards->news, 1);
     while (!rewards->stopping) {
-        if (rewards->failed || queue->next == queue->calls.count)
-            pthread_cond_wait(&queue->changed, &rewards->lock);
+        // One call at a time, so that a reward's workers share what waits.
+        if (queue->next < queue->calls.count && worker->call_count < worker->scorer.capacity)
+            take_call(worker);
+        if (worker->calls && !rewards->failed)
+            advance_calls(worker);
         else
-            make_call(worker, queue->calls.items[queue->next++]);
+            pthread_cond_wait(&queue->changed, &rewards->lock);
     }
+    while (worker->calls)
+        drop_call(worker, &worker->calls);
     pthread_mutex_unlock(&rewards->lock);
 
     form->close(&worker->scorer);
@@ -161,9 +238,10 @@ static void *work(void *argument) {
 // Workers block every signal: those for the process are not theirs, and a closed pipe is an error.
 static bool start_worker(struct rewards *rewards, int reward, struct error *error) {
     struct worker *worker = NEW(struct worker, 1);
-    *worker = (struct worker){
-        rewards, reward,
-        .scorer = {.reward = &rewards->config->rewards.items[reward], .stop = rewards->stop}};
+    *worker = (struct worker){rewards, reward,
+                              .scorer = {.reward = &rewards->config->rewards.items[reward],
+                                         .stop = rewards->stop,
+                                         .capacity = 1}};
     int result = thread_start(&worker->thread, work, worker);
     if (result == 0) {
         ARRAY_PUSH(&rewards->workers, worker);
@@ -173,6 +251,22 @@ static bool start_worker(struct rewards *rewards, int reward, struct error *erro
     error_set(error, "reward \"%s\": cannot start a thread: %s", rewards_name(rewards, reward),
               strerror(result));
     return error_hint(error, "lower its concurrency");
+}
+
+// Leaves the rest of the job the room for open files that it had, as far as the hard limit allows.
+// If that is too little, starting a process says so.
+static void raise_file_limit(const struct config *config) {
+    rlim_t needed = 0;
+    for (size_t i = 0; i < config->rewards.count; i++) {
+        const struct config_reward *reward = &config->rewards.items[i];
+        needed += (rlim_t)(forms[reward->form]->open_files * reward->concurrency);
+    }
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || needed <= limit.rlim_cur / 4)
+        return;
+    rlim_t spare = limit.rlim_max - limit.rlim_cur;
+    limit.rlim_cur += needed < spare ? needed : spare;
+    setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 static bool await_workers(struct rewards *rewards, int (*stop_signal)(void), struct error *error) {
@@ -197,21 +291,29 @@ struct rewards *rewards_open(const struct config *config, struct error *error) {
 struct rewards *rewards_open_until(const struct config *config, int (*stop_signal)(void),
                                    struct error *error) {
     curl_global_init(CURL_GLOBAL_DEFAULT);
+    raise_file_limit(config);
     struct rewards *rewards = NEW(struct rewards, 1);
     *rewards = (struct rewards){
         .config = config,
         .count = (int)config->rewards.count,
         .news = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
         .stop = eventfd(0, EFD_CLOEXEC),
+        .context = reward_context_new(config),
+        .keys = json_object(),
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .queues = NEW(struct queue, config->rewards.count),
     };
     bool ok = (rewards->news >= 0 && rewards->stop >= 0) ||
               error_system(error, "cannot start the rewards");
     for (int i = 0; i < rewards->count; i++) {
+        struct queue *queue = &rewards->queues[i];
+        pthread_cond_init(&queue->changed, NULL);
+        queue->waiting = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+        ok = ok && (queue->waiting >= 0 || error_system(error, "cannot start the rewards"));
+    }
+    for (int i = 0; i < rewards->count; i++) {
         const struct config_reward *reward = &config->rewards.items[i];
-        pthread_cond_init(&rewards->queues[i].changed, NULL);
-        for (int64_t j = 0; ok && forms[reward->form] && j < reward->concurrency; j++)
+        for (int64_t j = 0; ok && forms[reward->form]->open && j < reward->concurrency; j++)
             ok = start_worker(rewards, i, error);
     }
     if (ok && await_workers(rewards, stop_signal, error))
@@ -225,10 +327,8 @@ static void forget_batch(struct rewards *rewards) {
         json_decref(rewards->slots[i].sample);
         json_decref(rewards->slots[i].extras);
     }
-    for (int i = 0; i < rewards->count; i++) {
-        ARRAY_FREE(&rewards->queues[i].calls);
-        rewards->queues[i].next = 0;
-    }
+    for (int i = 0; i < rewards->count; i++)
+        empty_queue(&rewards->queues[i]);
     free(rewards->slots);
     free(rewards->values);
 }
@@ -247,6 +347,12 @@ void rewards_close(struct rewards *rewards) {
         free(rewards->workers.items[i]);
     }
     forget_batch(rewards);
+    for (int i = 0; i < rewards->count; i++) {
+        ARRAY_FREE(&rewards->queues[i].calls);
+        close(rewards->queues[i].waiting);
+    }
+    json_decref(rewards->keys);
+    reward_context_free(&rewards->context);
     ARRAY_FREE(&rewards->workers);
     close(rewards->news);
     close(rewards->stop);
@@ -263,37 +369,19 @@ const char *rewards_name(const struct rewards *rewards, int reward) {
     return rewards->config->rewards.items[reward].name;
 }
 
-// verl's rows keep theirs under another name. NULL when there is neither.
-static json_t *answer_of(const json_t *columns) {
-    json_t *answer = json_object_get(columns, "answer");
-    return answer ? answer
-                  : json_object_get(json_object_get(columns, "reward_model"), "ground_truth");
-}
-
-static bool check_column(const json_t *columns, const char *name, struct error *error) {
-    bool means_answer = strcmp(name, "answer") == 0 || strcmp(name, "ground_truth") == 0 ||
-                        strcmp(name, "labels") == 0;
-    if (json_object_get(columns, name) || (means_answer && answer_of(columns)))
-        return true;
-    char *needed = text_format("\"%s\"", name);
-    columns_missing(columns, needed, error);
-    free(needed);
-    return error_hint(error, "say which column that is: \"data\": {\"columns\": {\"%s\": ...}}",
-                      name);
-}
-
-bool rewards_check_row(const struct rewards *rewards, const json_t *columns, struct error *error) {
+bool rewards_check_row(struct rewards *rewards, const json_t *columns, struct error *error) {
+    reward_context_add_columns(&rewards->context, columns);
     for (int i = 0; i < rewards->count; i++) {
         const json_t *needs = rewards->queues[i].scorer ? rewards->queues[i].scorer->needs : NULL;
         for (size_t j = 0; j < json_array_size(needs); j++)
-            if (!check_column(columns, json_string_value(json_array_get(needs, j)), error))
+            if (!reward_check_column(columns, json_string_value(json_array_get(needs, j)), error))
                 return error_context(error, "reward \"%s\"", rewards_name(rewards, i));
     }
     return true;
 }
 
 void rewards_set_epoch(struct rewards *rewards, double epoch) {
-    rewards->epoch = epoch;
+    rewards->context.epoch = epoch;
 }
 
 void rewards_begin(struct rewards *rewards, int64_t step, int64_t slots, int64_t group_size) {
@@ -301,7 +389,7 @@ void rewards_begin(struct rewards *rewards, int64_t step, int64_t slots, int64_t
     pthread_mutex_lock(&rewards->lock);
     forget_batch(rewards);
     rewards->batch++;
-    rewards->step = step;
+    rewards->context.step = step;
     rewards->slot_count = rewards->outstanding = slots;
     rewards->group_size = group_size;
     rewards->slots = NEW(struct slot, slots);
@@ -312,33 +400,9 @@ void rewards_begin(struct rewards *rewards, int64_t step, int64_t slots, int64_t
     pthread_mutex_unlock(&rewards->lock);
 }
 
-static json_t *string_of(struct buffer text) {
-    json_t *string = json_stringn(text.bytes ? text.data : "", text.bytes);
-    INVARIANT(string);
-    return string;
-}
-
-static json_t *describe(const struct rewards *rewards, const struct reward_input *input) {
-    json_t *ids = json_array();
-    bool wants_ids = false; // they cost more than all the rest, and only Python functions get them
-    for (int i = 0; i < rewards->count; i++)
-        wants_ids |= rewards->config->rewards.items[i].form == FORM_PYTHON;
-    for (size_t i = 0; wants_ids && i < input->completion_tokens; i++)
-        json_array_append_new(ids, json_integer(input->completion_ids[i]));
-    json_t *sample =
-        json_pack("{sOsosososo sI sOsO? sIsIsf}", "prompt", input->prompt, "completion",
-                  string_of(input->completion), "full_prompt", string_of(input->full_prompt),
-                  "full_completion", string_of(input->full_completion), "completion_ids", ids,
-                  "completion_tokens", (json_int_t)input->completion_tokens, "row", input->columns,
-                  "answer", answer_of(input->columns), "step", (json_int_t)rewards->step, "steps",
-                  (json_int_t)rewards->config->training.steps, "epoch", rewards->epoch);
-    INVARIANT(sample);
-    return sample;
-}
-
 void rewards_submit(struct rewards *rewards, int64_t slot, const struct reward_input *input) {
     INVARIANT(slot >= 0 && slot < rewards->slot_count && !rewards->slots[slot].sample);
-    json_t *sample = describe(rewards, input);
+    json_t *sample = reward_describe(&rewards->context, input);
     pthread_mutex_lock(&rewards->lock);
     rewards->slots[slot].sample = sample;
     rewards->slots[slot].row = input->row;
@@ -352,6 +416,7 @@ void rewards_submit(struct rewards *rewards, int64_t slot, const struct reward_i
         if (!queue->scorer->takes_groups || group_is_whole) {
             ARRAY_PUSH(&queue->calls, queue->scorer->takes_groups ? group : slot);
             pthread_cond_signal(&queue->changed);
+            eventfd_write(queue->waiting, 1);
         }
     }
     count_done(rewards, 1);
@@ -397,17 +462,4 @@ double rewards_total(const struct rewards *rewards, int64_t slot) {
 json_t *rewards_extras(const struct rewards *rewards, int64_t slot) {
     INVARIANT(slot >= 0 && slot < rewards->slot_count);
     return json_incref(rewards->slots[slot].extras);
-}
-
-double rewards_select(const struct config *config, const char *selector, double total,
-                      const double *values, const json_t *extras) {
-    if (!selector)
-        return total;
-    const char *key;
-    int reward = config_selected_reward(config, selector, &key);
-    INVARIANT(reward >= 0);
-    if (!key)
-        return values[reward];
-    const json_t *extra = json_object_get(extras, selector);
-    return extra ? json_number_value(extra) : NAN;
 }

@@ -8,7 +8,8 @@
 //   rewards_value and rewards_total
 //
 // Rewards are numbered as in the configuration, models included. Child processes run in sessions of
-// their own, are waited for by pid, and die with this process, however it ends.
+// their own, are waited for by pid, and die with this process, however it ends. One that dies first
+// is started again.
 #pragma once
 
 #include <jansson.h>
@@ -28,9 +29,10 @@ void rewards_close(struct rewards *rewards); // abandons unfinished work; NULL i
 int rewards_count(const struct rewards *rewards);
 const char *rewards_name(const struct rewards *rewards, int reward);
 
-// Whether a row has the columns that the rewards are known to need. Call it before training, with
-// the first row of each data set at least.
-bool rewards_check_row(const struct rewards *rewards, const json_t *columns, struct error *error);
+// Whether a data set has the columns that the rewards are known to need. Call it before training,
+// for each data set, with a row that has every column that any of its rows has. A Python function
+// gets None for those that a sample's own row lacks.
+bool rewards_check_row(struct rewards *rewards, const json_t *columns, struct error *error);
 
 // For the batches that follow: the passes through the training rows that are done, as a fraction.
 // A TRL function reads it in `trainer_state.epoch`, and training.steps in `max_steps`.

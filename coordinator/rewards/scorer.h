@@ -5,26 +5,47 @@
 
 enum { REPLY_MAX_BYTES = 16 << 20 };
 
+// One sample, or all those of a prompt if the scorer takes groups.
+struct call {
+    int64_t id; // unique in the job
+    // An array of objects, only to be read: "prompt", "completion", "full_prompt",
+    // "full_completion", "completion_tokens", "row", "answer" (maybe null) and "label" (the answer,
+    // or "" if no row has one); and for Python "completion_ids", "columns" (the names that any row
+    // has) and "trainer_state".
+    json_t *samples;
+    double *values; // to be filled in, for each sample
+    json_t *extras; // an array, which may get an object for each: what came beside its value
+    struct call *next;
+
+    // For a scorer that works on several calls at once.
+    bool pending; // `score` has returned without its values
+    bool sent;
+    int deaths; // of processes that were working on it alone
+};
+
 struct scorer {
     const struct config_reward *reward;
     int stop; // a descriptor that becomes readable when all waits should end
+
     // Filled in by `open`:
     void *state;
     bool takes_groups; // wants all the samples of a prompt in one call, rather than each alone
-    json_t *needs;     // an array of the columns that rows must have, or NULL
-    // Set for each call of `score`, which may append an object for each sample, of what the reward
-    // said beside its value.
-    json_t *extras;
+    json_t *needs;     // an array of the columns that some row must have, or NULL
+    int capacity;      // calls that it takes at once: 1, unless it changes that
+
+    // Set before each `score`:
+    int more;                  // becomes readable when a call waits that there is room for, or -1
+    const struct call *failed; // the call to blame for a failure: the first, unless it changes that
 };
 
 struct scorer_form {
     bool (*open)(struct scorer *scorer, struct error *error);
-    // Each of `samples` is an object, only to be read: "prompt", "completion", "full_prompt",
-    // "full_completion", "completion_ids" (for Python only), "completion_tokens", "row", "answer"
-    // (maybe null), "step" and "steps".
-    bool (*score)(struct scorer *scorer, const json_t *samples, double *values,
-                  struct error *error);
+    // `calls` is a list, oldest first, and of one unless `capacity` has been raised. It may return
+    // with some marked as pending, once one is finished or `more` is readable.
+    bool (*score)(struct scorer *scorer, struct call *calls, struct error *error);
     void (*close)(struct scorer *scorer); // called even if `open` failed
+    int open_files;                       // the most that one scorer has at a time
 };
 
-extern const struct scorer_form builtin_form, python_form, command_form, url_form;
+#define DECLARE_FORM(constant, key, concurrency, extras) extern const struct scorer_form key##_form;
+REWARD_FORMS(DECLARE_FORM)

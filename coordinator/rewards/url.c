@@ -97,11 +97,11 @@ static bool post(struct scorer *scorer, struct error *error) {
         curl_off_t asked = 0;
         curl_easy_getinfo(client->curl, CURLINFO_RETRY_AFTER, &asked);
         double pause = fmax((double)asked, ldexp(first_pause_seconds, attempt - 1));
-        if (attempt == ATTEMPTS || clock_now() + pause >= deadline ||
-            stopped_within(scorer, pause)) {
+        bool out_of_time = clock_now() + pause >= deadline;
+        if (attempt == ATTEMPTS || out_of_time || stopped_within(scorer, pause)) {
             error_context(error, "gave up after attempt %d", attempt);
-            return error_hint(error, "check the server and the reward's url, or raise its "
-                                     "timeout_seconds");
+            return error_hint(error, "check the server and the reward's url%s",
+                              out_of_time ? ", or raise its timeout_seconds" : "");
         }
     }
 }
@@ -120,23 +120,23 @@ static bool read_reply(const struct buffer *body, double *value, json_t *extras,
     return error_hint(error, "answer with {\"rewards\": [NUMBER]}");
 }
 
-static bool url_score(struct scorer *scorer, const json_t *samples, double *values,
-                      struct error *error) {
+static bool url_score(struct scorer *scorer, struct call *call, struct error *error) {
     struct client *client = scorer->state;
-    const json_t *sample = json_array_get(samples, 0);
+    const json_t *sample = json_array_get(call->samples, 0);
     json_t *prompt = json_object_get(sample, "full_prompt");
     const json_t *completion = json_object_get(sample, "full_completion");
     json_t *request = json_pack("{s[s%+%]s[O]s[O]}", "query", json_string_value(prompt),
                                 json_string_length(prompt), json_string_value(completion),
                                 json_string_length(completion), "prompts", prompt, "labels",
-                                json_object_get(sample, "answer"));
+                                json_object_get(sample, "label"));
     char *json = json_dumps(request, JSON_COMPACT);
     INVARIANT(json);
     curl_easy_setopt(client->curl, CURLOPT_POSTFIELDS, json);
-    bool ok = post(scorer, error) && read_reply(&client->body, values, scorer->extras, error);
+    bool ok = post(scorer, error) && read_reply(&client->body, call->values, call->extras, error);
     free(json);
     json_decref(request);
     return ok;
 }
 
-const struct scorer_form url_form = {url_open, url_score, url_close};
+// libcurl has a socket, a pair that wakes it, and another while it looks up a name.
+const struct scorer_form url_form = {url_open, url_score, url_close, .open_files = 6};

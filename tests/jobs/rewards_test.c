@@ -7,17 +7,17 @@
 #include "tests/jobs/oracle.h"
 
 // Each gives a multiple of the row's answer, and fails on the answer 13.
-static const char judge[] =
+static const char grader[] =
     "import json, sys\n"
-    "def judge(completion, answer):\n"
+    "def grade(completion, answer):\n"
     "    assert answer != 13, 'unlucky'\n"
     "    return answer * len(completion.encode())\n"
     "def by_group(completions, answer, **rest):\n"
-    "    return [judge(*pair) for pair in zip(completions, answer)]\n"
+    "    return [grade(*pair) for pair in zip(completions, answer)]\n"
     "if __name__ == '__main__':\n"
     "    for line in sys.stdin.buffer:\n"
     "        sample = json.loads(line)\n"
-    "        print(-judge(sample['completion'], sample['row']['answer']), flush=True)\n";
+    "        print(-grade(sample['completion'], sample['row']['answer']), flush=True)\n";
 
 static json_t *read_request(int client) {
     char request[8192] = {0};
@@ -60,8 +60,8 @@ static const char *url_reward(void) {
                      ntohs(address.sin_port));
 }
 
-#define PYTHON_REWARD "{'name': 'function', 'python': 'judge.py:by_group', 'weight': 3}"
-#define COMMAND_REWARD "{'name': 'program', 'command': ['python3', 'judge.py'], 'concurrency': 2}"
+#define PYTHON_REWARD "{'name': 'function', 'python': 'grade.py:by_group', 'weight': 3}"
+#define COMMAND_REWARD "{'name': 'program', 'command': ['python3', 'grade.py'], 'concurrency': 2}"
 
 // Row r has the answer `first_answer` + r.
 static struct job *grpo_with(const char *rewards, int first_answer) {
@@ -69,7 +69,7 @@ static struct job *grpo_with(const char *rewards, int first_answer) {
     for (int row = 0; row < 6; row++)
         buffer_printf(&rows, "{\"prompt\": \"%d:\", \"answer\": %d}\n", row, first_answer + row);
     scratch_file("rows.jsonl", kept(rows.data));
-    scratch_file("judge.py", judge);
+    scratch_file("grade.py", grader);
     return job_new("grpo",
                    "{'task': 'grpo', 'model': 'models/gpt2', 'rewards': [%s], 'ranks_per_node': 2,"
                    " 'data': {'train': 'rows.jsonl'}, 'training': {'batch_size': 3},"
@@ -88,9 +88,9 @@ Test(rewards, every_form_is_weighted_and_summed_for_the_right_sample) {
     size_t i;
     json_array_foreach(samples, i, sample) {
         double answer = 1 + number_at(sample, "row");
-        double judged = answer * (double)json_string_length(json_object_get(sample, "completion"));
-        cr_assert_eq(number_at(sample, "reward"), 3 * judged - judged + 8 * answer / 4);
-        first_mean += i < 9 ? judged / 9 : 0;
+        double graded = answer * (double)json_string_length(json_object_get(sample, "completion"));
+        cr_assert_eq(number_at(sample, "reward"), 3 * graded - graded + 8 * answer / 4);
+        first_mean += i < 9 ? graded / 9 : 0;
     }
     const json_t *means = json_object_get(job_line(job, "metrics", 0), "rewards");
     cr_assert_float_eq(number_at(means, "function"), first_mean, 1e-4);
@@ -112,11 +112,28 @@ Test(rewards, a_failure_leaves_a_checkpoint_from_which_the_mended_job_resumes) {
     job_fails(job, 1, "row 4");
     cr_assert(strstr(job_stderr(job), "resumes from the checkpoint of step 2"), "%s",
               job_stderr(job));
-    scratch_file("judge.py", "def by_group(completions): return [-1] * len(completions)\n");
+    scratch_file("grade.py", "def by_group(completions): return [-1] * len(completions)\n");
     job_run(job);
     cr_assert_eq(json_array_size(job_lines(job, "metrics")), 3);
     cr_assert_gt(number_at(job_line(job, "metrics", 1), "reward"), 0);
     cr_assert_eq(number_at(job_line(job, "metrics", 2), "reward"), -3);
+}
+
+Test(rewards, a_process_that_dies_now_and_then_changes_no_result) {
+    scratch_file("frail.py", "import itertools, os, grade\n"
+                             "calls = itertools.count()\n"
+                             "def by_group(completions, answer):\n"
+                             "    if next(calls) == 2: os._exit(1)\n"
+                             "    return grade.by_group(completions, answer)\n");
+    struct job *job = job_run(grpo_with("{'python': 'frail.py:by_group'}", 1));
+    cr_assert(strstr(job_stderr(job), "has died, and is started again"), "%s", job_stderr(job));
+    const json_t *samples = job_lines(job, "samples"), *sample;
+    cr_assert_eq(json_array_size(samples), 18);
+    size_t i;
+    json_array_foreach(samples, i, sample) {
+        double bytes = (double)json_string_length(json_object_get(sample, "completion"));
+        cr_assert_eq(number_at(sample, "reward"), (1 + number_at(sample, "row")) * bytes);
+    }
 }
 
 Test(rewards, numbers_beside_the_value_are_logged_as_means) {

@@ -84,8 +84,10 @@ def test_gsm8k(tmp_path):
     )
     output = tmp_path / "out"
     data = {"data.train": rows, "data.eval": rows, "training.batch_size": 8}
-    run_example("gsm8k", output, CHAT_MODEL | SHORT | data | {"log.samples": "all"})
-    assert {sample["reward"] for sample in read_lines(output / "samples.jsonl")} == {0, 1}
+    # A tiny model is never right, so a second reward gives it something to learn.
+    digits = {"rewards.1.builtin": "regex", "rewards.1.pattern": "[0-9]"}
+    run_example("gsm8k", output, CHAT_MODEL | SHORT | data | digits)
+    assert [line["rewards"]["number"] for line in read_lines(output / "metrics.jsonl")] == [0, 0]
     assert [line["step"] for line in read_lines(output / "eval.jsonl")] == [0, 2]
     assert_trained(output)
 
@@ -108,6 +110,13 @@ def test_python_reward(tmp_path):
     for sample in read_lines(tmp_path / "samples.jsonl"):
         words = len(sample["completion"].split())
         assert sample["reward"] == -abs(words - rows[sample["row"]]["words"])
+
+
+def test_math_verify(tmp_path):
+    pytest.importorskip("math_verify")
+    settings = {"rewards.0.interpreter": sys.executable, "data.max_prompt_tokens": 128}
+    run_example("math-verify", tmp_path, CHAT_MODEL | SHORT | settings)
+    assert [line["unrewarded"] for line in read_lines(tmp_path / "metrics.jsonl")] == [0, 0]
 
 
 @pytest.fixture

@@ -1,12 +1,13 @@
 """The trl package's reward functions give the same values through Baton as when called."""
 
 import json
-import subprocess
-import sys
+import runpy
 from importlib.util import find_spec
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
-from baton import BUILD
+from reward_runner import values_of
 
 trl_rewards = pytest.importorskip("trl.rewards")
 
@@ -44,18 +45,61 @@ def test_function_runs_unchanged(tmp_path, name, kwargs):
     )
     assert len(set(expected)) > 1
 
-    reward = {"python": f"trl.rewards:{name}", "kwargs": kwargs, "interpreter": sys.executable}
-    config = {"task": "score", "output_dir": "out", "data": {"train": "x"}, "rewards": [reward]}
-    (tmp_path / "run.json").write_text(json.dumps(config))
     samples = [
         {"prompt": PROMPT, "completion": text, "completion_ids": ids, "row": {"solution": SOLUTION}}
         for text, ids in zip(TEXTS, IDS, strict=True)
     ]
-    result = subprocess.run(
-        [BUILD / "tests" / "rewards" / "rewards_run", tmp_path / "run.json"],
-        input=json.dumps(samples),
-        capture_output=True,
-        text=True,
+    assert (
+        values_of({"python": f"trl.rewards:{name}", "kwargs": kwargs}, samples, tmp_path)
+        == expected
     )
-    assert result.returncode == 0, result.stderr
-    assert [float(line) for line in result.stdout.splitlines()] == expected
+
+
+RECORDER = """
+import json
+
+def record(trainer_state, log_extra, log_metric, **arguments):
+    names = ["epoch", "global_step", "max_steps", "num_train_epochs", "trial_name", "trial_params",
+             "is_world_process_zero", "is_local_process_zero", "is_hyper_param_search"]
+    arguments["state"] = {name: getattr(trainer_state, name) for name in names}
+    with open(RECORD, "w") as file:
+        json.dump(arguments, file)
+    return [0] * len(arguments["prompts"])
+"""
+
+
+def test_a_function_gets_what_grpo_trainer_gives_it(tmp_path):
+    """The rows differ in their columns, and reach the trainer through `datasets`."""
+    import torch
+    from accelerate import PartialState
+    from datasets import load_dataset
+    from transformers import TrainerState
+    from trl import GRPOTrainer
+
+    rows = [{"prompt": PROMPT, "level": 1}, {"prompt": PROMPT, "tests": ["a"], "completion": "x"}]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    record = tmp_path / "record.json"
+    (tmp_path / "recorder.py").write_text(f"RECORD = {str(record)!r}{RECORDER}")
+
+    PartialState(cpu=True)
+    trainer = MagicMock(
+        accelerator=SimpleNamespace(device=torch.device("cpu"), is_main_process=False),
+        reward_funcs=[runpy.run_path(tmp_path / "recorder.py")["record"]],
+        reward_processing_classes=[None],
+        reward_func_names=["record"],
+        environments=None,
+        state=TrainerState(epoch=1.75, global_step=7, num_train_epochs=1),
+    )
+    files = str(tmp_path / "rows.jsonl")
+    inputs = list(load_dataset("json", data_files=files, split="train", cache_dir=tmp_path))
+    completions = [[{"role": "assistant", "content": text}] for text in TEXTS[:2]]
+    GRPOTrainer._calculate_rewards(trainer, inputs, [PROMPT] * 2, completions, IDS[:2])
+    expected = json.loads(record.read_text())
+    record.unlink()
+
+    samples = [
+        {"prompt": PROMPT, "completion": text, "completion_ids": ids, "row": row}
+        for text, ids, row in zip(TEXTS, IDS, rows, strict=False)
+    ]
+    values_of({"python": "recorder.py:record"}, samples, tmp_path)
+    assert json.loads(record.read_text()) == expected

@@ -52,8 +52,14 @@ bool batch_wait(struct rewards *rewards, struct error *error) {
 
 bool batch_run(struct rewards *rewards, const json_t *samples, int64_t group_size,
                struct error *error) {
-    if (!rewards_check_row(rewards, json_object_get(json_array_get(samples, 0), "row"), error))
+    json_t *columns = json_object();
+    for (size_t i = 0; i < json_array_size(samples); i++)
+        json_object_update_missing(columns, json_object_get(json_array_get(samples, i), "row"));
+    bool has_columns = rewards_check_row(rewards, columns, error);
+    json_decref(columns);
+    if (!has_columns)
         return false;
+    rewards_set_epoch(rewards, 1.75);
     rewards_begin(rewards, 7, (int64_t)json_array_size(samples), group_size);
     for (size_t i = json_array_size(samples); i-- > 0;)
         batch_submit(rewards, (int64_t)i, json_array_get(samples, i));

@@ -9,6 +9,6 @@ void batch_submit(struct rewards *rewards, int64_t slot, const json_t *sample);
 
 bool batch_wait(struct rewards *rewards, struct error *error);
 
-// Checks the first row, submits all the samples at step 7, last first, and waits.
+// Checks the rows, submits all the samples at step 7 and epoch 1.75, last first, and waits.
 bool batch_run(struct rewards *rewards, const json_t *samples, int64_t group_size,
                struct error *error);

@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -47,7 +48,10 @@ Test(command, a_sample_may_be_larger_than_a_pipe) {
 Test(command, failures_give_the_row_and_the_programs_own_words) {
     assert_fails(
         "reward \"mine\", row 100: the process exited with status 3; it last wrote: no key",
-        script("read -r _; echo 1; read -r _; echo no key >&2; exit 3", ""), "{}, {}");
+        script("while read -r line; do case $line in *bad*) echo no key >&2; exit 3;; esac;"
+               " echo 1; done",
+               ""),
+        "{'completion': 'bad'}, {}");
     assert_fails("killed by signal 15", script("kill $$", ""), "{}");
     assert_fails("its answer is not a reward: loading", script("read -r _; echo loading", ""),
                  "{}");
@@ -59,6 +63,48 @@ Test(command, failures_give_the_row_and_the_programs_own_words) {
     assert_fails("longer than 16 MiB", script("read -r _; cat /dev/zero", ""), "{}");
     assert_fails("cannot run baton-no-such-program", "{'command': ['baton-no-such-program']}",
                  "{}");
+}
+
+Test(command, a_dead_process_is_replaced_and_asked_again) {
+    const char *reward = script("echo >> starts; read -r _; echo 1; read -r _; kill -9 $$", "");
+    assert_totals("1 1 1 1 1 1", reward, "{}, {}, {}, {}, {}, {}");
+    cr_assert_eq(strlen(contents("starts")), 6);
+}
+
+Test(command, a_sample_that_always_kills_it_is_tried_four_times) {
+    assert_fails("exited with status 1", script("read -r _; echo >> calls; exit 1", ""), "{}");
+    cr_assert_eq(strlen(contents("calls")), 4);
+}
+
+static void assert_hint(const char *hint, const char *list) {
+    struct error error;
+    cr_assert_null(trial_open(list, &error));
+    cr_assert(strstr(error.hint, hint), "%s: %s", error.message, error.hint);
+}
+
+Test(command, each_reason_not_to_start_has_its_own_hint) {
+    assert_hint("on the PATH", "{'command': ['baton-no-such-program']}");
+    assert_hint("check the path", "{'command': ['./absent']}");
+    assert_hint("the reward's directory", "{'command': ['sh'], 'directory': 'absent'}");
+    const char *path = scratch_file("windows", "#!/bin/sh\r\necho 1\r\n");
+    assert_hint("chmod +x", "{'command': ['./windows']}");
+    cr_assert(chmod(path, 0700) == 0);
+    assert_hint("Windows line ends", "{'command': ['./windows']}");
+    cr_assert(chmod(scratch_file("bare", "echo 1\n"), 0700) == 0);
+    assert_hint("#!/bin/sh", "{'command': ['./bare']}");
+}
+
+Test(command, the_limit_on_open_files_is_raised_or_named) {
+    const char *reward = script("while read -r _; do echo 1; done", ", 'concurrency': 600");
+    struct rlimit limit;
+    cr_assert(getrlimit(RLIMIT_NOFILE, &limit) == 0);
+    if (limit.rlim_max >= 4096) {
+        cr_assert(setrlimit(RLIMIT_NOFILE, &(struct rlimit){1024, 4096}) == 0);
+        assert_totals("1", reward, "{}");
+    }
+    trial_close();
+    cr_assert(setrlimit(RLIMIT_NOFILE, &(struct rlimit){256, 256}) == 0);
+    assert_hint("ulimit -n", reward);
 }
 
 // Neither child can answer until the other has been asked.

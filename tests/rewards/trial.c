@@ -5,6 +5,20 @@
 
 static struct config_jobs jobs;
 static struct rewards *current;
+static const char *current_setting;
+static int (*current_stop_signal)(void);
+
+void trial_set(const char *setting) {
+    current_setting = setting;
+}
+
+void trial_watch(int (*stop_signal)(void)) {
+    current_stop_signal = stop_signal;
+}
+
+const struct config *trial_config(void) {
+    return jobs.items;
+}
 
 json_t *parsed(const char *json) {
     char *copy = (char *)formatted("%s", json);
@@ -31,10 +45,11 @@ struct rewards *trial_open(const char *list, struct error *error) {
                                       " 'rewards': [%s]}",
                                       list));
     const char *path = scratch_path("run.json");
-    cr_assert(file_write_json(path, config, error) && config_load(path, NULL, 0, &jobs, error),
+    cr_assert(file_write_json(path, config, error) &&
+                  config_load(path, &current_setting, current_setting != NULL, &jobs, error),
               "%s", error->message);
     json_decref(config);
-    return current = rewards_open(jobs.items, error);
+    return current = rewards_open_until(jobs.items, current_stop_signal, error);
 }
 
 const char *trial_totals(const char *list, const char *samples, int group_size,

@@ -10,6 +10,11 @@ json_t *parsed(const char *json);
 struct rewards *trial_open(const char *list, struct error *error);
 void trial_close(void);
 
+// For the trials that follow: one --set argument, and what rewards_open_until watches.
+void trial_set(const char *setting);
+void trial_watch(int (*stop_signal)(void));
+const struct config *trial_config(void);
+
 // The totals of the items of `samples`, in groups of `group_size`, such as "1 0 nan"; or NULL.
 const char *trial_totals(const char *list, const char *samples, int group_size,
                          struct error *error);
