@@ -33,29 +33,31 @@ static bool fit(const struct dataset_request *request, enum row_use use, struct 
     bool is_prompt = use == USE_PROMPT;
     int32_t limit = is_prompt ? request->max_prompt_tokens : request->max_tokens;
     int32_t tokens = example_longest_sample(example);
-    if (count_tokens(example) > EXAMPLE_MAX_TOKENS && use == USE_SFT && example->sample_count > 1) {
+    bool cut_short =
+        use == USE_SFT && example->sample_count > 1 && count_tokens(example) > EXAMPLE_MAX_TOKENS;
+    if (tokens <= limit && !cut_short)
+        return true;
+    if (request->config->data.too_long == CONFIG_TOO_LONG_TRUNCATE) {
+        example_truncate(example, request->tokenizer, use, limit, is_prompt ? limit : limit / 2);
+        prepared->counts.truncated = 1;
+        return true;
+    }
+    if (tokens <= limit) {
         error_set(&prepared->error,
                   "the row's turns, each in a context of its own, have more than %d tokens in all",
                   EXAMPLE_MAX_TOKENS);
         return error_hint(&prepared->error, "split the conversation, or set model.chat_template to "
                                             "a template that keeps earlier reasoning");
     }
-    if (tokens <= limit)
-        return true;
-    if (request->config->data.too_long != CONFIG_TOO_LONG_TRUNCATE) {
-        error_set(&prepared->error, "the %s has %d tokens, and data.%s is %d",
-                  is_prompt ? "prompt" : "row", tokens,
-                  is_prompt ? "max_prompt_tokens" : "max_tokens", limit);
-        return error_hint(&prepared->error,
-                          "raise the limit, or set data.too_long to \"drop\" or \"truncate\"");
-    }
-    example_truncate(example, request->tokenizer, use, limit, is_prompt ? limit : limit / 2);
-    prepared->counts.truncated = 1;
-    return true;
+    error_set(&prepared->error, "the %s has %d tokens, and data.%s is %d",
+              is_prompt ? "prompt" : "row", tokens, is_prompt ? "max_prompt_tokens" : "max_tokens",
+              limit);
+    return error_hint(&prepared->error,
+                      "raise the limit, or set data.too_long to \"drop\" or \"truncate\"");
 }
 
 static bool is_identical_pair(const struct example *example, enum row_use use) {
-    if (use != USE_REWARD && use != USE_DPO)
+    if (!(USED_BY(use) & PAIR_USES) || example->sample_count != 2)
         return false;
     const struct sample *chosen = &example->samples[0], *rejected = &example->samples[1];
     return chosen->tokens.count == rejected->tokens.count &&

@@ -7,6 +7,7 @@
 #include "coordinator/data/columns.h"
 #include "coordinator/data/messages.h"
 #include "coordinator/data/notices.h"
+#include "coordinator/data/preamble.h"
 #include "coordinator/data/prompt.h"
 #include "coordinator/data/unused.h"
 #include "coordinator/text/message.h"
@@ -295,64 +296,6 @@ static bool read_columns(const struct reader *reader, const struct shape *shape)
     }
 }
 
-// LLaMA-Factory's earlier exchanges, [[question, answer], ...], as messages. A column that is
-// anything else gives none.
-static json_t *read_history(const json_t *columns) {
-    json_t *pairs = structure_read(columns_find(columns, "history")), *messages = json_array();
-    for (size_t i = 0; i < json_array_size(pairs); i++) {
-        json_t *question, *answer;
-        if (json_unpack(json_array_get(pairs, i), "[oo!]", &question, &answer) != 0 ||
-            !json_is_string(question) || !json_is_string(answer)) {
-            json_array_clear(messages);
-            break;
-        }
-        json_array_append_new(messages, json_pack("{ss sO}", "role", "user", "content", question));
-        json_array_append_new(messages,
-                              json_pack("{ss sO}", "role", "assistant", "content", answer));
-    }
-    json_decref(pairs);
-    return messages;
-}
-
-// Puts the history before a prompt that was a string. In `sft` its answers are trained too.
-static void add_history(const struct reader *reader, bool fits) {
-    struct row *row = reader->row;
-    json_t *history = read_history(reader->columns);
-    if (json_array_size(history) && fits) {
-        row->elaborate = true;
-        json_array_extend(history, row->prompt);
-        row_replace(&row->prompt, json_incref(history));
-        if (reader->rules->use == USE_SFT) {
-            json_array_extend(history, row->completions[0]);
-            row_replace(&row->completions[0], json_incref(history));
-            row_replace(&row->prompt, json_array());
-        }
-    } else if (columns_has_value(history) ||
-               json_array_size(columns_find(reader->columns, "history"))) {
-        notices_add(&row->notices, "\"history\" is set, but it is used only as pairs of strings, "
-                                   "before a string prompt with data.chat true");
-    }
-    json_decref(history);
-}
-
-// A conversation's own system message comes before its row's, and that before the job's.
-static void add_system(const struct reader *reader) {
-    struct row *row = reader->row;
-    const json_t *opening = row_length(row->prompt) ? row->prompt : row->completions[0];
-    json_t *text = columns_find(reader->columns, "system");
-    if (!json_string_length(text))
-        text = columns_find(reader->columns, "system_prompt");
-    if (message_is_of(json_array_get(opening, 0), FAMILY_SYSTEM)) {
-        row->elaborate |= !message_has_role(json_array_get(opening, 0), "system");
-        return;
-    }
-    row->elaborate |= json_string_length(text) > 0;
-    text = json_string_length(text) ? json_incref(text) : json_string(reader->rules->system);
-    if (text)
-        json_array_insert_new(row->prompt, 0,
-                              json_pack("{ss so}", "role", "system", "content", text));
-}
-
 // Whether strings that are said to the model become messages.
 static bool decide_chat(const struct row_rules *rules, bool *conversation, struct error *error) {
     if (rules->chat == SWITCH_AUTO) {
@@ -403,9 +346,10 @@ static bool arrange(const struct reader *reader, const struct shape *shape) {
         json_object_size(reader->columns) > 2)
         notices_add(&row->notices, "the pair has no prompt; if another column holds it, name that "
                                    "in data.columns");
-    add_history(reader, conversation && asks && json_array_size(row->prompt) == 1);
+    preamble_add_history(row, reader->columns, use,
+                         conversation && asks && json_array_size(row->prompt) == 1);
     if (conversation)
-        add_system(reader);
+        preamble_add_system(row, reader->columns, reader->rules->system);
     return read_variables(reader, conversation);
 }
 

@@ -1,10 +1,12 @@
 // Renders a row's conversation, says what its template leaves out, and splits it where need be.
 #include "coordinator/data/turns.h"
 
+#include "common/base/number.h"
 #include "coordinator/data/notices.h"
 #include "coordinator/data/parts.h"
 #include "coordinator/text/chat.h"
 #include "coordinator/text/message.h"
+#include "coordinator/text/utf8.h"
 
 // What a template may leave out. Without the first two, the row would say something else.
 static const struct omission {
@@ -179,6 +181,25 @@ static void join_turn(struct conversation *conversation) {
     json_decref(rest);
 }
 
+// Whether the prompt's last message starts with a special token, as a template's own output does.
+static bool is_rendered(const struct encoder *encoder) {
+    enum { TOKEN_BYTES = 64 };
+    const json_t *prompt = encoder->row->prompt;
+    const json_t *message = json_array_get(prompt, json_array_size(prompt) - 1);
+    const json_t *content = json_object_get(message, "content");
+    const char *text = json_string_value(content);
+    if (!message_has_role(message, "user") || !text || (*text != '<' && *text != '['))
+        return false;
+    size_t bytes = utf8_valid_bytes(text, smaller(json_string_length(content), TOKEN_BYTES));
+    struct encoding start = {0};
+    struct error ignored;
+    bool special =
+        tokenizer_encode(encoder->tokenizer, text, bytes, ENCODE_PLAIN, &start, &ignored) &&
+        start.ids.count && tokenizer_is_special(encoder->tokenizer, start.ids.items[0]);
+    encoding_free(&start);
+    return special;
+}
+
 bool turns_encode(struct encoder *encoder, const json_t *completion) {
     const struct row *row = encoder->row;
     enum chat_ending open = row->unfinished ? CHAT_CONTINUE : CHAT_PROMPT;
@@ -194,6 +215,10 @@ bool turns_encode(struct encoder *encoder, const json_t *completion) {
     json_array_extend(conversation.messages, (json_t *)completion);
     if (row->unfinished && message_has_role(json_array_get(completion, 0), "assistant"))
         join_turn(&conversation);
+    if (is_rendered(encoder))
+        notices_add(&encoder->row->notices,
+                    "the prompt starts with a special token; if a chat "
+                    "template has rendered it already, set data.chat to false");
     bool ok = add_samples(&conversation);
     chat_encoding_free(&conversation.encoding);
     json_decref(conversation.messages);

@@ -118,6 +118,8 @@ static bool check_rules(const struct checker *checker, const json_t *object, con
         if (!(rule->uses & USED_BY(checker->rules->use)) ||
             !applies(rule, columns_find(object, rule->path), row))
             continue;
+        if (plain_text && rule->test == IS_UNSAID)
+            continue;
         const char *state = rule->test == IS_FALSE ? "is false" : "is set";
         if (!rule->fatal || plain_text || checker->rules->lenient) {
             notices_add(&row->notices, "%s\"%s\" %s, but %s", owner, rule->path, state,

@@ -37,7 +37,7 @@ static int32_t tokens_before(const struct tokens *tokens, size_t byte) {
 static bool is_special(const struct tokens *tokens, int32_t token) {
     const struct encoding *encoding = &tokens->encoding;
     return (size_t)token < encoding->ids.count &&
-           tokens->tokenizer->vocabulary.tokens.items[encoding->ids.items[token]].special;
+           tokenizer_is_special(tokens->tokenizer, encoding->ids.items[token]);
 }
 
 // The tokens that overlap the body, and those of the closing, less any white space that it ends
@@ -156,16 +156,36 @@ void chat_encoding_free(struct chat_encoding *encoding) {
     ARRAY_FREE(&encoding->turns);
 }
 
-// The last token of the first turn, if it is an added token.
-static int32_t last_token(const struct tokenizer *tokenizer, const struct chat_encoding *encoding) {
-    if (encoding->turns.count == 0)
-        return TOKEN_NONE;
-    int32_t token = encoding->ids.items[encoding->turns.items[0].end - 1];
+static bool is_added(const struct tokenizer *tokenizer, int32_t token) {
     const json_t *added = json_object_get(tokenizer->files.description, "added_tokens");
     for (size_t index = 0; index < json_array_size(added); index++)
         if (json_integer_value(json_object_get(json_array_get(added, index), "id")) == token)
-            return token;
-    return TOKEN_NONE;
+            return true;
+    return false;
+}
+
+static bool is_blank(const struct tokenizer *tokenizer, int32_t token) {
+    struct buffer text = {0};
+    tokenizer_decode(tokenizer, &token, 1, DECODE_KEEP_SPECIAL, &text);
+    bool blank = utf8_skip_space(text.data, 0, text.bytes) == text.bytes;
+    buffer_free(&text);
+    return blank;
+}
+
+// The added token that ends the first turn, or TOKEN_NONE. A generation block may go on past it, to
+// the end of the line, or stop short of it.
+static int32_t last_token(const struct tokenizer *tokenizer, const struct chat_encoding *encoding) {
+    if (encoding->turns.count == 0)
+        return TOKEN_NONE;
+    const int32_t *ids = encoding->ids.items;
+    struct chat_turn turn = encoding->turns.items[0];
+    while (turn.end - 1 > turn.start && is_blank(tokenizer, ids[turn.end - 1]))
+        turn.end--;
+    if (is_added(tokenizer, ids[turn.end - 1]))
+        return ids[turn.end - 1];
+    bool closed =
+        (size_t)turn.end < encoding->ids.count && tokenizer_is_special(tokenizer, ids[turn.end]);
+    return closed ? ids[turn.end] : TOKEN_NONE;
 }
 
 int32_t chat_end_of_turn(const struct tokenizer *tokenizer) {

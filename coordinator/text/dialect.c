@@ -2,7 +2,7 @@
 #include "coordinator/text/dialect.h"
 
 // Returns the forms that the content may have. A role that the template leaves out goes by another
-// name of its family, the first that the template takes.
+// name of its family, the first that the template takes; any other is spelled as the user's.
 static unsigned spell_role(const struct dialect *dialect, json_t *message) {
     const struct message_role *role = message_role(message);
     if (!role)
@@ -13,7 +13,7 @@ static unsigned spell_role(const struct dialect *dialect, json_t *message) {
         if (forms)
             json_object_set_new(message, "role", json_string(message_roles[other].name));
     }
-    return forms;
+    return forms ? forms : dialect->content[0];
 }
 
 static enum form form_of(const json_t *value) {

@@ -44,5 +44,5 @@ struct dialect dialect_learn(const struct jinja_template *template, const char *
                              bool with_tools, json_t *variables);
 
 // Each returns a new reference. The message has a role; the variables may be NULL.
-json_t *dialect_spell(const struct dialect *dialect, const json_t *message);
-json_t *dialect_spell_variables(const struct dialect *dialect, const json_t *variables);
+json_t *dialect_spell(const struct dialect *dialect, const json_t *given);
+json_t *dialect_spell_variables(const struct dialect *dialect, const json_t *given);

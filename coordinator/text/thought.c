@@ -20,23 +20,21 @@ static size_t skip_tag(const char *text, size_t at, size_t end, const char *tag)
                                                                              : at;
 }
 
-// Appends the message's thought up to where its answer starts. Returns whether the content holds
-// it.
-static bool read_thought(const json_t *message, struct buffer *thought) {
-    const json_t *reasoning = message_reasoning(message);
-    if (reasoning) {
-        message_append_thought(thought, reasoning);
-        return false;
-    }
+// Fills the empty `thought` up to where the message's answer starts. Returns how much of it comes
+// before the content.
+static size_t read_thought(const json_t *message, struct buffer *thought) {
+    if (message_reasoning(message))
+        message_append_thought(thought, message_reasoning(message));
+    size_t before = thought->bytes;
     json_t *content = message_text(message);
     const char *text = json_string_value(content), *after = text;
     size_t bytes = json_string_length(content);
     for (const char *close;
          (close = memmem(after, text + bytes - after, THINK_CLOSE, strlen(THINK_CLOSE)));)
         after = close + strlen(THINK_CLOSE);
-    buffer_append(thought, text, utf8_skip_space(text, after - text, bytes));
+    buffer_append(thought, text, after > text ? utf8_skip_space(text, after - text, bytes) : 0);
     json_decref(content);
-    return true;
+    return before;
 }
 
 // How much of the thought's start the prompt has written already, from its own opening tag on.
@@ -62,10 +60,11 @@ static bool join(const struct rendered *rendered, const struct chat_request *req
     answer = utf8_skip_space(text->data, answer, turn->body_end);
 
     struct buffer thought = {0};
-    bool in_content = read_thought(json_array_get(request->messages, turn->message), &thought);
+    size_t before_content =
+        read_thought(json_array_get(request->messages, turn->message), &thought);
     size_t opened = open == NOWHERE ? 0 : opened_bytes(&thought, prompt, open);
     size_t given = turn->message == request->context_messages ? request->context_bytes : 0;
-    given += given && !in_content ? thought.bytes : 0;
+    given += given ? before_content : 0;
     turn->start = prompt->bytes + (given > opened ? given - opened : 0);
     buffer_append(prompt, thought.data + opened, thought.bytes - opened);
     turn->body_end = prompt->bytes + turn->body_end - answer;

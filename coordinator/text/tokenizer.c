@@ -157,6 +157,10 @@ int32_t tokenizer_end_token(const struct tokenizer *tokenizer) {
     return token_of_role(tokenizer, "eos_token");
 }
 
+bool tokenizer_is_special(const struct tokenizer *tokenizer, int32_t token) {
+    return tokenizer->vocabulary.tokens.items[token].special;
+}
+
 int32_t tokenizer_find(const struct tokenizer *tokenizer, const char *name) {
     return vocabulary_find(&tokenizer->vocabulary, name, strlen(name));
 }

@@ -41,6 +41,8 @@ int32_t tokenizer_size(const struct tokenizer *tokenizer);        // the largest
 int32_t tokenizer_start_token(const struct tokenizer *tokenizer); // or TOKEN_NONE
 int32_t tokenizer_end_token(const struct tokenizer *tokenizer);   // or TOKEN_NONE
 
+bool tokenizer_is_special(const struct tokenizer *tokenizer, int32_t token); // one that it has
+
 // The id of the token that the vocabulary spells `name`, or TOKEN_NONE.
 int32_t tokenizer_find(const struct tokenizer *tokenizer, const char *name);
 

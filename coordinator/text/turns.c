@@ -67,7 +67,8 @@ static bool learn_closing(struct finder *finder, size_t turn) {
     if (!learn_tail(finder, turn, json_pack("{ss}", "role", "assistant"), CHAT_COMPLETE, closing))
         return false;
     const json_t *token = json_object_get(finder->rendered->tokenizer->files.roles, "eos_token");
-    const char *end = token ? strstr(closing->data, json_string_value(token)) : NULL;
+    const char *name = json_string_value(token);
+    const char *end = name && closing->data ? strstr(closing->data, name) : NULL;
     if (end)
         closing->bytes = end + json_string_length(token) - closing->data;
     return true;
@@ -95,7 +96,7 @@ static bool shorten_closing(struct finder *finder) {
     bool ok = tokenizer_encode(tokenizer, finder->closing.data, finder->closing.bytes,
                                ENCODE_OFFSETS, &encoding, finder->error);
     for (size_t index = 0; ok && index + 1 < encoding.ids.count; index++) {
-        if (tokenizer->vocabulary.tokens.items[encoding.ids.items[index]].special) {
+        if (tokenizer_is_special(tokenizer, encoding.ids.items[index])) {
             finder->closing.bytes = encoding.offsets.items[index + 1];
             break;
         }
@@ -369,7 +370,7 @@ bool turns_find(const struct rendered *rendered, const struct chat_request *requ
         const struct mark *first, *last;
         bool interrupted = find_run(rendered, message, &first, &last);
         turns->interrupted |= interrupted;
-        if (!declared && !first)
+        if (!declared && !last)
             continue;
         if (!declared && !find_turn(&finder, first, last, &turn)) {
             error_context(error, "cannot tell which tokens message %zu has", message + 1);
