@@ -22,12 +22,17 @@ const struct job *trial_open(struct trial trial, struct error *error) {
     const char *file = trial.file ? trial.file : "rows.jsonl";
     if (trial.rows)
         scratch_file(file, requoted(trial.rows));
+    const char *own = trial.template ? formatted(", 'chat_template': '%s'",
+                                                 scratch_file("own.jinja", trial.template))
+                                     : NULL;
     const char *config =
         formatted("{'task': '%s', 'output_dir': 'out', 'model': {'path': '%s/%s'%s}, %s"
                   " 'data': {'train': '%s'%s%s}}",
                   trial.task, source_path("tests/fixtures/models"),
                   trial.tokenizer == WITH_START ? "opt" : "gpt2",
-                  trial.tokenizer == WITH_TEMPLATE ? template : "",
+                  own                                ? own
+                  : trial.tokenizer == WITH_TEMPLATE ? template
+                                                     : "",
                   strcmp(trial.task, "grpo") == 0 ? "'rewards': [{'builtin': 'length'}]," : "",
                   file, trial.settings ? ", " : "", trial.settings ? trial.settings : "");
     job_close(&current);
@@ -62,4 +67,13 @@ void trial_expect_text(const char *expected, struct trial trial) {
 void trial_expect_error(const char *text, struct trial trial) {
     struct error error;
     assert_refused(trial_open(trial, &error), text);
+}
+
+void trial_expect_warning(const char *text, struct trial trial) {
+    struct error error;
+    const struct job *job;
+    assert_ok(job = trial_open(trial, &error));
+    const char *first = json_string_value(json_array_get(job->data.warnings, 0));
+    cr_assert_eq(json_array_size(job->data.warnings), text != NULL, "%s: %s", trial.rows, first);
+    cr_assert(!text || strstr(first, text), "expected a warning about %s\nbut got %s", text, first);
 }

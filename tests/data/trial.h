@@ -13,7 +13,8 @@ struct trial {
     const char *rows;     // written to `file`, unless NULL
     const char *settings; // more keys of `data`
     enum trial_tokenizer tokenizer;
-    const char *file; // rows.jsonl if NULL
+    const char *file;     // rows.jsonl if NULL
+    const char *template; // in place of the third tokenizer's, as it is
 };
 
 const char *requoted(const char *text);
@@ -27,5 +28,9 @@ const char *shown(const struct job *job, const struct dataset *dataset);
 void trial_expect_text(const char *expected, struct trial trial);
 void trial_expect_error(const char *text, struct trial trial);
 
+// `text` is part of the only warning, or NULL for none.
+void trial_expect_warning(const char *text, struct trial trial);
+
+#define assert_warns(text, ...) trial_expect_warning(text, (struct trial){__VA_ARGS__})
 #define assert_shows(expected, ...) trial_expect_text(expected, (struct trial){__VA_ARGS__})
 #define assert_trial_refused(text, ...) trial_expect_error(text, (struct trial){__VA_ARGS__})

@@ -139,11 +139,12 @@ def share_gpt(turn):
 
 
 def tools(turns):
-    """One schema if there are calls. Its words are not the conversation's."""
+    """The schema of the first call's function, if there is a call."""
+    names = [call[1] for turn in turns for call in turn.calls][:1]
     properties = {"key": {"type": "string", "description": "Which."}}
     parameters = {"type": "object", "properties": properties, "required": ["key"]}
-    schema = {"name": "look_up", "description": "Looks up.", "parameters": parameters}
-    return [{"type": "function", "function": schema}] if any(t.calls for t in turns) else None
+    schemas = [{"name": name, "description": "Finds.", "parameters": parameters} for name in names]
+    return [{"type": "function", "function": schema} for schema in schemas] or None
 
 
 def usual(turn):

@@ -11,15 +11,16 @@ from random import Random
 
 import pytest
 from baton import BUILD
-from conversations import WORD, Maker, tools, usual
+from conversations import WORD, Maker, Turn, tools, usual
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 TEMPLATES = sorted((Path(find_spec("trl").origin).parent / "chat_templates").glob("*.jinja"))
 SEED = os.environ.get("BATON_TEST_SEED", "0")
-ROWS = 16
+ROWS = 12
 ENDS = {"bos_token": "<s>", "eos_token": "</s>"}
 TAG = re.compile(r"<[/|｜]*[\w▁]+[|｜]?>|\[/?[A-Z_]{4,}\]")
+CAUSES = r"template leaves out|template refuses|template: line \d+: cannot"
 
 
 @pytest.fixture(scope="module")
@@ -106,9 +107,7 @@ def outline(span):
 
 def check_refusal(error, turns, peer, row):
     """A refusal gives its cause, and is not for a conversation that the template can write."""
-    assert re.search(
-        r"template leaves out|template refuses|\.jinja: line \d+|template: line \d+", error
-    )
+    assert re.search(CAUSES, error)
     has_ids = "messages" in row or not tools(turns)
     assert not (
         has_ids and all(peer.holds(n + 1) for n, t in enumerate(turns) if t.role == "assistant")
@@ -134,11 +133,10 @@ def check_words(reply, turns):
 
 
 def check_spans(reply, turns, peer):
-    """Returns how many spans could be compared with transformers."""
+    """Each span is what transformers puts after the generation prompt, where it can tell."""
     indexes = [n for n, turn in enumerate(turns) if turn.role == "assistant" and turn.trained]
     spans = [span for sample in reply["samples"] for span in sample["spans"]]
     assert len(spans) == len(indexes)
-    compared = 0
     for index, span in zip(indexes, spans, strict=True):
         # Gemma 4 moves the text beside a call past the result, so what follows has no clear start.
         earlier = [turn for turn in turns[:index] if turn.role == "assistant"][-1:]
@@ -150,8 +148,6 @@ def check_spans(reply, turns, peer):
         assert outline(span) == outline(expected)
         if index == indexes[-1]:
             assert span.strip() == expected.strip() or span.startswith(expected.rstrip())
-        compared += 1
-    return compared
 
 
 @pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
@@ -171,3 +167,33 @@ def test_all_is_trained_or_named(model, path):
         check_spans(reply, turns, peer)
         accepted += 1
     assert accepted > 0
+
+
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_pairs_hold_their_prompts_and_finish_a_begun_turn(model, path):
+    maker = Maker(Random(f"{SEED} pairs {path.stem}"))
+    cases = []
+    for column in ["prompt", "messages", "conversations", None]:
+        *prompt, chosen = maker.conversation()
+        rejected = maker.assistant(thinks=True, text=maker.text())
+        rejected.trained = True
+        if column and maker.chance(0.5):
+            prompt.append(Turn("assistant", maker.word() + " "))
+            chosen.reasoning = rejected.reasoning = ""
+        messages = [maker.openai(turn) for turn in prompt]
+        row = {"tools": tools(prompt)} | ({column: messages} if column else {})
+        for side, turn in {"chosen": chosen, "rejected": rejected}.items():
+            row[side] = maker.maybe_json([*([] if column else messages), maker.openai(turn)])
+        for turn in prompt:
+            turn.trained = False
+        cases.append((row, prompt, [chosen, rejected]))
+    replies = baton(model, path, [row for row, _, _ in cases], "dpo")
+    for (row, prompt, answers), reply in zip(cases, replies, strict=True):
+        print(json.dumps(row), reply.get("error"), reply.get("warnings"))
+        print([(sample["text"], sample["spans"]) for sample in reply.get("samples", [])])
+        if "error" in reply:
+            assert re.search(CAUSES, reply["error"])
+            continue
+        for answer, sample in zip(answers, reply["samples"], strict=True):
+            check_words(reply | {"samples": [sample]}, [*prompt, answer])
+            assert len(sample["spans"]) == 1

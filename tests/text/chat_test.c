@@ -137,3 +137,49 @@ Test(chat, says_why_it_cannot_encode) {
         tokenizer_close(tokenizer);
     }
 }
+
+// One rendering for each turn would take a quarter of an hour.
+Test(chat, finds_the_turns_of_a_very_long_conversation) {
+    enum { EXCHANGES = 15000 };
+    struct error error;
+    struct tokenizer *tokenizer =
+        must_open(fixture_folder("qwen2"), &(struct tokenizer_overrides){.chat_template = CHATML});
+    json_t *messages = json_array(), *four = conversation((const char *[]){"a", "b", "b", "a"});
+    for (int count = 0; count < EXCHANGES; count += 2)
+        json_array_extend(messages, four);
+    struct chat_encoding chat = {0};
+    assert_ok(chat_encode(tokenizer, &(struct chat_request){.messages = messages}, &chat, &error));
+    cr_assert_eq(chat.turns.count, EXCHANGES);
+    for (size_t index = 0; index < EXCHANGES; index++) {
+        const int32_t *turn = chat.ids.items + chat.turns.items[index].start;
+        cr_assert(turn[0] == tokenizer_find(tokenizer, index % 2 ? "a" : "b") &&
+                  turn[1] == tokenizer_find(tokenizer, "<|im_end|>") &&
+                  chat.turns.items[index].end == chat.turns.items[index].start + 2);
+    }
+    chat_encoding_free(&chat);
+    json_decref(four);
+    json_decref(messages);
+    tokenizer_close(tokenizer);
+}
+
+Test(chat, a_clock_that_is_set_reads_the_same_on_any_day_and_in_any_zone) {
+    static const char *const zones[] = {"WEST12", "EAST-12"};
+    json_t *messages = conversation((const char *[]){"a", "b", "c", "d"});
+    int64_t now[2];
+    for (size_t index = 0; index < COUNT_OF(zones); index++) {
+        setenv("TZ", zones[index], 1);
+        tzset();
+        now[index] = chat_clock_now();
+        struct error error;
+        struct buffer text = {0};
+        struct tokenizer_overrides dated = {.chat_template = "{{ strftime_now('%d %b %Y %H') }}"};
+        struct tokenizer *tokenizer = must_open(fixture_folder("qwen2"), &dated);
+        chat_set_clock(tokenizer, 1000000000);
+        assert_ok(chat_render(tokenizer, messages, CHAT_PROMPT, &text, &error));
+        cr_expect_str_eq(text.data, "09 Sep 2001 01");
+        buffer_free(&text);
+        tokenizer_close(tokenizer);
+    }
+    cr_expect_eq((now[1] - now[0]) / 3600, 24);
+    json_decref(messages);
+}

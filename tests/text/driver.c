@@ -1,9 +1,11 @@
 // Lets a script compare Baton's tokenizer and chat templates with other implementations.
 //
 // Each line of standard input is a JSON request, and gets a line of JSON in reply:
-//   {"open": FOLDER, "eos_token", "chat_template", "chat_template_kwargs"} -> {"size"}
+//   {"open": FOLDER, "eos_token", "chat_template", "chat_template_kwargs"} -> {"size",
+//   "end_of_turn"}
 //   {"text": TEXT}                         -> {"ids", "text"}, encoded and decoded again
-//   {"messages": [...], "prompt": BOOLEAN} -> {"text", "ids", "turns": [[message, start, end]]}
+//   {"messages": [...], "prompt": BOOLEAN, "variables"}
+//                                          -> {"text", "ids", "turns": [[message, start, end]]}
 //   {"save": FOLDER}                       -> {}
 // A reply has "error" too when something failed.
 #include <stdio.h>
@@ -44,9 +46,10 @@ static bool answer_chat(const struct tokenizer *tokenizer, const json_t *request
         json_is_true(json_object_get(request, "prompt")) ? CHAT_PROMPT : CHAT_COMPLETE;
     struct buffer text = {0};
     struct chat_encoding encoding = {0};
+    struct chat_request chat = {
+        .messages = messages, .variables = json_object_get(request, "variables"), .ending = ending};
     bool ok = chat_render(tokenizer, messages, ending, &text, error) &&
-              chat_encode(tokenizer, &(struct chat_request){.messages = messages, .ending = ending},
-                          &encoding, error);
+              chat_encode(tokenizer, &chat, &encoding, error);
     json_object_set_new(reply, "text", json_stringn(text.data, text.bytes));
     put_ids(reply, encoding.ids.items, encoding.ids.count);
     json_t *turns = json_array();
@@ -68,8 +71,10 @@ static bool answer(struct tokenizer **tokenizer, const json_t *request, json_t *
                                                 json_object_get(request, "chat_template_kwargs")};
         tokenizer_close(*tokenizer);
         *tokenizer = tokenizer_open(get_string(request, "open"), &overrides, error);
-        if (*tokenizer)
+        if (*tokenizer) {
             json_object_set_new(reply, "size", json_integer(tokenizer_size(*tokenizer)));
+            json_object_set_new(reply, "end_of_turn", json_integer(chat_end_of_turn(*tokenizer)));
+        }
         return *tokenizer;
     }
     if (!*tokenizer)
