@@ -4,9 +4,11 @@ import json
 import shutil
 
 import pytest
+import torch
+from baton import SOURCE, read_lines, run
 from test_chat_templates import TEMPLATES, TOKENIZERS, TOOL, ask, say
 from test_conversations import baton, model  # noqa: F401 (a fixture)
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl.data_utils import apply_chat_template
 
 TOOLS = [{"type": "function", "function": TOOL}]
@@ -74,6 +76,30 @@ def test_earlier_reasoning_is_trained_in_a_sample_of_its_own(both, field):
         (render(peer, messages[:4]), [sampled(1), sampled(3)]),
         (render(peer, messages), [sampled(5)]),
     ]
+
+
+def test_a_jobs_loss_is_the_mean_over_all_of_a_rows_samples(tmp_path):
+    folder = SOURCE / "tests/fixtures/models/llama"
+    template = (
+        "{% for m in messages %}{{ m.role[0] }}:{{ m.reasoning_content if loop.last }}"
+        "{{ m.content }}{{ eos_token }}{% endfor %}{{ 'a:' if add_generation_prompt }}"
+    )
+    messages = [say("user", "1"), say("assistant", "2", reasoning="3")]
+    messages += [say("user", "4"), say("assistant", "5", reasoning="678")]
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"messages": messages}))
+    job = dict(model=dict(path=folder, chat_template=template), data=dict(train="rows.jsonl"))
+    out = run(tmp_path / "out", task="sft", training=dict(steps=1, batch_size=1), **job)
+
+    peer = AutoTokenizer.from_pretrained(folder, chat_template=template)
+    network = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    losses = []
+    for end in (2, 4):
+        prompt = peer.apply_chat_template(messages[: end - 1], add_generation_prompt=True).input_ids
+        ids = torch.tensor(peer.apply_chat_template(messages[:end]).input_ids)
+        logits = network(ids[None]).logits[0, len(prompt) - 1 : -1]
+        losses += torch.nn.functional.cross_entropy(logits, ids[len(prompt) :], reduction="none")
+    [step] = read_lines(out / "metrics.jsonl")
+    assert step["loss"] == pytest.approx(torch.stack(losses).mean().item(), rel=1e-4)
 
 
 @pytest.mark.parametrize("template", ["qwen3", "qwen2_5", "llama3_2"])
