@@ -25,6 +25,8 @@ xxhash = dependency('libxxhash')
 curl = dependency('libcurl')
 crypto = dependency('libcrypto')
 
+embed = find_program('tools/embed.sh')
+
 subdir('common')
 subdir('cuda')
 subdir('coordinator')

@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #include "common/terminal/terminal.h"
-#include "coordinator/engine/signals.h"
+#include "coordinator/events/signals.h"
 #include "coordinator/job/cluster.h"
 #include "coordinator/job/lifecycle.h"
 #include "coordinator/job/resume.h"

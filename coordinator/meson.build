@@ -1,13 +1,18 @@
+# The layers, from the bottom. A folder includes only those before it, which .ci/layers checks.
 subdir('hub')
 subdir('config')
 subdir('text')
 subdir('data')
 subdir('rewards')
-subdir('output')
 subdir('plan')
-subdir('engine')
+subdir('output')
+subdir('events')
 subdir('setup')
-subdir('loop')
+subdir('engine')
+subdir('sampler')
+subdir('trainer')
+subdir('rl')
+subdir('tasks')
 subdir('job')
 
 coordinator = executable('coordinator', 'main.c', dependencies: lifecycle,

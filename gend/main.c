@@ -7,12 +7,15 @@ struct gend {
     struct worker *worker;
     struct runner runner;
     struct scheduler scheduler; // lasts for one lease, as the cache does
+struct prefill prefill;
 };
 
 static void stop(void *state) {
     struct gend *gend = state;
     scheduler_free(&gend->scheduler);
     runner_close(&gend->runner);
+ARRAY_FREE(&gend->prefill.segments);
+ARRAY_FREE(&gend->prefill.copies);
     free(gend);
 }
 
@@ -47,7 +50,7 @@ static bool handle(void *state, const struct message *message, struct error *err
     const struct plan *plan = &gend->worker->job.plan;
     switch (message->type) {
     case MESSAGE_GRANT:
-        runner_begin_cycle(&gend->runner);
+        runner_begin_lease(&gend->runner);
         scheduler_init(&gend->scheduler, plan->decode_rows, plan->cache_pages);
         return true;
     case MESSAGE_GENERATE:
@@ -73,19 +76,21 @@ static bool has_work(const void *state) {
     return gend->scheduler.running.count || gend->scheduler.waiting.count;
 }
 
-// One burst. Everything drawn is reported at once, so nothing is lost with this process.
+// One pass of prefill and one burst. Everything drawn is reported at once, so nothing is lost with this process.
 static bool work(void *state, struct error *error) {
     struct gend *gend = state;
     struct worker *worker = gend->worker;
     struct scheduler *scheduler = &gend->scheduler;
-    scheduler_admit(scheduler);
-    runner_prefill(&gend->runner, scheduler);
-    int32_t steps = scheduler_reserve(scheduler, runner_burst_steps(&gend->runner));
-    if (!runner_decode(&gend->runner, scheduler, steps, error))
+    scheduler_prefill(scheduler, worker->job.plan.prefill_rows, &gend->prefill);
+    runner_prefill(&gend->runner, scheduler, &gend->prefill);
+    struct burst burst = scheduler_burst(scheduler, runner_burst_steps(&gend->runner));
+    if (!burst.rows)
+        return true;
+    if (!runner_decode(&gend->runner, scheduler, burst, error))
         return false;
 
     struct progress_report report = {0};
-    scheduler_advance(scheduler, gend->runner.draws, steps, &report);
+    scheduler_advance(scheduler, burst, gend->runner.draws, &report);
     worker_send(worker,
                 (struct message){.type = MESSAGE_PROGRESS,
                                  .request = worker->cycle_id,

@@ -1,6 +1,7 @@
 scheduler = declare_dependency(
-  link_with: static_library('scheduler', 'scheduler.c', dependencies: base),
-  dependencies: base,
+  link_with: static_library('scheduler', 'page_cache.c', 'scheduler.c',
+    dependencies: [base, xxhash]),
+  dependencies: [base, xxhash],
 )
 
 gend = executable('gend', 'attach.c', 'main.c', 'runner.c',

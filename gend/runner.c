@@ -17,7 +17,7 @@ bool runner_open(struct runner *runner, struct worker *worker, struct error *err
         .tokens = NEW(int32_t, rows),
         .positions = NEW(int32_t, rows),
         .page_table = NEW(int32_t, sequences * divide_up(plan->max_positions, PAGE_TOKENS)),
-        .segments = NEW(struct segment, sequences),
+        
         .sampling = NEW(struct sampling, sequences),
         .draws = NEW(struct draw, sequences * DRAW_RING)};
     return model_attach(&runner->model, worker->backend, plan->max_positions, error);
@@ -33,7 +33,7 @@ void runner_close(struct runner *runner) {
     free(runner->tokens);
     free(runner->positions);
     free(runner->page_table);
-    free(runner->segments);
+    
     free(runner->sampling);
     free(runner->draws);
 }
@@ -44,7 +44,7 @@ static const void *whole_unit(const struct worker *worker, int32_t store, int32_
                          : regions_at(&worker->regions, job_whole_unit(&worker->job, store, unit));
 }
 
-void runner_begin_cycle(struct runner *runner) {
+void runner_begin_lease(struct runner *runner) {
     const struct worker *worker = runner->worker;
     const struct job_model *generator = &worker->job.models[worker->job.generator];
     for (int32_t unit = 0; unit < runner->model.base.units; unit++)
@@ -75,8 +75,8 @@ static void upload_page_table(const struct runner *runner, const struct schedule
            (int64_t)(scheduler->running.count * stride * sizeof(int32_t)));
 }
 
-// Runs the uploaded rows through the embeddings and the layers. No segments means decoding.
-static struct pass run_body(const struct runner *runner, int64_t rows, int32_t segment_count) {
+// Runs the uploaded rows through the embeddings and the layers. Without `prefill` it is decoding.
+static struct pass run_body(const struct runner *runner, int64_t rows, const struct prefill *prefill) {
     const struct generation_workspace *device = &runner->device;
     struct pass pass = {
         .model = &runner->model,
@@ -84,9 +84,9 @@ static struct pass run_body(const struct runner *runner, int64_t rows, int32_t s
         .rows = rows,
         .tokens.index = device->tokens,
         .positions.index = device->positions,
-        .segments = segment_count ? device->segments : NULL,
-        .host_segments = segment_count ? runner->segments : NULL,
-        .segment_count = segment_count,
+        .segments = prefill ? device->segments : NULL,
+        .host_segments = prefill ? prefill->segments.items : NULL,
+        .segment_count = prefill ? (int32_t)prefill->segments.count : 0,
         .cache = {.data = device->pages,
                   .page_stride = device->page_bytes / dtype_bytes(runner->model.dtype),
                   .page_count = runner->worker->job.plan.cache_pages,
@@ -101,30 +101,30 @@ static struct pass run_body(const struct runner *runner, int64_t rows, int32_t s
     return pass;
 }
 
-void runner_prefill(struct runner *runner, struct scheduler *scheduler) {
+void runner_prefill(struct runner *runner, const struct scheduler *scheduler,
+                    const struct prefill *prefill) {
     const struct generation_workspace *device = &runner->device;
-    int32_t max_rows = runner->worker->job.plan.prefill_rows, count;
-    while ((count = scheduler_prefill(scheduler, max_rows, runner->segments)) > 0) {
-        int64_t rows = 0;
-        for (int32_t i = 0; i < count; i++) {
-            const struct segment *segment = &runner->segments[i];
-            const int32_t *tokens = scheduler->running.items[segment->source].tokens.items;
-            for (int32_t at = segment->past; at < segment->past + segment->length; at++, rows++) {
-                runner->tokens[rows] = tokens[at];
-                runner->positions[rows] = at;
-            }
+    int64_t rows = 0;
+    for (size_t i = 0; i < prefill->segments.count; i++) {
+        const struct segment *segment = &prefill->segments.items[i];
+        const int32_t *tokens = scheduler->running.items[segment->source].tokens.items;
+        for (int32_t at = segment->past; at < segment->past + segment->length; at++, rows++) {
+            runner->tokens[rows] = tokens[at];
+            runner->positions[rows] = at;
         }
+    }
+    if (rows) {
         upload_rows(runner, rows);
         upload_page_table(runner, scheduler);
-        upload(runner, device->segments, runner->segments, count * (int64_t)sizeof(struct segment));
-        run_body(runner, rows, count);
+        upload(runner, device->segments, prefill->segments.items,
+               (int64_t)(prefill->segments.count * sizeof(struct segment)));
+        run_body(runner, rows, prefill);
     }
-    for (size_t i = 0; i < scheduler->copies.count; i++) {
-        struct page_copy copy = scheduler->copies.items[i];
+    for (size_t i = 0; i < prefill->copies.count; i++) {
+        struct page_copy copy = prefill->copies.items[i];
         upload(runner, device->pages + copy.to * device->page_bytes,
                device->pages + copy.from * device->page_bytes, device->page_bytes);
     }
-    scheduler->copies.count = 0;
 }
 
 static void run_step(const struct runner *runner, struct step_shape shape) {
@@ -132,7 +132,7 @@ static void run_step(const struct runner *runner, struct step_shape shape) {
     const struct generation_workspace *device = &runner->device;
     const struct model *model = &runner->model;
     struct head_view view = {runner->units[model->base.units - 1], runner->units[0]};
-    struct pass pass = run_body(runner, rows, 0);
+    struct pass pass = run_body(runner, rows, NULL);
     pass_features(&pass, &view);
     pass_logits(&pass, &view, (struct chunk){0, rows});
     struct sample_tokens call = {
@@ -191,11 +191,9 @@ static bool step(struct runner *runner, struct step_shape shape, struct error *e
     return graph != NULL;
 }
 
-bool runner_decode(struct runner *runner, const struct scheduler *scheduler, int32_t steps,
-                   struct error *error) {
+bool runner_decode(struct runner *runner, const struct scheduler *scheduler, struct burst burst, struct error *error) {
     struct backend *backend = runner->model.backend;
-    int32_t sequences = (int32_t)scheduler->running.count;
-    struct step_shape shape = {.rows = padded_rows(runner, sequences)};
+    int32_t sequences = burst.rows; struct step_shape shape = {.rows = padded_rows(runner, sequences)};
     for (int32_t row = 0; row < sequences; row++) {
         const struct sequence *sequence = &scheduler->running.items[row];
         struct sampling sampling = sequence->sampling;
@@ -214,7 +212,7 @@ bool runner_decode(struct runner *runner, const struct scheduler *scheduler, int
     upload(runner, runner->device.sampling, runner->sampling,
            shape.rows * (int64_t)sizeof(struct sampling));
 
-    for (int32_t i = 0; i < steps; i++)
+    for (int32_t i = 0; i < burst.steps; i++)
         if (!step(runner, shape, error))
             return false;
     backend->copy(backend, LANE_COMPUTE, runner->draws, runner->device.draws,

@@ -29,7 +29,7 @@ struct runner {
 
     // The host's side of the workspace's arrays.
     int32_t *tokens, *positions, *page_table;
-    struct segment *segments;
+    
     struct sampling *sampling;
     struct draw *draws;
 };
@@ -38,14 +38,13 @@ bool runner_open(struct runner *runner, struct worker *worker, struct error *err
 void runner_close(struct runner *runner);
 
 // Finds the weights and the workspace in a lease that has just been taken.
-void runner_begin_cycle(struct runner *runner);
+void runner_begin_lease(struct runner *runner);
 
-// Brings the cache of every running sequence up to its last token but one.
-void runner_prefill(struct runner *runner, struct scheduler *scheduler);
+// Queues the pass, and does not wait for it.
+void runner_prefill(struct runner *runner, const struct scheduler *scheduler, const struct prefill *prefill);
 
 // How many steps are worth running between two looks at the results.
 int32_t runner_burst_steps(const struct runner *runner);
 
-// Leaves each running sequence's ring in `draws`.
-bool runner_decode(struct runner *runner, const struct scheduler *scheduler, int32_t steps,
-                   struct error *error);
+// Leaves each row's ring in `draws`.
+bool runner_decode(struct runner *runner, const struct scheduler *scheduler, struct burst burst, struct error *error);

@@ -6,25 +6,18 @@
 #include "common/base/number.h"
 
 void scheduler_init(struct scheduler *scheduler, int32_t max_running, int32_t page_count) {
-    *scheduler =
-        (struct scheduler){.max_running = max_running, .references = NEW(int32_t, page_count)};
-    for (int32_t page = page_count - 1; page >= 0; page--)
-        ARRAY_PUSH(&scheduler->free_pages, page);
+    *scheduler = (struct scheduler){.max_running = max_running};
+    page_cache_init(&scheduler->cache, page_count);
 }
 
-static int32_t take_page(struct scheduler *scheduler) {
-    INVARIANT(scheduler->free_pages.count > 0);
-    int32_t page = scheduler->free_pages.items[--scheduler->free_pages.count];
-    scheduler->references[page] = 1;
-    return page;
-}
-
+// The last first, so that a prefix stays in the cache longer than what follows it.
 static void release_pages(struct scheduler *scheduler, struct sequence *sequence) {
-    for (size_t i = 0; i < sequence->pages.count; i++)
-        if (--scheduler->references[sequence->pages.items[i]] == 0)
-            ARRAY_PUSH(&scheduler->free_pages, sequence->pages.items[i]);
+    for (size_t i = sequence->pages.count; i > 0; i--)
+        page_cache_release(&scheduler->cache, sequence->pages.items[i - 1]);
     ARRAY_FREE(&sequence->pages);
-    sequence->cached = 0;
+    sequence->cached = sequence->hashed_pages = 0;
+    sequence->hash = (struct prefix_hash){0};
+    sequence->decoding = false;
 }
 
 static void retire(struct scheduler *scheduler, struct sequence *sequence) {
@@ -39,10 +32,7 @@ void scheduler_free(struct scheduler *scheduler) {
         retire(scheduler, &scheduler->running.items[i]);
     ARRAY_FREE(&scheduler->waiting);
     ARRAY_FREE(&scheduler->running);
-    ARRAY_FREE(&scheduler->free_pages);
-    ARRAY_FREE(&scheduler->copies);
-    free(scheduler->references);
-    scheduler->references = NULL;
+    page_cache_free(&scheduler->cache);
 }
 
 void scheduler_add(struct scheduler *scheduler, const struct sequence_request *requests,
@@ -58,23 +48,20 @@ void scheduler_add(struct scheduler *scheduler, const struct sequence_request *r
                                       .sampling = request->sampling,
                                       .stop_tokens = request->stop_tokens,
                                       .limit = request->limit};
-        ARRAY_RESERVE(&sequence->tokens, request->token_count);
-        memcpy(sequence->tokens.items, tokens, request->token_count * sizeof *tokens);
-        sequence->tokens.count = request->token_count;
+        ARRAY_APPEND(&sequence->tokens, tokens, request->token_count);
         tokens += request->token_count;
     }
 }
 
 static void remove_from(struct scheduler *scheduler, struct sequence *sequences, size_t *count,
                         int64_t id) {
-    size_t kept = 0;
     for (size_t i = 0; i < *count; i++) {
-        if (sequences[i].id == id)
-            retire(scheduler, &sequences[i]);
-        else
-            sequences[kept++] = sequences[i];
+        if (sequences[i].id != id)
+            continue;
+        retire(scheduler, &sequences[i]);
+        memmove(sequences + i, sequences + i + 1, (--*count - i) * sizeof *sequences);
+        return;
     }
-    *count = kept;
 }
 
 void scheduler_cancel(struct scheduler *scheduler, int64_t id) {
@@ -86,15 +73,47 @@ static int32_t prefill_length(const struct sequence *sequence) {
     return (int32_t)sequence->tokens.count - 1;
 }
 
-// How many of the sequence's tokens need no prefill, thanks to its neighbour. A page that they only
-// partly share is copied once prefill is over, so it can be used only if nothing is left to
-// prefill.
-static int32_t inherited_tokens(const struct sequence *sequence, const struct sequence *neighbour) {
-    int32_t most = (int32_t)smaller(prefill_length(sequence), prefill_length(neighbour)),
-            common = 0;
-    while (common < most && sequence->tokens.items[common] == neighbour->tokens.items[common])
-        common++;
-    return common == prefill_length(sequence) ? common : common - common % PAGE_TOKENS;
+static struct sequence *youngest(const struct scheduler *scheduler) {
+    size_t count = scheduler->running.count;
+    return count ? &scheduler->running.items[count - 1] : NULL;
+}
+
+static bool is_prefilling(const struct sequence *sequence) {
+    return sequence && sequence->cached < prefill_length(sequence);
+}
+
+static struct prefix_hash next_hash(const struct sequence *sequence) {
+    return prefix_hash_next(sequence->hash,
+                            sequence->tokens.items + (int64_t)sequence->hashed_pages * PAGE_TOKENS);
+}
+
+static void publish_full_pages(struct scheduler *scheduler, struct sequence *sequence) {
+    for (; sequence->hashed_pages < sequence->cached / PAGE_TOKENS; sequence->hashed_pages++) {
+        sequence->hash = next_hash(sequence);
+        page_cache_publish(&scheduler->cache, sequence->pages.items[sequence->hashed_pages],
+                           sequence->hash);
+    }
+}
+
+static void acquire_prefix(struct scheduler *scheduler, struct sequence *sequence) {
+    while (sequence->cached + PAGE_TOKENS <= prefill_length(sequence)) {
+        struct prefix_hash hash = next_hash(sequence);
+        int32_t page = page_cache_acquire(&scheduler->cache, hash);
+        if (page == NONE)
+            return;
+        ARRAY_PUSH(&sequence->pages, page);
+        sequence->hash = hash;
+        sequence->hashed_pages++;
+        sequence->cached += PAGE_TOKENS;
+    }
+}
+
+// Whether all that the sequence has left to prefill is in one page of its neighbour's, as it is for
+// the later samples of a prompt.
+static bool can_copy_rest(const struct sequence *sequence, const struct sequence *neighbour) {
+    int32_t length = prefill_length(sequence), rest = length - sequence->cached;
+    return neighbour && rest > 0 && rest < PAGE_TOKENS && length <= neighbour->cached &&
+           memcmp(sequence->tokens.items, neighbour->tokens.items, length * sizeof(int32_t)) == 0;
 }
 
 // One spare page is kept for each of these, or a newcomer would soon be evicted again.
@@ -107,55 +126,50 @@ static int64_t growing_sequences(const struct scheduler *scheduler) {
     return count;
 }
 
-static void share_pages(struct scheduler *scheduler, struct sequence *sequence,
-                        const struct sequence *neighbour) {
-    int32_t whole = sequence->cached / PAGE_TOKENS;
-    for (int32_t i = 0; i < whole; i++) {
-        scheduler->references[neighbour->pages.items[i]]++;
-        ARRAY_PUSH(&sequence->pages, neighbour->pages.items[i]);
+// Returns whether there was a sequence, and room for it.
+static bool admit_next(struct scheduler *scheduler, struct prefill *prefill) {
+    if (!scheduler->waiting.count || scheduler->running.count == (size_t)scheduler->max_running)
+        return false;
+    struct sequence *sequence = &scheduler->waiting.items[scheduler->waiting.count - 1];
+    int64_t pages = divide_up((int64_t)sequence->tokens.count, PAGE_TOKENS);
+    acquire_prefix(scheduler, sequence);
+    if (scheduler->cache.free_count < pages - sequence->hashed_pages + growing_sequences(scheduler)) {
+        INVARIANT(scheduler->running.count > 0);
+        release_pages(scheduler, sequence);
+        return false;
     }
-    if (sequence->cached % PAGE_TOKENS) {
-        struct page_copy copy = {neighbour->pages.items[whole], take_page(scheduler)};
-        ARRAY_PUSH(&scheduler->copies, copy);
-        ARRAY_PUSH(&sequence->pages, copy.to);
+    while ((int64_t)sequence->pages.count < pages)
+        ARRAY_PUSH(&sequence->pages, page_cache_allocate(&scheduler->cache));
+
+    const struct sequence *neighbour = youngest(scheduler);
+    if (can_copy_rest(sequence, neighbour)) {
+        ARRAY_PUSH(&prefill->copies, (struct page_copy){neighbour->pages.items[pages - 1],
+                                                        sequence->pages.items[pages - 1]});
+        sequence->cached = prefill_length(sequence);
     }
+    sequence->reused = sequence->cached;
+    ARRAY_PUSH(&scheduler->running, *sequence);
+    scheduler->waiting.count--;
+    return true;
 }
 
-void scheduler_admit(struct scheduler *scheduler) {
-    while (scheduler->waiting.count && scheduler->running.count < (size_t)scheduler->max_running) {
-        struct sequence sequence = scheduler->waiting.items[scheduler->waiting.count - 1];
-        size_t running = scheduler->running.count;
-        if (running)
-            sequence.cached = inherited_tokens(&sequence, &scheduler->running.items[running - 1]);
-        int64_t pages = divide_up((int64_t)sequence.tokens.count, PAGE_TOKENS);
-        int64_t needed = pages - sequence.cached / PAGE_TOKENS + growing_sequences(scheduler);
-        if ((int64_t)scheduler->free_pages.count < needed)
-            break;
-
-        if (running)
-            share_pages(scheduler, &sequence, &scheduler->running.items[running - 1]);
-        while ((int64_t)sequence.pages.count < pages)
-            ARRAY_PUSH(&sequence.pages, take_page(scheduler));
-        scheduler->waiting.count--;
-        ARRAY_PUSH(&scheduler->running, sequence);
-    }
-    INVARIANT(scheduler->running.count || !scheduler->waiting.count);
-}
-
-// Oldest first, so a shared page is filled no later than in the first pass that reads it.
-int32_t scheduler_prefill(struct scheduler *scheduler, int32_t max_rows, struct segment *segments) {
-    int32_t count = 0, rows = 0;
-    for (size_t i = 0; i < scheduler->running.count && rows < max_rows; i++) {
-        struct sequence *sequence = &scheduler->running.items[i];
+// A page is published as soon as it is scheduled, since a pass stores all its keys before it reads
+// any.
+void scheduler_prefill(struct scheduler *scheduler, int32_t max_rows, struct prefill *prefill) {
+    prefill->segments.count = prefill->copies.count = 0;
+    int32_t rows = 0;
+    do {
+        struct sequence *sequence = youngest(scheduler);
+        if (!is_prefilling(sequence) || rows == max_rows)
+            continue;
         int32_t length =
             (int32_t)smaller(prefill_length(sequence) - sequence->cached, max_rows - rows);
-        if (length == 0)
-            continue;
-        segments[count++] = (struct segment){rows, length, sequence->cached, (int32_t)i};
+        ARRAY_PUSH(&prefill->segments, (struct segment){rows, length, sequence->cached,
+                                                        (int32_t)scheduler->running.count - 1});
         sequence->cached += length;
         rows += length;
-    }
-    return count;
+        publish_full_pages(scheduler, sequence);
+    } while (!is_prefilling(youngest(scheduler)) && admit_next(scheduler, prefill));
 }
 
 static void evict_youngest(struct scheduler *scheduler) {
@@ -165,41 +179,58 @@ static void evict_youngest(struct scheduler *scheduler) {
     ARRAY_PUSH(&scheduler->waiting, sequence);
 }
 
-int32_t scheduler_reserve(struct scheduler *scheduler, int32_t max_steps) {
+static size_t ready_rows(const struct scheduler *scheduler) {
+    return scheduler->running.count - is_prefilling(youngest(scheduler));
+}
+
+struct burst scheduler_burst(struct scheduler *scheduler, int32_t max_steps) {
+    if (is_prefilling(youngest(scheduler)) && !scheduler->running.items[0].decoding)
+        return (struct burst){0};
     int64_t steps = max_steps;
-    for (size_t i = 0; i < scheduler->running.count; i++) {
+    for (size_t i = 0; i < ready_rows(scheduler); i++) {
         const struct sequence *sequence = &scheduler->running.items[i];
         steps = smaller(steps, sequence->limit - (int64_t)sequence->tokens.count);
     }
-    for (size_t i = 0; i < scheduler->running.count; i++) {
+    for (size_t i = 0; i < ready_rows(scheduler); i++) {
         struct sequence *sequence = &scheduler->running.items[i];
+        sequence->decoding = true;
         while (i < scheduler->running.count &&
                (int64_t)sequence->pages.count * PAGE_TOKENS < sequence->cached + steps) {
-            if (scheduler->free_pages.count)
-                ARRAY_PUSH(&sequence->pages, take_page(scheduler));
+            if (scheduler->cache.free_count)
+                ARRAY_PUSH(&sequence->pages, page_cache_allocate(&scheduler->cache));
             else
                 evict_youngest(scheduler);
         }
     }
-    return (int32_t)steps;
+    return (struct burst){(int32_t)ready_rows(scheduler), (int32_t)steps};
 }
 
-void scheduler_advance(struct scheduler *scheduler, const struct draw *rings, int32_t steps,
+// Returns whether the sequence has finished.
+static bool take_draws(struct sequence *sequence, const struct draw *ring, int32_t steps,
+                       struct progress_report *report) {
+    struct sequence_progress progress = {.id = sequence->id,
+                                         .position = (int32_t)sequence->tokens.count,
+                                         .cached_tokens = sequence->reused};
+    for (; progress.draw_count < steps && !progress.finished; progress.draw_count++) {
+        struct draw draw = ring[sequence->cached++ % DRAW_RING];
+        ARRAY_PUSH(&sequence->tokens, draw.token);
+        ARRAY_PUSH(&report->draws, draw);
+        progress.finished = end_tokens_include(&sequence->stop_tokens, draw.token) ||
+                            sequence->tokens.count == (size_t)sequence->limit;
+    }
+    ARRAY_PUSH(&report->sequences, progress);
+    return progress.finished;
+}
+
+void scheduler_advance(struct scheduler *scheduler, struct burst burst, const struct draw *rings,
                        struct progress_report *report) {
     size_t kept = 0;
     for (size_t row = 0; row < scheduler->running.count; row++) {
         struct sequence *sequence = &scheduler->running.items[row];
-        struct sequence_progress progress = {.id = sequence->id,
-                                             .position = (int32_t)sequence->tokens.count};
-        for (; progress.draw_count < steps && !progress.finished; progress.draw_count++) {
-            struct draw draw = rings[row * DRAW_RING + sequence->cached++ % DRAW_RING];
-            ARRAY_PUSH(&sequence->tokens, draw.token);
-            ARRAY_PUSH(&report->draws, draw);
-            progress.finished = end_tokens_include(&sequence->stop_tokens, draw.token) ||
-                                sequence->tokens.count == (size_t)sequence->limit;
-        }
-        ARRAY_PUSH(&report->sequences, progress);
-        if (progress.finished)
+        bool finished = row < (size_t)burst.rows &&
+                        take_draws(sequence, rings + row * DRAW_RING, burst.steps, report);
+        publish_full_pages(scheduler, sequence);
+        if (finished)
             retire(scheduler, sequence);
         else
             scheduler->running.items[kept++] = *sequence;

@@ -4,12 +4,13 @@
 //   waiting --admit--> running: prefill all but the last token, then decode --> finished
 //      ^------------------ evicted, when the pages run out ----'
 //
-// Neighbours with a common prefix share its pages, so a prompt is prefilled once and stored once.
-// None of this can change a sample: its tokens depend on its prefix and its key alone.
+// A sequence is admitted once those before it have all their prefill scheduled. So it finds their
+// pages in the cache, and only the youngest sequence can be part of the way through its prefill.
+// None of this can change a sample: its tokens depend on its prefix and its sampling alone.
 #pragma once
 
-#include "common/base/memory.h"
 #include "common/job/requests.h"
+#include "gend/page_cache.h"
 
 struct sequence {
     int64_t id;
@@ -17,8 +18,14 @@ struct sequence {
     struct end_tokens stop_tokens;
     int32_t limit;
     ARRAY(int32_t) tokens;
+
+    // While it runs.
     ARRAY(int32_t) pages;
-    int32_t cached; // tokens whose keys are in `pages`, or on their way there
+    int32_t cached;          // tokens whose keys are in `pages`, or on their way there
+    int32_t reused;          // of those, the ones that were there when it was admitted
+    int32_t hashed_pages;    // the leading ones that have been found or published
+    struct prefix_hash hash; // of the last of them
+    bool decoding;           // it has begun to
 };
 
 // A sequence whose shared prefix ends inside a page gets its own copy of that page.
@@ -30,10 +37,7 @@ struct scheduler {
     int32_t max_running;
     ARRAY(struct sequence) waiting; // the next to run is the last
     ARRAY(struct sequence) running; // oldest first; a sequence's index is its row on the device
-    ARRAY(int32_t) free_pages;
-    int32_t *references; // for each page, the sequences that have it
-    // To be made in order, after all prefill and before any decoding. The caller empties it.
-    ARRAY(struct page_copy) copies;
+    struct page_cache cache;
 };
 
 // The pages must be enough for any one sequence at its limit.
@@ -45,23 +49,35 @@ void scheduler_add(struct scheduler *scheduler, const struct sequence_request *r
                    int64_t count, const int32_t *tokens);
 void scheduler_cancel(struct scheduler *scheduler, int64_t id); // which may be unknown
 
-// Starts as many waiting sequences as there is room for.
-void scheduler_admit(struct scheduler *scheduler);
+// One pass of prefill, which must be run before anything else is scheduled.
+struct prefill {
+    ARRAY(struct segment) segments; // a segment's source is its sequence's index
+    ARRAY(struct page_copy) copies; // to be made in order, after the segments
+};
 
-// Takes the next `max_rows` at most of what the running sequences have yet to prefill. A segment's
-// source is its sequence's index. Returns the number of segments, 0 when there is nothing left.
-int32_t scheduler_prefill(struct scheduler *scheduler, int32_t max_rows, struct segment *segments);
+// Admits as many sequences as there is room for, and takes `max_rows` at most of their prefill. It
+// replaces what `prefill` held.
+void scheduler_prefill(struct scheduler *scheduler, int32_t max_rows, struct prefill *prefill);
 
-// Finds pages for up to `max_steps` of decoding, evicting the youngest sequences if it must.
-// Returns the number of steps, which takes no sequence past its limit.
-int32_t scheduler_reserve(struct scheduler *scheduler, int32_t max_steps);
+// The first `rows` running sequences each decode `steps` tokens.
+struct burst {
+    int32_t rows, steps;
+};
+
+// Finds pages for up to `max_steps` of decoding, evicting the youngest sequences if it must. No
+// sequence is taken past its limit.
+//
+// A long prefill alternates with bursts, so that it does not stall the sequences that are decoding.
+// If there are none, the burst has no rows until the prefill is over: a batch that starts together
+// takes the fewest steps.
+struct burst scheduler_burst(struct scheduler *scheduler, int32_t max_steps);
 
 struct progress_report {
     ARRAY(struct sequence_progress) sequences;
     ARRAY(struct draw) draws;
 };
 
-// Takes in `steps` draws for each running sequence from its ring, up to any stop token, and retires
-// those that have finished. Appends to `report`.
-void scheduler_advance(struct scheduler *scheduler, const struct draw *rings, int32_t steps,
+// Takes in the burst's draws from each row's ring, up to any stop token, and retires the sequences
+// that have finished. Appends to `report`.
+void scheduler_advance(struct scheduler *scheduler, struct burst burst, const struct draw *rings,
                        struct progress_report *report);

@@ -18,3 +18,9 @@ subdir('recovery')
 subdir('releases')
 subdir('cluster')
 subdir('fuzz')
+
+# It starts workers itself, so it must lie as deep in the build tree as they do.
+test('sampler',
+  executable('sampler_test', 'sampler/sampler_test.c', dependencies: [support, tasks],
+    build_rpath: program_build_rpath),
+  depends: programs, timeout: 300)

@@ -29,6 +29,12 @@ void *memory_grow(void *items, size_t *capacity, size_t needed, size_t size) {
     return or_abort(reallocarray(items, *capacity, size));
 }
 
+void memory_append(void *items, size_t *count, const void *source, size_t length, size_t size) {
+    if (length)
+        memcpy((char *)items + *count * size, source, length * size);
+    *count += length;
+}
+
 void buffer_append(struct buffer *buffer, const void *data, size_t bytes) {
     buffer->data = memory_grow(buffer->data, &buffer->capacity, buffer->bytes + bytes + 1, 1);
     if (bytes)

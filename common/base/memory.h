@@ -18,6 +18,9 @@ void *memory_copy(const void *source, size_t bytes);
 // Returns `items` with room for `needed` of them.
 void *memory_grow(void *items, size_t *capacity, size_t needed, size_t size);
 
+// Copies `length` items to the end of the first `*count`, for which there is room.
+void memory_append(void *items, size_t *count, const void *source, size_t length, size_t size);
+
 // A growable array, empty when zeroed. The macros evaluate `array` more than once.
 #define ARRAY(type)             \
     struct {                    \
@@ -30,6 +33,10 @@ void *memory_grow(void *items, size_t *capacity, size_t needed, size_t size);
 #define ARRAY_PUSH(array, ...)                                                \
     (ARRAY_RESERVE(array, 1), (array)->items[(array)->count] = (__VA_ARGS__), \
      (void)(array)->count++)
+// Appends `length` items, which must not lie in the array.
+#define ARRAY_APPEND(array, source, length)                                                 \
+    (ARRAY_RESERVE(array, length), memory_append((array)->items, &(array)->count, (source), \
+                                                 (length), sizeof(__typeof__((array)->items[0]))))
 #define ARRAY_FREE(array) \
     (free((array)->items), (array)->items = NULL, (void)((array)->count = (array)->capacity = 0))
 

@@ -1,6 +1,7 @@
 // Integer arithmetic for sizes, on the host and in kernels.
 #pragma once
 
+#include <math.h>
 #include <stdint.h>
 
 #ifdef __CUDACC__
@@ -27,4 +28,9 @@ HOST_AND_DEVICE int64_t divide_up(int64_t value, int64_t divisor) {
 
 HOST_AND_DEVICE int64_t round_up(int64_t value, int64_t multiple) {
     return divide_up(value, multiple) * multiple;
+}
+
+// Unlike fmax, it does not hide a NaN.
+static inline double larger_or_nan(double a, double b) {
+    return a > b || isnan(a) ? a : b;
 }

@@ -18,8 +18,9 @@ static const enum grant leases[LENT_REGIONS][2] = {
 };
 // clang-format on
 
-// Mapping takes time in proportion to size, and these two are large, never hold weights, and are
-// part of every lease. So only the pointers to them come and go.
+// Mapping takes time in proportion to size, and these two are large and part of every lease. So
+// only the pointers to them come and go. No model lives in them, though slots and staging pass
+// copies of its units through SCRATCH; each use fills those anew.
 static bool stays_mapped(enum region_id region) {
     return region == REGION_SCRATCH || region == REGION_GRADIENTS;
 }

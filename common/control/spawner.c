@@ -1,4 +1,4 @@
-// Finds a worker's program, and runs it.
+// Finds a worker's program, runs it, and waits for its end.
 #include "common/control/spawner.h"
 
 #include <errno.h>
@@ -7,8 +7,11 @@
 #include <limits.h>
 #include <signal.h>
 #include <spawn.h>
+#include <stdio.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
+#include "common/base/clock.h"
 #include "common/base/file.h"
 
 // Installed programs lie side by side; in a build tree each has a folder of its own.
@@ -63,4 +66,19 @@ pid_t spawn_worker(const struct rendezvous *rendezvous, struct process_id id,
         free(*argument);
     free(log);
     return pid;
+}
+
+bool spawn_await(pid_t pid, double deadline) {
+    while (waitpid(pid, NULL, WNOHANG) == 0) {
+        if (clock_now() >= deadline)
+            return false;
+        usleep(1000);
+    }
+    return true;
+}
+
+void spawn_reap_killed(pid_t pid, struct process_id id, double deadline) {
+    if (!spawn_await(pid, deadline))
+        fprintf(stderr, "warning: %s (process %d) has not ended after SIGKILL, and is left\n",
+                process_name(id.role, id.rank).text, pid);
 }

@@ -82,6 +82,7 @@ struct sequence_progress {
     int64_t id;
     int32_t position; // of the first new token
     int32_t draw_count;
+    int32_t cached_tokens; // that were in the cache when the sequence last started to run
     bool finished;
 };
 

@@ -4,7 +4,6 @@
 #include <signal.h>
 #include <string.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 #include "common/base/clock.h"
 #include "common/control/spawner.h"
@@ -36,15 +35,15 @@ static int32_t worker_count(const struct local_workers *workers) {
 
 void local_workers_close(struct local_workers *workers, double seconds) {
     double deadline = clock_now() + seconds;
-    for (int32_t number = 0; number < worker_count(workers); number++) {
-        struct local_worker *worker = &workers->items[number];
-        while (worker->pid && waitpid(worker->pid, NULL, WNOHANG) == 0) {
-            for (int32_t i = 0; clock_now() >= deadline && i < worker_count(workers); i++)
-                local_workers_kill(workers, workers->items[i].id);
-            usleep(1000);
-        }
-        worker->pid = 0;
-    }
+    for (int32_t i = 0; i < worker_count(workers); i++)
+        if (workers->items[i].pid && spawn_await(workers->items[i].pid, deadline))
+            workers->items[i].pid = 0;
+    for (int32_t i = 0; i < worker_count(workers); i++)
+        local_workers_kill(workers, workers->items[i].id);
+    deadline = clock_now() + KILL_SECONDS;
+    for (int32_t i = 0; i < worker_count(workers); i++)
+        if (workers->items[i].pid)
+            spawn_reap_killed(workers->items[i].pid, workers->items[i].id, deadline);
     free(workers->items);
     channel_close(&workers->channel);
     board_close(workers->board);

@@ -75,7 +75,7 @@ enum config_style { STYLE_TRL, STYLE_VERL, STYLE_OPENRLHF, STYLE_AUTO };
 enum config_reward_form { REWARD_FORMS(FORM_CONSTANT) };
 
 // Each advantage: its constant, its name, whether it compares a prompt's samples, and what it does.
-// coordinator/loop/advantages.c has its function.
+// coordinator/rl/advantages.c has its function.
 #define ADVANTAGES(ROW)                                                     \
     ROW(GAE, "gae", false, "uses a critic")                                 \
     ROW(GROUP, "group", true, "standardises a prompt's rewards")            \

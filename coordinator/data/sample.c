@@ -1,17 +1,13 @@
 // Builds and frees samples.
 #include "coordinator/data/sample.h"
 
-#include <string.h>
-
 void sample_append(struct sample *sample, const int32_t *tokens, size_t count, bool trained,
                    int64_t version) {
     if (count == 0)
         return;
     int32_t start = (int32_t)sample->tokens.count;
     ARRAY_PUSH(&sample->spans, (struct span){start, start + (int32_t)count, trained, version});
-    ARRAY_RESERVE(&sample->tokens, count);
-    memcpy(sample->tokens.items + start, tokens, count * sizeof *tokens);
-    sample->tokens.count += count;
+    ARRAY_APPEND(&sample->tokens, tokens, count);
 }
 
 int32_t sample_trained_tokens(const struct sample *sample) {
@@ -19,7 +15,7 @@ int32_t sample_trained_tokens(const struct sample *sample) {
     for (size_t i = 0; i < sample->spans.count; i++) {
         const struct span *span = &sample->spans.items[i];
         if (span->trained)
-            count += span->end - (span->start ? span->start : 1);
+            count += span->end - span_first_trained(*span);
     }
     return count;
 }

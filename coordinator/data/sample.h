@@ -15,6 +15,10 @@ struct span {
     int64_t version; // of the policy that sampled them; VERSION_NONE for text from a file
 };
 
+static inline int32_t span_first_trained(struct span span) {
+    return span.start ? span.start : 1;
+}
+
 // The spans are in order, and cover the tokens.
 struct sample {
     ARRAY(int32_t) tokens;

@@ -8,6 +8,11 @@ void machine_init(struct machine *machine, int32_t ranks, const int64_t versions
     memcpy(machine->cycle.versions, versions, sizeof machine->cycle.versions);
 }
 
+uint64_t machine_lent_cycle(const struct machine *machine, enum purpose purpose) {
+    return machine->state == CYCLE_LENT && machine->cycle.purpose == purpose ? machine->cycle_id
+                                                                             : 0;
+}
+
 enum role machine_borrower(enum purpose purpose) {
     return purpose == PURPOSE_GENERATE ? ROLE_GEND : ROLE_TRAIND;
 }

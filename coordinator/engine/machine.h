@@ -89,6 +89,9 @@ struct commands {
 void machine_init(struct machine *machine, int32_t ranks, const int64_t versions[MAX_MODELS]);
 void machine_step(struct machine *machine, struct event event, struct commands *commands);
 
+// The id of the cycle, if it is LENT for this purpose; else 0.
+uint64_t machine_lent_cycle(const struct machine *machine, enum purpose purpose);
+
 enum role machine_borrower(enum purpose purpose);
 enum model_state machine_state(const struct machine *machine, int32_t model);
 const char *model_state_name(enum model_state state);

@@ -1,4 +1,4 @@
-// Nodes and replicas, as they come and go.
+// Gives remotes their ranks, and keeps the table of replicas.
 #include "coordinator/engine/membership.h"
 
 #include <stdio.h>
@@ -11,7 +11,7 @@ static int32_t replica_rank(const struct engine *engine, int32_t index) {
 }
 
 static struct worker_process *shardd_of(const struct engine *engine, int32_t rank) {
-    return &engine->supervisor.processes[worker_number(ROLE_SHARDD, rank)];
+    return supervisor_process(&engine->supervisor, ROLE_SHARDD, rank);
 }
 
 static void assign(struct engine *engine, struct remote *remote, int32_t first_rank, int32_t ranks,
@@ -26,7 +26,7 @@ static void assign(struct engine *engine, struct remote *remote, int32_t first_r
 static bool accept_node(struct engine *engine, struct remote *remote, struct error *error) {
     const struct job *job = engine->options.job;
     const struct remote_info *node = &remote->info;
-    if (!admit_node(job, engine->options.allow_mixed, node, error))
+    if (!admit_node(job, engine->options.config->cluster.allow_mixed, node, error))
         return false;
     if (!engine->assembled && !shardd_of(engine, node->node * job->node_ranks)->remote)
         assign(engine, remote, node->node * job->node_ranks, job->node_ranks, engine->log_folder);
@@ -46,8 +46,8 @@ static bool accept_attachment(struct engine *engine, struct remote *remote, stru
     if (index == MAX_REPLICAS)
         return error_set(error, "the job has %d attachments already, and that is the limit", index);
     struct replica *replica = NEW(struct replica, 1);
-    if (!admit_attachment(options->job, options->request, options->allow_mixed, &remote->info,
-                          &replica->job, error)) {
+    if (!admit_attachment(options->job, options->request, options->config->cluster.allow_mixed,
+                          &remote->info, &replica->job, error)) {
         free(replica);
         return false;
     }
@@ -98,9 +98,9 @@ static void drop_lost(struct engine *engine) {
             free_replica(engine, i);
 }
 
-void membership_attend(struct engine *engine) {
+void membership_check(struct engine *engine) {
     struct remotes *remotes = engine->options.remotes;
-    remotes_check(remotes, engine->options.timeout_seconds);
+    remotes_check(remotes, engine->supervisor.timeout_seconds);
     drop_lost(engine);
     for (size_t i = 0; i < remotes->all.count; i++)
         if (!remotes->all.items[i]->assignment)
@@ -133,34 +133,23 @@ struct device_binding membership_binding(const struct engine *engine) {
     return binding;
 }
 
-bool membership_receive(struct engine *engine, const struct remote *remote,
-                        const struct message *message) {
-
+bool membership_take_report(struct engine *engine, const struct remote *remote,
+                            const struct message *message) {
     switch (message->type) {
     case MESSAGE_HEARTBEATS:
         for (int64_t i = 0; i < message->heartbeats.count; i++)
             supervisor_take_heartbeat(&engine->supervisor, remote, &message->heartbeats.items[i]);
-        return false;
+        return true;
     case MESSAGE_EXITED:
         supervisor_take_exit(&engine->supervisor, remote, message->worker, message->exited);
-        return false;
-    default:
         return true;
-    }
-}
-
-static void deliver(const struct engine *engine, const struct message *piece) {
-    for (int32_t i = 0; i < MAX_REPLICAS; i++)
-        if (engine->replicas[i] && engine->replicas[i]->name == piece->request)
-            worker_group_send(&engine->replicas[i]->workers, ROLE_SHARDD, 0, piece);
-}
-
-bool membership_route(struct engine *engine, struct process_id sender,
-                      const struct message *message) {
-    if (sender.rank < replica_rank(engine, 0)) {
-        deliver(engine, message);
+    default:
         return false;
     }
+}
+
+void membership_take_from_replica(struct engine *engine, struct process_id sender,
+                                  const struct message *message) {
     struct replica *replica = engine->replicas[sender.rank - replica_rank(engine, 0)];
     struct event event;
     if (message->type == MESSAGE_STORED) {
@@ -171,7 +160,12 @@ bool membership_route(struct engine *engine, struct process_id sender,
                           supervisor_describe(&engine->supervisor, sender));
         replica_step(replica, event);
     }
-    return message->type == MESSAGE_PROGRESS && replica_serves(replica);
+}
+
+void membership_forward_piece(const struct engine *engine, const struct message *piece) {
+    for (int32_t i = 0; i < MAX_REPLICAS; i++)
+        if (engine->replicas[i] && engine->replicas[i]->name == piece->request)
+            worker_group_send(&engine->replicas[i]->workers, ROLE_SHARDD, 0, piece);
 }
 
 // One that was killed for its silence may do better next time; any other would only fail again.
@@ -186,13 +180,13 @@ void membership_handle_death(struct engine *engine, const struct worker_process 
     replica_step(replica, (struct event){.kind = EVENT_REAPED, .role = ROLE_SHARDD});
 }
 
-void membership_follow(struct engine *engine) {
+void membership_advance_replicas(struct engine *engine) {
     for (int32_t i = 0; i < MAX_REPLICAS; i++) {
         struct replica *replica = engine->replicas[i];
         if (!replica || !replica->remote || replica->remote->loss[0])
             continue;
-        worker_group_advance(&replica->workers,
-                             &(struct error){0}); // only a spawn on this host can fail
+        // Only a spawn on this host can fail.
+        worker_group_advance(&replica->workers, &(struct error){0});
         replica_follow(replica, &engine->workers, &engine->machine);
     }
 }

@@ -7,8 +7,11 @@
 
 #include "common/job/partition.h"
 
-void overview_show_job(struct board_overview *overview, const struct job *job) {
+void overview_show_job(struct board_overview *overview, const struct job *job, const char *task,
+                       int64_t steps) {
     overview->pid = getpid();
+    snprintf(overview->task, sizeof overview->task, "%s", task);
+    overview->steps = steps;
     overview->ranks = job->ranks;
     overview->node_ranks = job->node_ranks;
     overview->devices = job->devices;

@@ -5,6 +5,7 @@
 #include "coordinator/engine/machine.h"
 #include "coordinator/output/journal.h"
 
-void overview_show_job(struct board_overview *overview, const struct job *job);
+void overview_show_job(struct board_overview *overview, const struct job *job, const char *task,
+                       int64_t steps);
 void overview_show_states(struct board_overview *overview, const struct machine *machine,
                           struct journal *journal);

@@ -33,18 +33,18 @@ static void add(struct remotes *remotes, struct remote remote, const struct remo
 
 struct remote *remotes_receive(struct remotes *remotes, struct channel *channel,
                                struct process_id peer, const struct message *message) {
-    struct remote stranger = {.channel = channel, .id = peer};
+    struct remote newcomer = {.channel = channel, .id = peer};
     struct remote *remote = find(remotes, channel, peer);
     if (!message) {
         // One that speaks another protocol cannot read this either, and tells its user so.
         struct error reason;
         error_set(&reason, "the job cannot read this program's messages");
         error_hint(&reason, "all the programs of a job must come from one build of Baton");
-        remote_dismiss(remote ? remote : &stranger, EXIT_BAD_INPUT, &reason);
+        remote_dismiss(remote ? remote : &newcomer, EXIT_BAD_INPUT, &reason);
         return NULL;
     }
     if (!remote && message->type == MESSAGE_REGISTER)
-        add(remotes, stranger, message->remote);
+        add(remotes, newcomer, message->remote);
     if (!remote || remote->loss[0])
         return NULL;
     remote->silent_seconds = 0;

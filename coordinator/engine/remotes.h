@@ -17,7 +17,7 @@ struct remote {
 struct remotes {
     struct channel listener; // TCP; closed unless the job listens
     int32_t nodes;
-    bool networked; // other hosts can reach the door
+    bool networked; // other hosts can reach the listener
     bool wanted;    // some job has work for an attachment
     ARRAY(struct remote *) all;
     uint64_t assignments;
@@ -40,7 +40,7 @@ void remotes_check(struct remotes *remotes, double timeout_seconds);
 // Removes one that has been given up, for the caller to free; or returns NULL.
 struct remote *remotes_take_lost(struct remotes *remotes);
 
-// Ends all assignments, and forgets the remotes that did not come by the door.
+// Ends all assignments, and forgets the remotes that did not come by TCP.
 void remotes_unassign(struct remotes *remotes, double seconds);
 // Dismisses them all, after a short wait for any node that has not called yet.
 void remotes_close(struct remotes *remotes, int status, const struct error *reason);

@@ -19,7 +19,7 @@ bool replica_serves(const struct replica *replica) {
            replica->machine.cycle_id == replica->followed && replica->machine.ranks[0].leased;
 }
 
-static void keep_time(struct replica *replica, uint64_t cycle_id) {
+static void track_punctuality(struct replica *replica, uint64_t cycle_id) {
     double now = clock_now();
     if (replica->followed && replica->followed != cycle_id)
         replica->punctual = replica->granted && replica->granted - replica->opened <
@@ -49,14 +49,14 @@ static bool supply(struct replica *replica, const struct worker_group *leader, i
 
 void replica_follow(struct replica *replica, const struct worker_group *leader,
                     const struct machine *machine) {
-    bool generating = machine->state == CYCLE_LENT && machine->cycle.purpose == PURPOSE_GENERATE;
+    uint64_t cycle_id = machine_lent_cycle(machine, PURPOSE_GENERATE);
     struct machine *own = &replica->machine;
-    keep_time(replica, generating ? machine->cycle_id : 0);
+    track_punctuality(replica, cycle_id);
     if (own->cycle_id != replica->followed)
         replica_step(replica, (struct event){.kind = EVENT_CLOSE});
 
     int64_t version = machine->cycle.versions[leader->job->generator];
-    if (!generating || own->state != CYCLE_IDLE ||
+    if (!cycle_id || own->state != CYCLE_IDLE ||
         !worker_group_is_whole(&replica->workers, ROLE_SHARDD) || !supply(replica, leader, version))
         return;
     own->cycle_id = machine->cycle_id - 1;

@@ -2,7 +2,7 @@
 //
 // It has a state machine of its own, which follows the job's and is never waited for. While the job
 // has lent its weights for generation, the replica is sent the pieces that it lacks, and then lends
-// its copy under the job's cycle_id. When the job's cycle ends, so does the replica's.
+// its copy under the job's cycle id. When the job's cycle ends, so does the replica's.
 #pragma once
 
 #include "common/job/pieces.h"
@@ -17,7 +17,7 @@ struct replica {
     struct copied asked;
     int32_t unstored; // pieces on their way
 
-    uint64_t followed;        // the cycle_id of the job's cycle of generation, or 0 outside one
+    uint64_t followed;        // the id of the job's cycle of generation, or 0 outside one
     double opened, granted;   // when that was lent, and when the replica's lease followed
     bool punctual, kept_pace; // in the last such cycle; else a share kept for it could cost time
 };

@@ -5,7 +5,6 @@
 #include <signal.h>
 #include <stdio.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 #include "common/base/clock.h"
 #include "common/control/spawner.h"
@@ -148,13 +147,53 @@ void supervisor_take_exit(struct supervisor *supervisor, const struct remote *re
     process->status = exited->status;
 }
 
-void supervisor_check(struct supervisor *supervisor) {
+static bool is_busy(const struct supervisor *supervisor, int32_t number) {
+    return supervisor->processes[number].running &&
+           supervisor->board->workers[number].slot.activity[0];
+}
+
+static void kill_stalled(struct supervisor *supervisor) {
+    struct buffer names = {0};
+    int32_t count = 0;
+    for (int32_t i = 0; i < supervisor->board->worker_count; i++) {
+        struct process_id id = supervisor->processes[i].id;
+        if (is_busy(supervisor, i))
+            buffer_printf(&names, "%s%s", count++ ? ", " : "", process_name(id.role, id.rank).text);
+    }
+    char *reason = text_format("was still waiting after the job had stalled for %g seconds%s%s",
+                               2 * supervisor->timeout_seconds,
+                               count > 1 ? "; the fault may be with any of " : "",
+                               count > 1 ? names.data : "");
+    for (int32_t i = 0; i < supervisor->board->worker_count; i++)
+        if (is_busy(supervisor, i))
+            supervisor_kill(&supervisor->processes[i], reason);
+    free(reason);
+    buffer_free(&names);
+}
+
+static bool check_dying(const struct supervisor *supervisor, struct worker_process *process,
+                        struct error *error) {
+    struct process_id id = process->id;
+    if (process->dying_seconds <= supervisor->timeout_seconds || process->ended)
+        return true;
+    if (is_attached(supervisor, id)) { // the job does not wait for a replica
+        process->ended = true;
+        return true;
+    }
+    error_set(error, "%s %s, and has not ended %g seconds after SIGKILL",
+              process_name(id.role, id.rank).text, process->kill_reason,
+              supervisor->timeout_seconds);
+    return error_hint(error,
+                      "process %d is stuck in a driver or a file system: see dmesg on its "
+                      "host, whose GPU may need a reset; the same command then resumes",
+                      shown(supervisor, id)->process.pid);
+}
+
+bool supervisor_check(struct supervisor *supervisor, struct error *error) {
     // Time in which the coordinator itself was stopped or busy counts against no one.
     double now = clock_now(), elapsed = fmin(now - supervisor->checked, 0.5);
     supervisor->checked = now;
-    supervisor->stalled_seconds += elapsed;
-    struct worker_process *busy = NULL;
-    char kill_reason[sizeof busy->kill_reason];
+    bool busy = false, progressed = false;
 
     for (int32_t i = 0; i < supervisor->board->worker_count; i++) {
         struct worker_process *process = &supervisor->processes[i];
@@ -163,28 +202,27 @@ void supervisor_check(struct supervisor *supervisor) {
         if (!process->running)
             continue;
         process->silent_seconds = beats == process->beats ? process->silent_seconds + elapsed : 0;
-        if (progress != process->progress)
-            supervisor->stalled_seconds = 0;
+        process->dying_seconds += process->kill_reason[0] ? elapsed : 0;
+        progressed |= progress != process->progress;
+        busy |= is_busy(supervisor, i);
         process->beats = beats;
         process->progress = progress;
-        if (!busy && slot->activity[0])
-            busy = process;
+        if (!check_dying(supervisor, process, error))
+            return false;
         if (process->silent_seconds > supervisor->timeout_seconds) {
-            snprintf(kill_reason, sizeof kill_reason,
-                     "was silent for %g seconds (cluster.timeout_seconds)",
+            char reason[sizeof process->kill_reason];
+            snprintf(reason, sizeof reason, "was silent for %g seconds (cluster.timeout_seconds)",
                      supervisor->timeout_seconds);
-            supervisor_kill(process, kill_reason);
+            supervisor_kill(process, reason);
         }
     }
-    if (busy && supervisor->stalled_seconds <= 2 * supervisor->timeout_seconds)
-        return;
-    if (busy) {
-        snprintf(kill_reason, sizeof kill_reason,
-                 "was still waiting after the job had stalled for %g seconds",
-                 2 * supervisor->timeout_seconds);
-        supervisor_kill(busy, kill_reason);
+
+    supervisor->stalled_seconds = busy && !progressed ? supervisor->stalled_seconds + elapsed : 0;
+    if (supervisor->stalled_seconds > 2 * supervisor->timeout_seconds) {
+        kill_stalled(supervisor);
+        supervisor->stalled_seconds = 0;
     }
-    supervisor->stalled_seconds = 0;
+    return true;
 }
 
 static void explain(const struct supervisor *supervisor, const struct worker_process *process,
@@ -235,20 +273,23 @@ json_t *supervisor_describe(const struct supervisor *supervisor, struct process_
 }
 
 void supervisor_close(struct supervisor *supervisor, double seconds) {
-    double deadline = clock_now() + seconds;
     int32_t count = supervisor->processes ? supervisor->board->worker_count : 0;
-    for (bool running = true; running;) {
-        running = false;
-        for (int32_t i = 0; i < count; i++) {
-            struct worker_process *process = &supervisor->processes[i];
-            if (process->pid && clock_now() >= deadline)
-                supervisor_kill(process, "was stopped with the job");
-            if (process->pid && waitpid(process->pid, NULL, WNOHANG) != 0)
-                process->pid = 0;
-            running |= process->pid != 0;
-        }
-        if (running)
-            usleep(1000);
+    double deadline = clock_now() + seconds;
+    for (int32_t i = 0; i < count; i++) {
+        struct worker_process *process = &supervisor->processes[i];
+        if (process->pid && spawn_await(process->pid, deadline))
+            process->pid = 0;
+    }
+    for (int32_t i = 0; i < count; i++)
+        if (supervisor->processes[i].pid)
+            supervisor_kill(&supervisor->processes[i], "was stopped with the job");
+
+    deadline = clock_now() + KILL_SECONDS;
+    for (int32_t i = 0; i < count; i++) {
+        const struct worker_process *process = &supervisor->processes[i];
+        bool named = process->dying_seconds > supervisor->timeout_seconds; // by supervisor_check
+        if (process->pid && !named)
+            spawn_reap_killed(process->pid, process->id, deadline);
     }
     free(supervisor->processes);
     supervisor->processes = NULL;

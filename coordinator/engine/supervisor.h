@@ -16,6 +16,7 @@ struct worker_process {
     int status;
     uint64_t beats, progress;
     double silent_seconds;
+    double dying_seconds;  // since it was killed
     char kill_reason[256]; // why the supervisor killed it or gave it up, if it did
 };
 
@@ -31,6 +32,11 @@ struct supervisor {
 
 // The first five fields must be set.
 void supervisor_init(struct supervisor *supervisor, int32_t first_incarnation);
+
+static inline struct worker_process *supervisor_process(const struct supervisor *supervisor,
+                                                        enum role role, int32_t rank) {
+    return &supervisor->processes[worker_number(role, rank)];
+}
 
 // Has a remote run the workers of these ranks.
 void supervisor_assign(struct supervisor *supervisor, int32_t first_rank, int32_t ranks,
@@ -56,15 +62,19 @@ void supervisor_take_heartbeat(struct supervisor *supervisor, const struct remot
 void supervisor_take_exit(struct supervisor *supervisor, const struct remote *remote,
                           struct process_id id, const struct worker_exit *exited);
 
-// Kills any child whose beats have stopped for the time-out. One that is waiting for another still
-// beats, so it is not blamed, unless nothing in the whole job has moved for twice as long.
-void supervisor_check(struct supervisor *supervisor);
+// Kills any worker whose beats have stopped for the time-out. One that is waiting for another still
+// beats, so it is not blamed. If nothing in the whole job has moved for twice as long, all that are
+// waiting are killed and named, since the one at fault is among them.
+//
+// Fails if a worker of the job's own has outlived its killing by the time-out: it may still hold
+// its lease, so nothing can go on.
+bool supervisor_check(struct supervisor *supervisor, struct error *error);
 
-// Returns a child that has ended, with the reason in `cause`, or NULL.
+// Returns a worker that has ended, with the reason in `cause`, or NULL.
 struct worker_process *supervisor_reap(struct supervisor *supervisor, struct error *cause);
 
 // What events.jsonl says of a worker.
 json_t *supervisor_describe(const struct supervisor *supervisor, struct process_id id);
 
-// Gives this host's children `seconds` to exit, kills the rest, and waits for all.
+// Gives this host's children `seconds` to exit, kills the rest, and reaps them.
 void supervisor_close(struct supervisor *supervisor, double seconds);

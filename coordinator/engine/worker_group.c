@@ -8,7 +8,7 @@ static enum worker_state *state_of(const struct worker_group *workers, enum role
 
 static struct worker_process *process_of(const struct worker_group *workers, enum role role,
                                          int32_t rank) {
-    return &workers->supervisor->processes[worker_number(role, workers->first_rank + rank)];
+    return supervisor_process(workers->supervisor, role, workers->first_rank + rank);
 }
 
 static bool forms_group(const struct worker_group *workers, enum role role) {
@@ -39,7 +39,7 @@ void worker_group_send(const struct worker_group *workers, enum role role, int32
 
 enum message_type worker_group_command(const struct worker_group *workers,
                                        const struct machine *machine,
-                                       const struct close_request *closing,
+                                       const struct close_request *request,
                                        struct command command) {
     static const enum message_type types[] = {[COMMAND_OPEN] = MESSAGE_OPEN,
                                               [COMMAND_GRANT] = MESSAGE_GRANT,
@@ -47,7 +47,7 @@ enum message_type worker_group_command(const struct worker_group *workers,
                                               [COMMAND_CLOSE] = MESSAGE_CLOSE};
     struct message message = {.type = types[command.kind], .request = machine->cycle_id};
     if (command.kind == COMMAND_CLOSE)
-        message.close = closing;
+        message.close = request;
     else if (command.kind != COMMAND_RECALL)
         message.cycle = &machine->cycle;
     worker_group_send(workers, command.role, command.rank, &message);

@@ -42,7 +42,7 @@ bool worker_group_receive(struct worker_group *workers, struct process_id sender
 // Sends one of the state machine's commands, and returns the type of its message.
 enum message_type worker_group_command(const struct worker_group *workers,
                                        const struct machine *machine,
-                                       const struct close_request *closing, struct command command);
+                                       const struct close_request *request, struct command command);
 
 // Notes that a worker has been reaped, and kills those that cannot go on without it.
 void worker_group_lose(struct worker_group *workers, struct process_id id);

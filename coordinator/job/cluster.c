@@ -133,12 +133,12 @@ bool cluster_lead(const struct cluster *cluster, const struct config_jobs *jobs,
 }
 
 int cluster_follow(const struct cluster *cluster, struct error *error) {
-    double patience = NODE_PATIENCE * cluster->timeout_seconds;
+    double timeout = NODE_TIMEOUTS * cluster->timeout_seconds;
     struct remote_options options = {.leader = {.address = cluster->leader,
                                                 .key_file = cluster->key_file,
                                                 .timeout_seconds = cluster->timeout_seconds,
-                                                .first_seconds = patience,
-                                                .away_seconds = patience},
+                                                .first_seconds = timeout,
+                                                .away_seconds = timeout},
                                      .node = cluster->node,
                                      .nodes = cluster->nodes,
                                      .device = ANY_DEVICE};

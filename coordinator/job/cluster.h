@@ -18,7 +18,7 @@ struct cluster {
 bool cluster_settle(struct cluster *cluster, struct config_jobs *jobs, bool only_plan,
                     struct error *error);
 
-// For node 0: opens the door, if the job listens.
+// For node 0: opens its TCP port, if the job listens.
 bool cluster_lead(const struct cluster *cluster, const struct config_jobs *jobs,
                   struct remotes *remotes, struct error *error);
 

@@ -9,10 +9,10 @@
 #include "common/base/file.h"
 #include "common/control/status.h"
 #include "common/terminal/terminal.h"
-#include "coordinator/engine/signals.h"
+#include "coordinator/events/signals.h"
+#include "coordinator/job/checkpoints.h"
 #include "coordinator/job/resume.h"
-#include "coordinator/loop/checkpoints.h"
-#include "coordinator/loop/steps.h"
+#include "coordinator/job/steps.h"
 #include "coordinator/output/synopsis.h"
 #include "coordinator/plan/describe.h"
 
@@ -52,72 +52,91 @@ static void announce(const struct resumption *resumption, struct journal *journa
         journal_event(journal, "resume", json_pack("{sI}", "step", step));
 }
 
-static bool run_engine(struct run *run, const struct engine_options *options, struct error *error) {
-    const struct config *config = run->config;
-    struct engine *engine = &run->engine;
-    if (!engine_create(engine, options, error))
-        return false;
-    struct board_overview *overview = &engine->board->overview;
-    snprintf(overview->task, sizeof overview->task, "%s", task_name(config->task));
-    overview->steps = steps_in_all(config);
+static enum run_outcome run_engine(struct run *run, struct checkpoints *checkpoints,
+                                   struct error *error) {
     run_enter(run, PHASE_START);
-    bool ok = status_write(config->output_dir, engine->board, &engine->rendezvous, error) &&
-              engine_start(engine, error);
-    run->stopped = !ok && signals_stop();
-    ok = ok && steps_run(run, error);
-    return status_write(config->output_dir, engine->board, NULL, ok ? error : &(struct error){0}) &&
-           ok;
+    enum run_outcome outcome;
+    if (engine_write_status(run->engine, true, error) && engine_start(run->engine, error))
+        outcome = steps_run(run, checkpoints, error);
+    else
+        outcome = signals_stop() ? RUN_STOPPED : RUN_FAILED;
+    if (outcome == RUN_FINISHED)
+        return engine_write_status(run->engine, false, error) ? RUN_FINISHED : RUN_FAILED;
+    engine_write_status(run->engine, false, &(struct error){0});
+    return outcome;
 }
 
-// The exit status of a start that has not reached the end, or AGAIN.
-static int exit_status_of(const struct run *run, struct starts *starts, struct error *error) {
-    long long saved = checkpoints_newest(run->checkpoints);
-    if (run->stopped) {
-        error_set(error, "stopped by signal %d", signals_stop());
-        if (saved)
-            error_hint(error, "the same command resumes from the checkpoint of step %lld", saved);
-        else
-            error_hint(error, "there is no checkpoint, so the same command starts again");
-        return 128 + signals_stop();
+static int explain_stop(int64_t saved_step, struct error *error) {
+    error_set(error, "stopped by signal %d", signals_stop());
+    if (saved_step)
+        error_hint(error, "the same command resumes from the checkpoint of step %lld",
+                   (long long)saved_step);
+    else
+        error_hint(error, "there is no checkpoint, so the same command starts again");
+    return 128 + signals_stop();
+}
+
+// The exit status of a start that has failed, or AGAIN.
+static int count_failure(const struct run *run, int64_t saved_step, struct starts *starts,
+                         const struct error *error) {
+    if (run->at.step > starts->furthest_step) {
+        starts->furthest_step = run->at.step;
+        starts->failures = 0;
     }
-    if (run->at.step > starts->furthest_step)
-        *starts = (struct starts){starts->remotes, starts->count, run->at.step, 0};
-    if (!run->engine.restartable || ++starts->failures > run->config->cluster.restarts)
+    if (engine_health(run->engine) != ENGINE_RESTARTABLE ||
+        ++starts->failures > run->config->cluster.restarts)
         return EXIT_FAILURE;
     journal_warning(run->journal, "%s; starting the job again from step %lld", error->message,
-                    saved);
+                    (long long)saved_step);
     journal_event(run->journal, "restart", json_pack("{ss}", "process", "all"));
     return AGAIN;
 }
 
+static int run_with_workers(struct run *run, const struct resumption *resumption,
+                            struct starts *starts, struct error *error) {
+    struct engine_options options = {.config = run->config,
+                                     .job = &resumption->job,
+                                     .request = &run->setup->request,
+                                     .loop = run->loop,
+                                     .remotes = starts->remotes,
+                                     .journal = run->journal,
+                                     .steps = steps_in_all(run->config),
+                                     .earlier_starts = starts->count++};
+    run->engine = engine_create(&options, error);
+    if (!run->engine)
+        return EXIT_FAILURE;
+    run->sampler = sampler_open(run->engine, run->models->tokenizer);
+    run->trainer = trainer_open(run->engine);
+    struct checkpoints *checkpoints = checkpoints_open(run, resumption->inputs);
+
+    enum run_outcome outcome = run_engine(run, checkpoints, error);
+    int status = EXIT_SUCCESS;
+    if (outcome == RUN_STOPPED)
+        status = explain_stop(checkpoints_newest(checkpoints), error);
+    else if (outcome == RUN_FAILED)
+        status = count_failure(run, checkpoints_newest(checkpoints), starts, error);
+
+    trainer_close(run->trainer);
+    sampler_close(run->sampler);
+    engine_destroy(run->engine, outcome == RUN_FINISHED);
+    checkpoints_close(checkpoints);
+    return status;
+}
+
 static int start(const struct resumption *resumption, struct starts *starts, struct error *error) {
     const struct setup *setup = resumption->setup;
-    const struct config *config = &setup->config;
     struct run run = {.setup = setup,
-                      .config = config,
+                      .config = &setup->config,
                       .models = &setup->models,
-                      .journal = journal_open(config, resumption->at.step, error),
+                      .journal = journal_open(&setup->config, resumption->at.step, error),
                       .at = resumption->at};
     if (!run.journal)
         return EXIT_FAILURE;
     announce(resumption, run.journal, starts->count == 0);
-    run.checkpoints = checkpoints_open(&run, resumption->inputs);
-    struct engine_options options = {.job = &resumption->job,
-                                     .request = &setup->request,
-                                     .remotes = starts->remotes,
-                                     .allow_mixed = config->cluster.allow_mixed,
-                                     .output_dir = config->output_dir,
-                                     .journal = run.journal,
-                                     .timeout_seconds = config->cluster.timeout_seconds,
-                                     .restarts = config->cluster.restarts,
-                                     .earlier_starts = starts->count++,
-                                     .attend = checkpoints_attend,
-                                     .context = run.checkpoints};
-    bool ok = run_engine(&run, &options, error);
-    int status = ok ? EXIT_SUCCESS : exit_status_of(&run, starts, error);
-    engine_stop(&run.engine, ok);
-    checkpoints_close(run.checkpoints);
-    journal_end(run.journal, ok ? NULL : error);
+    run.loop = event_loop_new();
+    int status = run_with_workers(&run, resumption, starts, error);
+    event_loop_free(run.loop);
+    journal_end(run.journal, status == EXIT_SUCCESS ? NULL : error);
     journal_close(run.journal);
     return status;
 }

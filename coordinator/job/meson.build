@@ -1,6 +1,6 @@
-lifecycle_needs = [loop]
+lifecycle_needs = [tasks]
 lifecycle = declare_dependency(
-  link_with: static_library('lifecycle', 'cluster.c', 'inputs.c', 'lifecycle.c', 'resume.c',
-    dependencies: lifecycle_needs),
+  link_with: static_library('lifecycle', 'checkpoints.c', 'cluster.c', 'inputs.c', 'lifecycle.c',
+    'results.c', 'resume.c', 'steps.c', dependencies: lifecycle_needs),
   dependencies: lifecycle_needs,
 )

@@ -5,10 +5,10 @@
 
 #include "common/base/file.h"
 #include "common/checkpoint/checkpoint.h"
-#include "coordinator/engine/signals.h"
+#include "coordinator/events/signals.h"
+#include "coordinator/job/checkpoints.h"
 #include "coordinator/job/inputs.h"
-#include "coordinator/loop/checkpoints.h"
-#include "coordinator/loop/steps.h"
+#include "coordinator/job/steps.h"
 
 #define RECORD "resume.json"
 

@@ -5,7 +5,7 @@
 // there is something to lose: a checkpoint, or a result.
 #pragma once
 
-#include "coordinator/loop/run.h"
+#include "coordinator/tasks/run.h"
 
 struct resumption {
     const struct setup *setup;

@@ -31,11 +31,11 @@ struct journal {
     struct error failure;
 
     struct progress progress;
-    struct survey {
+    struct data_pass {
         const char *key;
         int64_t done, total;
         struct meter meter;
-    } survey;
+    } pass;
     struct watch watch;
     FILE *tensorboard;     // NULL when it is off
     struct report *report; // likewise
@@ -213,17 +213,17 @@ static void record_figures(struct journal *journal, enum log_file log, json_t *l
     json_decref(line);
 }
 
-void journal_survey(struct journal *journal, const char *key, int64_t samples) {
-    journal->survey = (struct survey){.key = key, .total = samples};
+void journal_begin_pass(struct journal *journal, const char *key, int64_t samples) {
+    journal->pass = (struct data_pass){.key = key, .total = samples};
     journal_advance(journal, 0);
 }
 
 void journal_advance(struct journal *journal, int64_t samples) {
-    struct survey *survey = &journal->survey;
-    if (survey->done >= survey->total)
+    struct data_pass *pass = &journal->pass;
+    if (pass->done >= pass->total)
         return;
-    survey->done += samples;
-    meter_samples(&survey->meter, survey->key, survey->done, survey->total);
+    pass->done += samples;
+    meter_samples(&pass->meter, pass->key, pass->done, pass->total);
 }
 
 void journal_metrics(struct journal *journal, json_t *line) {

@@ -22,7 +22,7 @@ void journal_end(struct journal *journal, const struct error *failure);
 
 // Shows the progress of a pass over the data set `key`, from its start until `samples` are done.
 // Outside of one, journal_advance does nothing.
-void journal_survey(struct journal *journal, const char *key, int64_t samples);
+void journal_begin_pass(struct journal *journal, const char *key, int64_t samples);
 void journal_advance(struct journal *journal, int64_t samples);
 
 void journal_metrics(struct journal *journal, json_t *line);

@@ -1,5 +1,5 @@
 page = custom_target('page', input: 'page.html', output: 'page.inc', capture: true,
-  command: [find_program('../embed.sh'), '@INPUT@'])
+  command: [embed, '@INPUT@'])
 
 output_needs = [config, data, job, terminal, weights]
 output = declare_dependency(

@@ -1,5 +1,5 @@
 bridge = custom_target('bridge', input: 'bridge.py', output: 'bridge.inc', capture: true,
-  command: [find_program('../embed.sh'), '@INPUT@'])
+  command: [embed, '@INPUT@'])
 
 rewards_needs = [base, config, data, pcre2, curl, threads]
 rewards = declare_dependency(

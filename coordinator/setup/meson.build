@@ -1,4 +1,4 @@
-setup_needs = [backend, checkpoint, config, data, engine, hub, plan, rewards, text, weights]
+setup_needs = [backend, checkpoint, config, data, events, hub, output, plan, remote, rewards, text, weights]
 setup = declare_dependency(
   link_with: static_library('setup', 'models.c', 'extent.c', 'hardware.c', 'launcher.c', 'setup.c',
     dependencies: setup_needs),

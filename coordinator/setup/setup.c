@@ -8,7 +8,7 @@
 #include "common/base/number.h"
 #include "common/base/text.h"
 #include "common/checkpoint/checkpoint.h"
-#include "coordinator/engine/signals.h"
+#include "coordinator/events/signals.h"
 #include "coordinator/setup/extent.h"
 #include "coordinator/setup/hardware.h"
 
@@ -162,7 +162,7 @@ static bool open_rewards(struct setup *setup, struct error *error) {
     if (!setup->config.rewards.count ||
         !(task_is_rl(task) || task == TASK_GENERATE || task == TASK_SCORE))
         return true;
-    setup->rewards = rewards_open(&setup->config, error);
+    setup->rewards = rewards_open_until(&setup->config, signals_stop, error);
     return setup->rewards != NULL;
 }
 

@@ -1,7 +1,7 @@
 // Each loss's slopes are its derivatives, and an update follows the rules of clipping and scaling.
 #include <math.h>
 
-#include "coordinator/loop/optimizer.h"
+#include "coordinator/trainer/optimizer.h"
 #include "tests/core/dice.h"
 #include "tests/support/support.h"
 #include "traind/loss.h"

@@ -1,5 +1,5 @@
 // Packs random workloads, and unpacks them as traind's kernels would.
-#include "coordinator/loop/packer.h"
+#include "coordinator/trainer/packer.h"
 #include "tests/core/dice.h"
 #include "tests/support/support.h"
 #include "traind/batch.h"

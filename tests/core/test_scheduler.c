@@ -1,5 +1,5 @@
 // Runs the scheduler against a pretended device, whose cache holds for each position a digest of
-// the tokens up to it. Any page that is lost, stale or written by a stranger shows as a wrong one.
+// the tokens up to it. Any page that is lost, stale or written by another sequence shows as a wrong one.
 #include "gend/scheduler.h"
 #include "tests/core/dice.h"
 #include "tests/support/support.h"
@@ -18,7 +18,7 @@ struct device {
     uint64_t (*cache)[PAGE_TOKENS];
     struct expected sequences[MAX_SEQUENCES];
     int32_t sequence_count;
-    int64_t prefilled, evicted;
+    int64_t prefilled, evicted, bursts;
 };
 
 static struct device *device_new(int32_t rows, int32_t pages, int32_t prefill_rows, int32_t burst) {
@@ -62,27 +62,30 @@ static uint64_t compute(struct device *device, const struct sequence *sequence, 
 
 static void prefill(struct device *device) {
     struct scheduler *scheduler = &device->scheduler;
-    struct segment segments[MAX_SEQUENCES];
-    for (int32_t count; (count = scheduler_prefill(scheduler, device->prefill_rows, segments));) {
-        int32_t rows = 0;
-        for (const struct segment *each = segments; each < segments + count; each++) {
-            const struct sequence *sequence = &scheduler->running.items[each->source];
-            INVARIANT(each->start == rows && each->length > 0);
-            for (int32_t at = each->past; at < each->past + each->length; at++, rows++)
-                compute(device, sequence, at, sequence->tokens.items[at]);
-        }
-        INVARIANT(rows <= device->prefill_rows);
-        device->prefilled += rows;
+    struct prefill pass = {0};
+    scheduler_prefill(scheduler, device->prefill_rows, &pass);
+    int32_t rows = 0;
+    for (size_t i = 0; i < pass.segments.count; i++) {
+        struct segment segment = pass.segments.items[i];
+        const struct sequence *sequence = &scheduler->running.items[segment.source];
+        INVARIANT(segment.start == rows && segment.length > 0);
+        for (int32_t at = segment.past; at < segment.past + segment.length; at++, rows++)
+            compute(device, sequence, at, sequence->tokens.items[at]);
     }
-    for (size_t i = 0; i < scheduler->copies.count; i++)
-        memcpy(device->cache[scheduler->copies.items[i].to],
-               device->cache[scheduler->copies.items[i].from], sizeof *device->cache);
-    scheduler->copies.count = 0;
+    INVARIANT(rows <= device->prefill_rows);
+    device->prefilled += rows;
+    for (size_t i = 0; i < pass.copies.count; i++)
+        memcpy(device->cache[pass.copies.items[i].to], device->cache[pass.copies.items[i].from],
+               sizeof *device->cache);
+    ARRAY_FREE(&pass.segments);
+    ARRAY_FREE(&pass.copies);
 }
 
-// Every page is free once, or has as many references as it has owners.
+// Every page is free once, or has as many references as it has owners. A free one that has not been
+// published is spoiled.
 static void check_pages(struct device *device) {
     const struct scheduler *scheduler = &device->scheduler;
+    const struct page *pages = scheduler->cache.pages;
     int32_t *owners = NEW(int32_t, device->page_count);
     for (size_t row = 0; row < scheduler->running.count; row++) {
         const struct sequence *sequence = &scheduler->running.items[row];
@@ -95,25 +98,27 @@ static void check_pages(struct device *device) {
         }
     }
     for (int32_t page = 0; page < device->page_count; page++)
-        INVARIANT(owners[page] == scheduler->references[page]);
-    for (size_t i = 0; i < scheduler->free_pages.count; i++) {
-        INVARIANT(owners[scheduler->free_pages.items[i]]++ == 0);
-        memset(device->cache[scheduler->free_pages.items[i]], 0xff, sizeof *device->cache);
+        INVARIANT(owners[page] == pages[page].references);
+    int32_t head = device->page_count, free_count = 0;
+    for (int32_t page = pages[head].next; page != head; page = pages[page].next, free_count++) {
+        INVARIANT(owners[page]++ == 0);
+        if (!pages[page].published)
+            memset(device->cache[page], 0xff, sizeof *device->cache);
     }
+    INVARIANT(free_count == scheduler->cache.free_count);
     for (int32_t page = 0; page < device->page_count; page++)
         INVARIANT(owners[page] > 0);
     free(owners);
 }
 
-static void decode(struct device *device, int32_t steps, struct draw *rings) {
-    const struct scheduler *scheduler = &device->scheduler;
-    for (size_t row = 0; row < scheduler->running.count; row++) {
+static void decode(struct device *device, struct burst burst, struct draw *rings) { const struct scheduler *scheduler = &device->scheduler; for (int64_t row = 0; row < burst.rows; row++) {
         const struct sequence *sequence = &scheduler->running.items[row];
         INVARIANT((size_t)sequence->cached + 1 == sequence->tokens.count);
         int32_t token = sequence->tokens.items[sequence->cached];
-        for (int32_t at = sequence->cached; at < sequence->cached + steps; at++) {
+        for (int32_t at = sequence->cached; at < sequence->cached + burst.steps; at++) {
             token = draw_after(compute(device, sequence, at, token), sequence->id);
-            INVARIANT(scheduler->references[sequence->pages.items[at / PAGE_TOKENS]] == 1);
+            const struct page *page = &scheduler->cache.pages[sequence->pages.items[at / PAGE_TOKENS]];
+INVARIANT(page->references == 1 && !page->published);
             rings[row * DRAW_RING + at % DRAW_RING] = (struct draw){.token = token};
         }
     }
@@ -138,22 +143,22 @@ static void check_report(struct device *device, const struct progress_report *re
 }
 
 // As gend/main.c does. Returns whether there was work.
-static bool burst(struct device *device) {
+static bool work(struct device *device) {
     struct scheduler *scheduler = &device->scheduler;
     if (!scheduler->running.count && !scheduler->waiting.count)
         return false;
-    scheduler_admit(scheduler);
-    INVARIANT(scheduler->running.count <= (size_t)scheduler->max_running);
     prefill(device);
     size_t admitted = scheduler->running.count;
-    int32_t steps = scheduler_reserve(scheduler, device->burst);
-    INVARIANT(steps >= 1 && steps <= device->burst && scheduler->running.count > 0);
+    INVARIANT(admitted <= (size_t)scheduler->max_running);
+    struct burst burst = scheduler_burst(scheduler, device->burst);
+    INVARIANT(!burst.rows || (burst.steps >= 1 && burst.steps <= device->burst));
     device->evicted += (int64_t)(admitted - scheduler->running.count);
+    device->bursts += burst.rows > 0;
 
     struct draw rings[MAX_SEQUENCES * DRAW_RING];
     struct progress_report report = {0};
-    decode(device, steps, rings);
-    scheduler_advance(scheduler, rings, steps, &report);
+    decode(device, burst, rings);
+    scheduler_advance(scheduler, burst, rings, &report);
     check_report(device, &report);
     check_pages(device);
     ARRAY_FREE(&report.sequences);
@@ -179,11 +184,11 @@ static void add_group(struct device *device, int32_t group, const int32_t *promp
 }
 
 static void finish(struct device *device) {
-    while (burst(device))
+    while (work(device))
         continue;
     for (int32_t id = 0; id < device->sequence_count; id++)
         cr_assert(device->sequences[id].ended, "sequence %d was lost", id);
-    cr_assert_eq(device->scheduler.free_pages.count, (size_t)device->page_count);
+    cr_assert_eq(device->scheduler.cache.free_count, device->page_count);
 }
 
 // Prompts differ from the one before in one token at most, and often end at the edge of a page.
@@ -205,7 +210,7 @@ Test(scheduler, no_cache_size_arrival_or_cancellation_changes_a_sample_or_leaks_
         while (device->sequence_count + 4 <= MAX_SEQUENCES) {
             add_random_group(device, &dice, prompt);
             for (int32_t bursts = roll(&dice, -3, 6); bursts > 0; bursts--)
-                burst(device);
+                work(device);
             int32_t id = roll(&dice, 0, MAX_SEQUENCES - 1); // perhaps unknown, or finished
             scheduler_cancel(&device->scheduler, id);
             device->sequences[id].ended = true;
@@ -224,9 +229,55 @@ Test(scheduler, a_shared_prompt_is_prefilled_and_stored_once) {
         int32_t pages = (count - 1) / PAGE_TOKENS + group;
         struct device *device = device_new(group, pages, 50, DRAW_RING);
         add_group(device, group, prompt, count, count + 1);
-        cr_assert(burst(device) && !burst(device), "%d tokens take a second round", count);
-        cr_assert_eq(device->prefilled, count - 1);
         finish(device);
+cr_assert_eq(device->bursts, 1, "%d tokens take a second burst", count);
+cr_assert_eq(device->prefilled, count - 1);
         device_free(device);
     }
+}
+
+static void add_distinct(struct device *device, int32_t first_token, int32_t count, int32_t limit) {
+    add_group(device, 1, (const int32_t[MAX_TOKENS]){first_token}, count, limit);
+}
+
+Test(scheduler, a_prompt_that_extends_a_finished_sequence_computes_only_its_new_pages) {
+    struct device *device = device_new(4, 20, 50, DRAW_RING);
+    add_distinct(device, 1, 2 * PAGE_TOKENS - 3, 2 * PAGE_TOKENS + 5);
+    finish(device);
+    const struct expected *first = &device->sequences[0];
+    cr_assert_gt(first->count, 2 * PAGE_TOKENS, "the second page was not filled by decoding");
+
+    device->prefilled = 0;
+    add_group(device, 1, first->tokens, 3 * PAGE_TOKENS + 1, 3 * PAGE_TOKENS + 9);
+    finish(device);
+    cr_assert_eq(device->prefilled, PAGE_TOKENS);
+    device_free(device);
+}
+
+// Each prompt leaves one page, and needs one more while it runs.
+Test(scheduler, the_page_that_has_been_unused_for_longest_makes_room) {
+    const int32_t prompts[] = {1, 2, 3, 1, 4, 1, 3, 2};
+    const bool found[] = {false, false, false, true, false, true, true, false};
+    struct device *device = device_new(1, 4, 200, 1);
+    for (size_t i = 0; i < COUNT_OF(prompts); i++) {
+        device->prefilled = 0;
+        add_distinct(device, prompts[i], PAGE_TOKENS + 1, PAGE_TOKENS + 2);
+        finish(device);
+        cr_assert_eq(device->prefilled, found[i] ? 0 : PAGE_TOKENS, "prompt %zu", i);
+    }
+    device_free(device);
+}
+
+Test(scheduler, a_long_prefill_alternates_with_decoding) {
+    struct device *device = device_new(4, 20, 50, 1);
+    add_distinct(device, 1, 2, 100);
+    work(device);
+    add_distinct(device, 2, 4 * PAGE_TOKENS, MAX_TOKENS);
+    for (int32_t pass = 1; pass <= 5; pass++) {
+        work(device);
+        cr_assert_eq(device->prefilled, 1 + 50 * pass);
+        cr_assert_eq(device->sequences[0].count, 3 + pass);
+    }
+    finish(device);
+    device_free(device);
 }

@@ -35,10 +35,6 @@ enum { DEADLINE_SECONDS = 120 };
     TEST_WITH(function, mistral, "mistral")   \
     TEST_WITH(function, qwen2, "qwen2")       \
     TEST_WITH(function, qwen3, "qwen3")
-#define TEST_WITH(function, name, ...) \
-    Test(function, name) {             \
-        function(__VA_ARGS__);         \
-    }
 
 struct job {
     const char *name;

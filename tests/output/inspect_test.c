@@ -59,8 +59,8 @@ Test(inspect, a_checkpoint_with_one_changed_byte_is_damaged) {
     int byte = fgetc(shard);
     cr_assert(fseek(shard, 0, SEEK_SET) == 0 && fputc(byte ^ 1, shard) != EOF && !fclose(shard));
     const char *text = INSPECT(1, "saved/checkpoints/step-1", "--json");
-    json_t *survey = kept_json(json_loads(text, JSON_DISABLE_EOF_CHECK, NULL));
-    const json_t *listed = json_object_get(survey, "shards");
+    json_t *pass = kept_json(json_loads(text, JSON_DISABLE_EOF_CHECK, NULL));
+    const json_t *listed = json_object_get(pass, "shards");
     cr_assert(json_is_null(json_object_get(json_array_get(listed, 0), "fault")), "%s", text);
     assert_has(text_at(json_array_get(listed, 1), "fault"), "policy");
 }

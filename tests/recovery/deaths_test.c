@@ -22,7 +22,7 @@ TEST_WITH(ends_the_job, silent_traind, "traind.1", SIGSTOP, "was silent for 2 se
 
 static void a_lost_shardd_restarts_the_job(int signal_number, int every, const char *text) {
     struct job *whole = job_run(trial_job("whole", 4));
-    arm("turn-14.open", signal_number); // a step has four turns
+    arm("turn-14.open", signal_number); // a step has four cycles
     struct job *job = job_run(
         job_set(trial_job("job", 4), "checkpoint.every=%d cluster.timeout_seconds=2", every));
     assert_said(job, text);
@@ -33,8 +33,8 @@ TEST_WITH(a_lost_shardd_restarts_the_job, from_its_checkpoint, SIGKILL, 2, "agai
 TEST_WITH(a_lost_shardd_restarts_the_job, from_the_start, SIGKILL, 0, "again from step 0")
 TEST_WITH(a_lost_shardd_restarts_the_job, after_silence, SIGSTOP, 2, "again from step 2")
 
-// A supervised step is one turn. A spoilt turn is followed by another, and a new start counts its
-// turns from 1.
+// A supervised step is one cycle. An aborted cycle is followed by another, and a new start counts its
+// cycles from 1.
 Test(deaths, only_repeated_failure_at_one_place_ends_the_job) {
     arm("turn-2.grant", SIGKILL);
     arm("turn-5.grant", SIGKILL);

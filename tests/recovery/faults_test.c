@@ -40,13 +40,13 @@ static void fail_each_write(int signal_number) {
 TEST_WITH(fail_each_write, by_a_kill, SIGKILL)
 TEST_WITH(fail_each_write, by_a_full_disk, FULL_DISK)
 
-// In step 2, turn 5 generates and turn 7 is the first to update.
-static void kill_at_each_hand_over(int turn) {
+// In step 2, cycle 5 generates and cycle 7 is the first to update.
+static void kill_at_each_hand_over(int cycle) {
     static const char *const messages[] = {"open",     "opened", "grant", "recall",
                                            "returned", "close",  "closed"};
     struct job *whole = job_run(trial_job("whole", 3));
     for (size_t i = 0; i < COUNT_OF(messages); i++) {
-        const char *point = formatted("turn-%d.%s", turn, messages[i]);
+        const char *point = formatted("turn-%d.%s", cycle, messages[i]);
         arm(point, SIGKILL);
         struct job *job = job_run(job_set(trial_job(messages[i], 3), "checkpoint.every=1"));
         cr_assert(!is_armed(point) && count_events(job, "death") > 0, "%s killed no one", point);

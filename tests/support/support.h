@@ -14,6 +14,12 @@
         cr_assert(strstr(error.message, (text)), "\"%s\" lacks \"%s\"", error.message, (text)); \
     } while (0)
 
+// Defines a test that calls the function with these arguments.
+#define TEST_WITH(function, name, ...) \
+    Test(function, name) {             \
+        function(__VA_ARGS__);         \
+    }
+
 const char *formatted(const char *format, ...) PRINTF_LIKE(1);
 
 // Within the checkout and the build tree, which BATON_SOURCE and BATON_BUILD can relocate.

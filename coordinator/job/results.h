@@ -1,0 +1,7 @@
+// Writes a job's models: final/, and final-adapter/, final-critic/ and final-ema/ where they exist.
+#pragma once
+
+#include "coordinator/tasks/run.h"
+
+// Each folder appears whole, or not at all.
+bool results_write(struct run *run, struct error *error);

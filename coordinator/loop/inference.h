@@ -1,9 +1,0 @@
-// Going once through a data set without training: the tasks `generate` and `score`, and the
-// evaluation of an RL job.
-#pragma once
-
-#include "coordinator/loop/run.h"
-
-extern const struct task_parts inference_task;
-
-bool inference_evaluate_policy(struct run *run, json_t *line, struct error *error);

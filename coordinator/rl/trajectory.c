@@ -1,0 +1,105 @@
+// Makes, extends and frees trajectories.
+#include "coordinator/rl/trajectory.h"
+
+#include <math.h>
+
+bool trajectories_add(struct trajectories *batch, int64_t index, struct error *error) {
+    struct example example;
+    if (!dataset_example(batch->dataset, index, &example, error))
+        return false;
+    for (size_t number = 0; number < batch->group; number++)
+        ARRAY_PUSH(batch, (struct trajectory){.example = index,
+                                              .row = example.row,
+                                              .number = (int32_t)number,
+                                              .sample = sample_copy(&example.samples[0]),
+                                              .worker = NONE,
+                                              .reward = NAN});
+    example_free(&example);
+    return true;
+}
+
+bool trajectories_read_texts(struct trajectories *batch, struct error *error) {
+    for (size_t i = 0; i < batch->count; i++) {
+        struct trajectory *trajectory = &batch->items[i];
+        const struct example_text *first = &(trajectory - trajectory->number)->text;
+        if (trajectory->number > 0)
+            trajectory->text =
+                (struct example_text){json_incref(first->columns), json_incref(first->prompt),
+                                      json_incref(first->completion)};
+        else if (!dataset_text(batch->dataset, trajectory->example, &trajectory->text, error))
+            return false;
+    }
+    return true;
+}
+
+void trajectories_move_group(struct trajectories *from, size_t first, struct trajectories *to) {
+    for (size_t i = first; i < first + from->group; i++) {
+        ARRAY_PUSH(to, from->items[i]);
+        from->items[i] = (struct trajectory){0};
+    }
+}
+
+void trajectory_free(struct trajectory *trajectory) {
+    example_text_free(&trajectory->text);
+    sample_free(&trajectory->sample);
+    ARRAY_FREE(&trajectory->logprobs);
+    free(trajectory->rewards);
+    json_decref(trajectory->extras);
+    free(trajectory->reference);
+    free(trajectory->values);
+    free(trajectory->advantages);
+    free(trajectory->returns);
+}
+
+void trajectories_free(struct trajectories *batch) {
+    for (size_t i = 0; i < batch->count; i++)
+        trajectory_free(&batch->items[i]);
+    ARRAY_FREE(batch);
+}
+
+static void append_draw(struct trajectory *trajectory, struct draw draw, int64_t version) {
+    struct sample *sample = &trajectory->sample;
+    struct span *last = &sample->spans.items[sample->spans.count - 1];
+    if (last->trained && last->version == version) {
+        ARRAY_PUSH(&sample->tokens, draw.token);
+        last->end++;
+    } else {
+        sample_append(sample, &draw.token, 1, true, version);
+    }
+    ARRAY_PUSH(&trajectory->logprobs, draw.logprob);
+}
+
+void trajectory_extend(struct trajectory *trajectory, const struct sample_event *event) {
+    for (int32_t i = 0; i < event->draw_count; i++)
+        append_draw(trajectory, event->draws[i], event->version);
+    trajectory->worker = event->worker;
+    trajectory->finish = event->finish;
+}
+
+struct token_range trajectory_prompt(const struct trajectory *trajectory) {
+    const struct sample *sample = &trajectory->sample;
+    for (size_t i = 0; i < sample->spans.count; i++)
+        if (sample->spans.items[i].trained)
+            return (struct token_range){sample->tokens.items,
+                                        span_first_trained(sample->spans.items[i])};
+    return (struct token_range){sample->tokens.items, (int32_t)sample->tokens.count};
+}
+
+struct token_range trajectory_completion(const struct trajectory *trajectory) {
+    const struct sample *sample = &trajectory->sample;
+    int32_t start = trajectory_prompt(trajectory).count, end = start;
+    for (size_t i = 0; i < sample->spans.count; i++)
+        if (sample->spans.items[i].trained)
+            end = sample->spans.items[i].end;
+    return (struct token_range){start ? sample->tokens.items + start : NULL, end - start};
+}
+
+void trajectory_text(const struct trajectory *trajectory, const struct tokenizer *tokenizer,
+                     struct buffer *text) {
+    const json_t *given = trajectory->text.completion;
+    struct token_range completion = trajectory_completion(trajectory);
+    if (given)
+        buffer_append(text, json_string_value(given), json_string_length(given));
+    else
+        tokenizer_decode(tokenizer, completion.ids, completion.count, DECODE_SKIP_SPECIAL, text);
+}

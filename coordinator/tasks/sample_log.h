@@ -1,0 +1,9 @@
+// Trajectories as lines of samples.jsonl.
+#pragma once
+
+#include "coordinator/rl/trajectory.h"
+#include "coordinator/tasks/run.h"
+
+// Writes the first `count` of the batch.
+void sample_log_write(const struct run *run, const struct trajectories *batch, int64_t step,
+                      int64_t count);

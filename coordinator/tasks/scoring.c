@@ -1,0 +1,98 @@
+// One pass for each model.
+#include "coordinator/tasks/scoring.h"
+
+#include "coordinator/tasks/reward_models.h"
+#include "coordinator/tasks/rollout.h"
+
+// The passes of one cycle, and the samples that they read.
+struct scoring {
+    struct trajectories *batch;
+    struct model_pass passes[MAX_MODELS];
+    size_t count;
+    struct sample *inputs;         // [reward models, trajectories]
+    const struct sample **samples; // [1 + reward models, trajectories]: their own, then `inputs`
+};
+
+static struct model_pass *add_pass(struct scoring *scoring, int32_t model, size_t sample_set,
+                                   float inverse_temperature) {
+    if (model == NONE)
+        return NULL;
+    size_t count = scoring->batch->count;
+    struct model_pass *pass = &scoring->passes[scoring->count++];
+    *pass = (struct model_pass){
+        .model = model,
+        .workload = {scoring->samples + sample_set * count, (int64_t)count, 1,
+                     sample_set ? OUTPUT_LAST : OUTPUT_BEFORE_TRAINED},
+        .loss = {.kind = LOSS_NONE, .inverse_temperature = inverse_temperature}};
+    pass->outputs = NEW(float, workload_outputs(&pass->workload));
+    return pass;
+}
+
+static bool add_reward_model(struct scoring *scoring, const struct setup *setup, int index,
+                             struct error *error) {
+    const struct reward_model *model = &setup->models.reward_models[index];
+    size_t count = scoring->batch->count;
+    for (size_t i = 0; i < count; i++) {
+        struct sample *input = &scoring->inputs[index * count + i];
+        scoring->samples[(1 + index) * count + i] = input;
+        if (!reward_model_input(setup, model, &scoring->batch->items[i], input, error))
+            return false;
+    }
+    add_pass(scoring, model->model, 1 + index, 1);
+    return true;
+}
+
+static bool run_passes(struct run *run, struct scoring *scoring, unsigned scores,
+                       struct error *error) {
+    const struct models *models = run->models;
+    struct trajectories *batch = scoring->batch;
+    int reward_models = scores & SCORE_REWARDS ? models->reward_model_count : 0;
+    for (size_t i = 0; i < batch->count; i++)
+        scoring->samples[i] = &batch->items[i].sample;
+    for (int j = 0; j < reward_models; j++)
+        if (!add_reward_model(scoring, run->setup, j, error))
+            return false;
+    bool baselines = scores & SCORE_BASELINES;
+    float inverse_temperature = rollout_inverse_temperature(&run->config->generation);
+    const struct model_pass *reference =
+        add_pass(scoring, baselines ? models->reference : NONE, 0, inverse_temperature);
+    const struct model_pass *critic = add_pass(scoring, baselines ? models->critic : NONE, 0, 1);
+    const struct model_pass *policy =
+        add_pass(scoring, scores & SCORE_LOGPROBS ? models->primary : NONE, 0, inverse_temperature);
+    if (!trainer_score(run->trainer, scoring->passes, scoring->count, error))
+        return false;
+
+    int64_t first = 0;
+    for (size_t i = 0; i < batch->count; i++) {
+        struct trajectory *trajectory = &batch->items[i];
+        int32_t length = trajectory_trained_tokens(trajectory);
+        for (int j = 0; j < reward_models; j++)
+            rewards_set(run->setup->rewards, (int64_t)i, models->reward_models[j].reward,
+                        scoring->passes[j].outputs[i]);
+        if (reference)
+            trajectory->reference = memory_copy(reference->outputs + first, length * sizeof(float));
+        if (critic)
+            trajectory->values = memory_copy(critic->outputs + first, length * sizeof(float));
+        if (policy)
+            ARRAY_APPEND(&trajectory->logprobs, policy->outputs + first, length);
+        first += length;
+    }
+    return true;
+}
+
+bool scoring_run(struct run *run, struct trajectories *batch, unsigned scores,
+                 struct error *error) {
+    size_t inputs = run->models->reward_model_count * batch->count;
+    struct scoring scoring = {.batch = batch,
+                              .inputs = NEW(struct sample, inputs),
+                              .samples = NEW(const struct sample *, inputs + batch->count)};
+    run_enter(run, PHASE_SCORE);
+    bool ok = run_passes(run, &scoring, scores, error);
+    for (size_t i = 0; i < scoring.count; i++)
+        free(scoring.passes[i].outputs);
+    for (size_t i = 0; i < inputs; i++)
+        sample_free(&scoring.inputs[i]);
+    free(scoring.inputs);
+    free(scoring.samples);
+    return ok;
+}
