@@ -80,7 +80,7 @@ static bool save_model(struct saver *saver, int32_t model, struct error *error) 
         return true;
     cursor.model = saved_model_of(&worker->job, model);
     struct shard shard = {saver->request.folder, cursor.model.name, worker->id.rank,
-                          saver->request.seal, saved_model_values(&cursor.model)};
+                          saver->request.manifest_digest, saved_model_values(&cursor.model)};
     return check_fault_point(saver, shard.model, "write", error) &&
            shard_write(&shard, fill_block, &cursor, error) &&
            check_fault_point(saver, shard.model, "written", error);

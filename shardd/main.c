@@ -2,6 +2,7 @@
 // of the cycles and versions, and refuses any command that does not follow from it.
 #include <string.h>
 
+#include "common/checkpoint/checkpoint.h"
 #include "shardd/checkpoint.h"
 #include "shardd/export.h"
 #include "shardd/load.h"
@@ -71,7 +72,7 @@ static bool finish_save(void *state, struct error *error) {
     struct shardd *shardd = state;
     if (!shardd->saver)
         return true;
-    bool saved = saver_finish(shardd->saver, error) || error_hint(error, HINT_CANNOT_SAVE);
+    bool saved = saver_finish(shardd->saver, error) || checkpoint_hint_retry(error);
     shardd->saver = NULL;
     return report_files(shardd, shardd->save_request, saved ? NULL : error);
 }

@@ -324,3 +324,10 @@ bool checkpoint_read(const struct checkpoint *checkpoint, const struct saved_mod
     memset(to + done, 0, (range.count - done) * sizeof(float));
     return true;
 }
+
+bool checkpoint_hint_retry(struct error *error) {
+    struct error cause = *error;
+    return error_hint(error,
+                      "%s; the same command then resumes, and earlier checkpoints are unharmed",
+                      cause.hint[0] ? cause.hint : "mend the cause");
+}

@@ -85,3 +85,6 @@ struct saved_range {
 
 bool checkpoint_read(const struct checkpoint *checkpoint, const struct saved_model *model,
                      struct saved_range range, float *to, struct error *error);
+
+// Completes the hint of a failure to write a checkpoint, and returns false.
+bool checkpoint_hint_retry(struct error *error);

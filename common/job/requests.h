@@ -55,11 +55,8 @@ struct export_request {
 struct save_request {
     int64_t step;
     char folder[PATH_MAX];
-    uint64_t seal; // of the manifest there
+    uint64_t manifest_digest;
 };
-
-#define HINT_CANNOT_SAVE \
-    "make room on that disk, and run the same command again; earlier checkpoints are unharmed"
 
 // See common/job/pieces.h.
 struct piece_label {

@@ -12,7 +12,6 @@
 #include "common/base/number.h"
 #include "common/checkpoint/checkpoint.h"
 #include "common/control/fault.h"
-#include "common/weights/model_config.h"
 #include "coordinator/events/signals.h"
 
 #define PARTIAL ".partial"
@@ -124,19 +123,14 @@ static bool write_own_files(const struct checkpoints *checkpoints, struct save_r
                             struct error *error) {
     const struct run *run = checkpoints->run;
     const struct job *job = &run->setup->job;
-    const struct store *store = job_trained_store(job, run->models->primary);
-    struct weights_export export = {.folder = request->folder,
-                                    .shape = &store->shape,
-                                    .dtype = job->dtype,
-                                    .source_folder = store->folder,
-                                    .end_tokens = run->models->end_tokens};
     json_t *manifest = json_pack("{so sO}", "position", position_to_json(&checkpoints->finished),
                                  "inputs", checkpoints->inputs);
-    bool ok = folder_make(request->folder, error) && model_config_write(&export, error) &&
-              tokenizer_save(run->models->tokenizer, request->folder, error) &&
-              pass_point(checkpoints, request->step, "manifest", error) &&
-              checkpoint_write_manifest(request->folder, manifest, job,
-                                        engine_versions(run->engine), &request->seal, error);
+    bool ok =
+        folder_make(request->folder, error) &&
+        models_save_settings(run->models, job, run->models->primary, request->folder, error) &&
+        pass_point(checkpoints, request->step, "manifest", error) &&
+        checkpoint_write_manifest(request->folder, manifest, job, engine_versions(run->engine),
+                                  &request->manifest_digest, error);
     json_decref(manifest);
     return ok;
 }
@@ -189,7 +183,7 @@ static bool commit(void *context, struct error *error) {
     if (!pass_point(checkpoints, step, "commit", error) ||
         !sync_companions(checkpoints->output_dir, step, error) ||
         !rename_step(checkpoints->output_dir, step, PARTIAL, "", error))
-        return error_hint(error, HINT_CANNOT_SAVE);
+        return checkpoint_hint_retry(error);
     checkpoints->newest = step;
     journal_event(checkpoints->run->journal, "checkpoint",
                   json_pack("{sI sf}", "step", (json_int_t)step, "seconds",
@@ -203,7 +197,7 @@ static bool begin(struct checkpoints *checkpoints, struct error *error) {
     snprintf(request.folder, sizeof request.folder, "%s", partial);
     free(partial);
     if (!write_own_files(checkpoints, &request, error))
-        return error_hint(error, HINT_CANNOT_SAVE);
+        return checkpoint_hint_retry(error);
     checkpoints->writing = request.step;
     checkpoints->begun = clock_now();
     engine_write_files(checkpoints->run->engine,

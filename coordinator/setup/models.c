@@ -8,6 +8,7 @@
 #include "common/base/text.h"
 #include "common/checkpoint/weight_source.h"
 #include "common/weights/architecture.h"
+#include "common/weights/model_config.h"
 #include "coordinator/text/chat.h"
 
 // A model as the configuration asks for it.
@@ -357,4 +358,15 @@ void models_close(struct models *models) {
     for (int i = 0; i < models->reward_model_count; i++)
         tokenizer_close(models->reward_models[i].tokenizer);
     *models = (struct models){0};
+}
+
+bool models_save_settings(const struct models *models, const struct job *job, int32_t model,
+                          const char *folder, struct error *error) {
+    const struct store *store = job_trained_store(job, model);
+    struct weights_export export = {.folder = folder,
+                                    .shape = &store->shape,
+                                    .dtype = job->dtype,
+                                    .source_folder = store->folder,
+                                    .end_tokens = models->end_tokens};
+    return model_config_write(&export, error) && tokenizer_save(models->tokenizer, folder, error);
 }

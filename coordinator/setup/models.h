@@ -41,3 +41,8 @@ const struct config *models_earlier_job(const struct model_search *search, const
 bool models_open(struct models *models, const struct model_search *search, struct job *job,
                  struct error *error);
 void models_close(struct models *models);
+
+// Writes into an existing folder all of a trained model but its weights: its configuration and its
+// tokenizer.
+bool models_save_settings(const struct models *models, const struct job *job, int32_t model,
+                          const char *folder, struct error *error);

@@ -191,8 +191,8 @@ static void prepare_checkpoint(const struct job *job, struct save_request *save)
     json_t *manifest = json_object();
     snprintf(save->folder, PATH_MAX, "%s", scratch_path("checkpoint"));
     assert_ok(folder_make(save->folder, &error));
-    assert_ok(
-        checkpoint_write_manifest(save->folder, manifest, job, job->versions, &save->seal, &error));
+    assert_ok(checkpoint_write_manifest(save->folder, manifest, job, job->versions,
+                                        &save->manifest_digest, &error));
     json_decref(manifest);
 }
 
