@@ -14,7 +14,7 @@ static const char usage[] =
     "\n"
     "Trains a language model with Baton. The same command again resumes the job.\n"
     "\n"
-    "  --config FILE   the job, or a pipeline of jobs\n"
+    "  --config FILE   the job, or a pipeline of jobs, in JSON or YAML\n"
     "  --set KEY=VALUE overrides one key; VALUE is JSON, or else text\n"
     "  --plan          checks everything, prints the memory plan and exits\n"
     "  --reference     prints every key, in Markdown\n"

@@ -17,6 +17,7 @@ declare -A probes=(
     [libssl-dev]='pkg-config --exists libcrypto'
     [libutf8proc-dev]='pkg-config --exists libutf8proc'
     [libxxhash-dev]='pkg-config --exists libxxhash'
+    [libyaml-dev]='pkg-config --exists yaml-0.1'
     [libzip-dev]='pkg-config --exists libzip'
     [libzmq3-dev]='pkg-config --exists libzmq'
     [zlib1g-dev]='pkg-config --exists zlib'
@@ -25,7 +26,8 @@ declare -A probes=(
     [dpkg-dev]='command -v dpkg-shlibdeps'
 )
 build_packages=(gcc libc6-dev meson ninja-build pkg-config libcurl4-openssl-dev libjansson-dev
-    libpcre2-dev libssl-dev libutf8proc-dev libxxhash-dev libzip-dev libzmq3-dev zlib1g-dev)
+    libpcre2-dev libssl-dev libutf8proc-dev libxxhash-dev libyaml-dev libzip-dev libzmq3-dev
+    zlib1g-dev)
 cache=${XDG_CACHE_HOME:-${HOME:-/var/tmp}/.cache}/baton
 
 bold='' plain=''

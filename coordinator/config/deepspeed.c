@@ -381,7 +381,7 @@ static json_t *read_source(struct loader *loader, json_t *value, struct error *e
     }
     if (!paths_resolve(loader, KEY_PATH, value, &path, error))
         return NULL;
-    return loader_keep_json(loader, document_read(path, error));
+    return loader_keep_json(loader, document_read(path, NULL, error));
 }
 
 bool deepspeed_translate(struct loader *loader, json_t *document, struct error *error) {

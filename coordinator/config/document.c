@@ -9,6 +9,7 @@
 #include "common/base/file.h"
 #include "common/base/text.h"
 #include "coordinator/config/keys.h"
+#include "coordinator/config/yaml_file.h"
 
 // The first row whose `sign` is in jansson's message explains it.
 static const struct slip {
@@ -17,7 +18,7 @@ static const struct slip {
     {"duplicate object key", NULL, "a key may appear once in an object: remove or merge one"},
     {"unable to decode byte", "the file is not UTF-8", "save it as UTF-8"},
     {"near '/'", "JSON has no comments", "remove the comment"},
-    {"near '#'", "JSON has no comments", "remove the comment"},
+    {"near '#'", "JSON has no comments", "remove the comment, or name a YAML file .yaml"},
     {"near '''", "a string is in single quotes", "use double quotes"},
     {"near '\u201c'", "a string is in curly quotes", "use straight double quotes"},
     {"near '\u00a0'", "there is a no-break space", "replace it with an ordinary space"},
@@ -38,7 +39,7 @@ static const struct slip {
     {"'}' expected near '\"", "a comma is missing before this key", "add it after the last value"},
     {"']' expected near '\"", "a comma or a ] is missing before this string", "add it"},
     {"']' expected near '{", "a comma is missing before this object", "add it"},
-    {"", NULL, "mend the JSON at that place"},
+    {"", NULL, "mend the JSON at that place; a YAML file's name ends in .yaml"},
 };
 
 // If the parser stopped at a bracket that follows a comma, the comma's line; otherwise 0.
@@ -68,23 +69,28 @@ static void explain(const char *path, const char *text, const json_error_t *faul
     error_hint(error, "%s", slip->hint);
 }
 
-json_t *document_read(const char *path, struct error *error) {
-    struct buffer contents = {0};
-    json_t *document = NULL;
-    if (file_read_text(path, DOCUMENT_LIMIT_BYTES, &contents, error)) {
-        json_error_t fault;
-        document = json_loadb(contents.data, contents.bytes,
-                              JSON_REJECT_DUPLICATES | JSON_DECODE_ANY, &fault);
-        if (!document)
-            explain(path, contents.data, &fault, error);
-    }
-    buffer_free(&contents);
+static json_t *parse_json(const char *path, const struct buffer *text, struct error *error) {
+    json_error_t fault;
+    json_t *document =
+        json_loadb(text->data, text->bytes, JSON_REJECT_DUPLICATES | JSON_DECODE_ANY, &fault);
+    if (!document)
+        explain(path, text->data, &fault, error);
     if (document && !json_is_object(document)) {
         json_decref(document);
         error_set(error, "%s: the file must hold one JSON object", path);
         error_hint(error, "put the keys between { and }");
         return NULL;
     }
+    return document;
+}
+
+json_t *document_read(const char *path, json_t **lines, struct error *error) {
+    struct buffer text = {0};
+    json_t *document = NULL;
+    if (file_read_text(path, DOCUMENT_LIMIT_BYTES, &text, error))
+        document = yaml_has_extension(path) ? yaml_parse(path, &text, lines, error)
+                                            : parse_json(path, &text, error);
+    buffer_free(&text);
     return document;
 }
 
@@ -107,6 +113,20 @@ static json_t *child_get(const json_t *parent, const char *part) {
     json_t *child = json_is_array(parent) ? json_array_get(parent, list_index(parent, part))
                                           : json_object_get(parent, part);
     return json_is_null(child) ? NULL : child;
+}
+
+char *document_indexed_key(const json_t *document, const char *key) {
+    struct buffer indexed = {0};
+    char *parts = text_copy(key), *rest = parts;
+    for (const char *part; (part = strsep(&rest, "."));) {
+        if (json_is_array(document))
+            buffer_printf(&indexed, "%zu%s", list_index(document, part), rest ? "." : "");
+        else
+            buffer_printf(&indexed, "%s%s", part, rest ? "." : "");
+        document = child_get(document, part);
+    }
+    free(parts);
+    return indexed.data;
 }
 
 json_t *document_get(const json_t *document, const char *key) {

@@ -7,14 +7,18 @@
 
 #define DOCUMENT_LIMIT_BYTES (1 << 20)
 
-// Parses a file that holds an object, naming the slips that people make in JSON by hand.
-json_t *document_read(const char *path, struct error *error);
+// Parses a file that holds an object, as JSON or by its extension as YAML, naming the slips that
+// people make by hand. For YAML it sets `*lines`, unless that is NULL: see yaml_file.h.
+json_t *document_read(const char *path, json_t **lines, struct error *error);
 
 // `text` as JSON, or else as a string. NULL if it is not UTF-8.
 json_t *document_value(const char *text);
 
 // The value at a dotted key, or NULL if there is none or it is null.
 json_t *document_get(const json_t *document, const char *key);
+
+// The key with each item's name replaced by its index. The caller frees it.
+char *document_indexed_key(const json_t *document, const char *key);
 
 // Sets a dotted key, making the objects on the way. In a list, a part of the key is an index, which
 // may be one past the end, or an item's "name".

@@ -4,6 +4,7 @@
 
 #include "common/base/file.h"
 #include "coordinator/config/loader.h"
+#include "coordinator/config/yaml_file.h"
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+."
 
@@ -42,6 +43,7 @@ static bool apply_setting(struct loader *loader, json_t *document, const char *s
         return error_set(error, "the value is not UTF-8");
     loader_mark(loader, value, "--set", working_folder);
     notice_overrides(loader, document, key);
+    yaml_forget_lines(loader->lines, loader_keep(loader, document_indexed_key(document, key)));
     return document_set(document, key, value, error);
 }
 
@@ -52,9 +54,10 @@ static bool load_job(struct loader *loader, json_t *inherited, json_t *own, cons
     struct config *config = loader->config = &jobs->items[jobs->count];
     json_t *document = loader_keep_json(loader, document_override(inherited, own));
     loader->own = own;
-    if (!deepspeed_translate(loader, document, error) || !read_job(loader, document, error) ||
-        !settle_job(loader, error))
-        return error_context(error, "%s", loader->where);
+    if (!deepspeed_translate(loader, document, error))
+        return loader_locate(loader, document, "deepspeed", error);
+    if (!read_job(loader, document, error) || !settle_job(loader, error))
+        return loader_locate(loader, document, "", error);
     jobs->output_dir = config->output_dir;
     config->name = name;
     config->given = document;
@@ -89,14 +92,17 @@ static bool load_pipeline(struct loader *loader, json_t *document, const json_t 
     const char *path = loader->where;
     size_t count = json_array_size(pipeline);
     if (count == 0 || count > CONFIG_MAX_JOBS) {
-        error_set(error, "%s: pipeline must be a list of 1 to %d jobs", path, CONFIG_MAX_JOBS);
-        return error_hint(error,
-                          "write \"pipeline\": [{\"name\": \"sft\", \"task\": \"sft\"}, ...]");
+        error_set(error, "pipeline must be a list of 1 to %d jobs", CONFIG_MAX_JOBS);
+        error_hint(error, "write \"pipeline\": [{\"name\": \"sft\", \"task\": \"sft\"}, ...]");
+        return loader_locate(loader, document, "", error);
     }
     for (size_t i = 0; i < count; i++) {
         json_t *job = json_array_get(pipeline, i);
-        if (!check_pipeline_job(loader->jobs, job, error))
-            return error_context(error, "%s: pipeline.%zu", path, i);
+        if (!check_pipeline_job(loader->jobs, job, error)) {
+            loader->where = path;
+            error_context(error, "pipeline.%zu", i);
+            return loader_locate(loader, document, "", error);
+        }
         const char *name = json_string_value(json_object_get(job, "name"));
         json_t *own = loader_keep_json(loader, json_copy(job));
         json_object_del(own, "name");
@@ -109,7 +115,7 @@ static bool load_pipeline(struct loader *loader, json_t *document, const json_t 
 
 static bool load(struct loader *loader, const char *path, const char *const *settings,
                  size_t setting_count, struct error *error) {
-    json_t *document = loader_keep_json(loader, document_read(path, error));
+    json_t *document = loader_keep_json(loader, document_read(path, &loader->lines, error));
     if (!document)
         return false;
     loader->folder = real_folder(loader, dirname(loader_keep(loader, text_copy(path))), error);
@@ -130,6 +136,7 @@ bool config_load(const char *path, const char *const *settings, size_t setting_c
     struct loader loader = {.jobs = jobs, .where = path};
     bool ok = load(&loader, path, settings, setting_count, error);
     ARRAY_FREE(&loader.origins);
+    json_decref(loader.lines);
     if (!ok)
         config_jobs_free(jobs);
     return ok;

@@ -1,6 +1,10 @@
 // Keeps the memory, the origins of values and the notices of a load.
 #include "coordinator/config/loader.h"
 
+#include <string.h>
+
+#include "coordinator/config/yaml_file.h"
+
 void *loader_keep(struct loader *loader, void *block) {
     ARRAY_PUSH(&loader->jobs->blocks, block);
     return block;
@@ -33,6 +37,38 @@ const struct origin *loader_origin(const struct loader *loader, const json_t *va
 const char *loader_name(struct loader *loader, const char *key, const json_t *value) {
     const struct origin *origin = loader_origin(loader, value);
     return origin ? loader_keep(loader, text_format("%s (from %s)", key, origin->label)) : key;
+}
+
+// A job's own key wins over the one at the top.
+static int key_line(struct loader *loader, const char *key) {
+    const char *own = loader_keep(loader, text_format("pipeline.%zu.%s", loader->jobs->count, key));
+    int line = yaml_line(loader->lines, own);
+    return line ? line : yaml_line(loader->lines, key);
+}
+
+// A message about a job starts with its key, and one that is missing has its section's line.
+static int leading_key_line(struct loader *loader, const json_t *document, const char *message) {
+    char *key = loader_keep(loader, text_format("%.*s", (int)strcspn(message, " :"), message));
+    if (!key_line(loader, key) && !document_get(document, key) && strchr(key, '.'))
+        *strrchr(key, '.') = '\0';
+    return key_line(loader, key);
+}
+
+static int any_key_line(struct loader *loader, const char *section, const char *message) {
+    char *rest = loader_keep(loader, text_copy(message));
+    int line = 0;
+    while (!line && rest)
+        line = key_line(loader, loader_keep(loader, key_join(section, strsep(&rest, " ,:"))));
+    return line ? line : key_line(loader, section);
+}
+
+bool loader_locate(struct loader *loader, const json_t *document, const char *section,
+                   struct error *error) {
+    int line = loader->unknown_key ? key_line(loader, loader->unknown_key)
+               : section[0]        ? any_key_line(loader, section, error->message)
+                                   : leading_key_line(loader, document, error->message);
+    return line ? error_context(error, "%s, line %d", loader->where, line)
+                : error_context(error, "%s", loader->where);
 }
 
 void loader_notice(struct loader *loader, const char *format, ...) {

@@ -20,6 +20,8 @@ struct loader {
     const json_t *own;        // its keys, without those that it inherits
     const char *where;        // the file, and in a pipeline the job
     const char *folder;       // the file's, absolute
+    json_t *lines;            // of the keys of a YAML file; NULL for JSON
+    const char *unknown_key;  // the one that was refused, which unlike the others may hold spaces
     ARRAY(struct origin) origins;
     bool unused; // the key in hand is checked and then dropped, as the task has no use for it
 };
@@ -34,6 +36,11 @@ const struct origin *loader_origin(const struct loader *loader, const json_t *va
 
 // `key`, with the origin of its value if that is not the file.
 const char *loader_name(struct loader *loader, const char *key, const json_t *value);
+
+// Puts the file before the message, and in YAML the line of the first key that the message names.
+// `section` is where those keys start in `document`: "" but for DeepSpeed's.
+bool loader_locate(struct loader *loader, const json_t *document, const char *section,
+                   struct error *error);
 
 // Adds a line to the notices.
 void loader_notice(struct loader *loader, const char *format, ...) PRINTF_LIKE(2);

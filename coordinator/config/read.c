@@ -199,6 +199,7 @@ static void read_defaults(struct loader *loader, const struct slot *section) {
 static bool refuse_key(struct loader *loader, const struct slot *section, const char *name,
                        struct error *error) {
     const char *path = loader_keep(loader, key_join(section->path, name));
+    loader->unknown_key = path;
     error_set(error, "unknown key %s",
               loader_name(loader, path, json_object_get(section->value, name)));
     const char *nearest = loader_keep(loader, key_nearest(section->path, name));
