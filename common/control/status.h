@@ -9,6 +9,10 @@
 // Returns a descriptor that holds the lock until it is closed, or -1.
 int status_lock(const char *output_dir, struct error *error);
 
+// Fails if `output_dir` is no longer the folder in which `lock` was taken. It may then be another
+// job's, so nothing more may be written or removed there.
+bool status_check_lock(int lock, const char *output_dir, struct error *error);
+
 // `rendezvous` is NULL once the job has ended.
 bool status_write(const char *output_dir, const struct board *board,
                   const struct rendezvous *rendezvous, struct error *error);
