@@ -4,7 +4,11 @@
 #include "common/base/memory.h"
 #include "common/base/number.h"
 #include "common/weights/architecture.h"
+#include "coordinator/plan/cache.h"
 #include "coordinator/plan/traffic.h"
+
+// Each decoded token reads all the weights, a cost that fewer samples than this hardly share.
+enum { FEW_SAMPLES = 8 };
 
 static double mib(int64_t bytes) {
     return (double)bytes / MIB;
@@ -21,6 +25,21 @@ char *plan_summary(const struct job *job) {
                        plan->offload_optimizer ? ", optimizer offloaded" : "",
                        plan->offload_parameters ? ", parameters offloaded" : "",
                        plan->recompute ? ", recomputing" : "", mib(plan_device_bytes(job)) / 1024);
+}
+
+bool plan_warning(const struct job *job, const struct demand *demand, struct error *warning) {
+    if (job->generator == NONE)
+        return false;
+    double held = cache_samples_in(demand, job->plan.cache_pages);
+    if (held >= FEW_SAMPLES || 2 * held > (double)demand->sequences)
+        return false;
+    error_set(warning,
+              "the KV cache holds only %.1f of a rank's %lld samples at their full length of %d "
+              "tokens: long samples will be generated nearly alone, and slowly",
+              held, (long long)demand->sequences, demand->prompt_tokens + demand->new_tokens);
+    error_hint(warning, "lower generation.max_new_tokens or data.max_prompt_tokens, give the job "
+                        "more memory, or share the samples among more ranks or attached workers");
+    return true;
 }
 
 static void print_models(FILE *stream, const struct job *job) {
@@ -81,6 +100,25 @@ static void print_traffic(FILE *stream, const struct job *job, const struct dema
     print_row(stream, "each step", traffic_of_attachment(job, false), "what is trained of it");
 }
 
+static void print_sizes(FILE *stream, const struct job *job, const struct demand *demand) {
+    const struct plan *plan = &job->plan;
+    fputc('\n', stream);
+    if (demand->steps)
+        fprintf(stream, "  %lld step%s\n", (long long)demand->steps, demand->steps > 1 ? "s" : "");
+    fprintf(stream, "  sequences of up to %d tokens\n", plan->max_positions);
+    if (demand->passes)
+        fprintf(stream, "  micro-batches of %lld tokens\n", (long long)plan->micro_batch_tokens);
+    if (job->generator == NONE)
+        return;
+    fprintf(stream, "  %d sequences decoded at once, in a cache of %lld tokens\n",
+            plan->decode_rows, (long long)plan->cache_pages * PAGE_TOKENS);
+    fprintf(stream, "  the cache holds %.1f samples of full length\n",
+            cache_samples_in(demand, plan->cache_pages));
+    struct error warning;
+    if (plan_warning(job, demand, &warning))
+        fprintf(stream, "\nwarning: %s\nhint: %s\n", warning.message, warning.hint);
+}
+
 void plan_print(FILE *stream, const struct job *job, const struct plan_request *request) {
     static const char *const notes[REGION_COUNT] = {
         [REGION_WEIGHTS] = "of every model",
@@ -113,11 +151,5 @@ void plan_print(FILE *stream, const struct job *job, const struct plan_request *
         print_row(stream, "host total", plan_host_bytes(job), "pinned");
     print_disk(stream, job);
     print_traffic(stream, job, &request->demand);
-
-    fprintf(stream, "\n  sequences of up to %d tokens\n", plan->max_positions);
-    if (request->demand.passes)
-        fprintf(stream, "  micro-batches of %lld tokens\n", (long long)plan->micro_batch_tokens);
-    if (job->generator != NONE)
-        fprintf(stream, "  %d sequences decoded at once, in a cache of %lld tokens\n",
-                plan->decode_rows, (long long)plan->cache_pages * PAGE_TOKENS);
+    print_sizes(stream, job, &request->demand);
 }

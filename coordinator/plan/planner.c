@@ -139,6 +139,8 @@ static void set_tokens(const struct search *search, int64_t tokens) {
     struct plan *plan = &search->job->plan;
     plan->micro_batch_tokens = tokens;
     plan->logit_rows = smaller(tokens, round_up(divide_up(tokens, 4), 64));
+    if (search->request->logit_rows)
+        plan->logit_rows = search->request->logit_rows;
     if (search->job->generator == NONE)
         return;
     int64_t most = smaller(demand->sequences, tunings[search->job->device].decode_rows);

@@ -16,6 +16,7 @@ struct demand {
     int32_t prompt_tokens, new_tokens; // in each
 
     int32_t minibatches, updates; // in a step, which sizes nothing but its traffic
+    int64_t steps;                // of training; 0 if there are none, or the rows are yet to come
 };
 
 enum { PLAN_FREE = -1 }; // a choice that the user has left to the planner
@@ -24,6 +25,7 @@ struct plan_request {
     struct demand demand;
     int32_t stage, offload_optimizer, offload_parameters, recompute;
     int64_t micro_batch_tokens;
+    int64_t logit_rows;   // of a stored plan; 0 leaves them to the planner
     int64_t device_bytes; // for each rank; on the CPU the host is the device
     int64_t host_bytes;   // for each rank
 };
