@@ -100,11 +100,13 @@ static void print_traffic(FILE *stream, const struct job *job, const struct dema
     print_row(stream, "each step", traffic_of_attachment(job, false), "what is trained of it");
 }
 
-static void print_sizes(FILE *stream, const struct job *job, const struct demand *demand) {
+static void print_sizes(FILE *stream, const struct job *job, const struct plan_request *request) {
+    const struct demand *demand = &request->demand;
     const struct plan *plan = &job->plan;
     fputc('\n', stream);
-    if (demand->steps)
-        fprintf(stream, "  %lld step%s\n", (long long)demand->steps, demand->steps > 1 ? "s" : "");
+    if (request->steps)
+        fprintf(stream, "  %lld step%s\n", (long long)request->steps,
+                request->steps > 1 ? "s" : "");
     fprintf(stream, "  sequences of up to %d tokens\n", plan->max_positions);
     if (demand->passes)
         fprintf(stream, "  micro-batches of %lld tokens\n", (long long)plan->micro_batch_tokens);
@@ -151,5 +153,5 @@ void plan_print(FILE *stream, const struct job *job, const struct plan_request *
         print_row(stream, "host total", plan_host_bytes(job), "pinned");
     print_disk(stream, job);
     print_traffic(stream, job, &request->demand);
-    print_sizes(stream, job, &request->demand);
+    print_sizes(stream, job, request);
 }

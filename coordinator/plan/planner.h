@@ -16,7 +16,6 @@ struct demand {
     int32_t prompt_tokens, new_tokens; // in each
 
     int32_t minibatches, updates; // in a step, which sizes nothing but its traffic
-    int64_t steps;                // of training; 0 if there are none, or the rows are yet to come
 };
 
 enum { PLAN_FREE = -1 }; // a choice that the user has left to the planner
@@ -28,6 +27,7 @@ struct plan_request {
     int64_t logit_rows;   // of a stored plan; 0 leaves them to the planner
     int64_t device_bytes; // for each rank; on the CPU the host is the device
     int64_t host_bytes;   // for each rank
+    int64_t steps;        // of training, only to be shown; 0 for none
 };
 
 // Fills in job->plan and every store's placements. If nothing fits, the error says by how much, and

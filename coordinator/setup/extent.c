@@ -111,7 +111,10 @@ static int64_t judged_tokens(const struct config *config, const struct job *job,
     return most;
 }
 
-static int64_t training_steps(const struct config_training *training, const struct dataset *train) {
+int64_t extent_steps(const struct config *config, const struct dataset *train) {
+    const struct config_training *training = &config->training;
+    if (!task_trains(config->task))
+        return 0;
     if (training->steps != CONFIG_AUTO)
         return training->steps;
     int64_t in_epoch = train ? divide_up(dataset_counts(train)->kept, training->batch_size) : 0;
@@ -134,7 +137,6 @@ struct demand extent_demand(const struct config *config, const struct job *job,
     bool reinforces = task_is_rl(config->task);
     demand.minibatches = reinforces ? (int32_t)config->training.minibatches : 1;
     demand.updates = reinforces ? demand.minibatches * (int32_t)config->training.passes : 1;
-    demand.steps = trains ? training_steps(&config->training, data->train) : 0;
     if (job->generator != NONE) {
         demand.group = (int32_t)config->generation.samples_per_prompt;
         demand.sequences = divide_up(sequences, job->ranks) * demand.group;

@@ -12,3 +12,6 @@ bool extent_settle_limits(struct config *config, const struct job *job, const st
 // Data that is not open, as an earlier job has yet to write it, is taken to reach the limits.
 struct demand extent_demand(const struct config *config, const struct job *job,
                             const struct models *models, const struct datasets *data);
+
+// The steps of training; 0 if the job has none, or if they follow from data that is not open.
+int64_t extent_steps(const struct config *config, const struct dataset *train);
