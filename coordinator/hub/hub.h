@@ -38,14 +38,3 @@ bool hub_model_at(const char *name, enum hub_need need, struct hub_commits *comm
 // The same for hf://datasets/OWNER/NAME[@REVISION]/FILE. FILE may be a glob, and then so is `path`.
 bool hub_data_at(const char *address, struct hub_commits *commits, char **path,
                  const struct hub_progress *progress, struct error *error);
-
-// The same two at the latest commit.
-static inline bool hub_model(const char *name, enum hub_need need, char **folder,
-                             const struct hub_progress *progress, struct error *error) {
-    return hub_model_at(name, need, NULL, folder, progress, error);
-}
-
-static inline bool hub_data(const char *address, char **path, const struct hub_progress *progress,
-                            struct error *error) {
-    return hub_data_at(address, NULL, path, progress, error);
-}

@@ -76,6 +76,15 @@ static bool add_model(json_t *inputs, const char *key, const struct config_model
     return true;
 }
 
+static void add_rows(json_t *inputs, const char *key, const struct dataset *dataset) {
+    if (!dataset)
+        return;
+    char *name = text_format("data.%s", key);
+    set_digest(inputs, "data", key, dataset_counts(dataset)->digest);
+    set_digest(inputs, name, "rows", dataset_counts(dataset)->rows_digest);
+    free(name);
+}
+
 json_t *inputs_digest(const struct setup *setup, struct error *error) {
     const struct config *config = &setup->config;
     const struct models *models = &setup->models;
@@ -91,22 +100,22 @@ json_t *inputs_digest(const struct setup *setup, struct error *error) {
                              scorer->model, error);
         free(key);
     }
-    if (setup->data.train)
-        set_digest(inputs, "data", "train", dataset_counts(setup->data.train)->digest);
-    if (setup->data.pretrain)
-        set_digest(inputs, "data", "pretrain", dataset_counts(setup->data.pretrain)->digest);
+    add_rows(inputs, "train", setup->data.train);
+    add_rows(inputs, "pretrain", setup->data.pretrain);
     if (ok)
         return inputs;
     json_decref(inputs);
     return NULL;
 }
 
-const char *inputs_changed(json_t *before, const json_t *now) {
+bool inputs_check(json_t *before, const json_t *now, const char *event, struct error *error) {
     const char *name;
     json_t *digest;
     json_object_foreach(before, name, digest) {
-        if (json_object_get(now, name) && !json_equal(digest, json_object_get(now, name)))
-            return name;
+        if (!json_object_get(now, name) || json_equal(digest, json_object_get(now, name)))
+            continue;
+        error_set(error, "%s has changed since %s", name, event);
+        return error_hint(error, "restore the files to resume, or choose another output_dir");
     }
-    return NULL;
+    return true;
 }

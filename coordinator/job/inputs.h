@@ -8,5 +8,5 @@
 // "rewards.0.model.adapter", "data.train". Fails for a model that is a damaged checkpoint.
 json_t *inputs_digest(const struct setup *setup, struct error *error);
 
-// The name of a digest that both have, and that differs; or NULL.
-const char *inputs_changed(json_t *before, const json_t *now);
+// Fails for a digest that both have, and that differs: "NAME has changed since `event`".
+bool inputs_check(json_t *before, const json_t *now, const char *event, struct error *error);

@@ -38,13 +38,19 @@ static bool write_resolved(const struct config *config, const char *config_path,
     return ok;
 }
 
+static void warn_of_each(struct journal *journal, const json_t *warnings) {
+    for (size_t i = 0; i < json_array_size(warnings); i++)
+        journal_warning(journal, "%s", json_string_value(json_array_get(warnings, i)));
+}
+
 static void announce(const struct resumption *resumption, struct journal *journal, bool first) {
     const struct setup *setup = resumption->setup;
     char *plan = plan_summary(&setup->job);
     journal_begin(journal, synopsis_new(&setup->config, &setup->job, &setup->data, plan));
     free(plan);
-    for (size_t i = 0; i < json_array_size(resumption->warnings); i++)
-        journal_warning(journal, "%s", json_string_value(json_array_get(resumption->warnings, i)));
+    if (first)
+        warn_of_each(journal, setup->warnings);
+    warn_of_each(journal, resumption->warnings);
     json_int_t step = resumption->at.step;
     if (step)
         terminal_line("resuming from %s", resumption->job.checkpoint);
@@ -153,9 +159,12 @@ static int run_job(struct resumption *resumption, const char *config_path, struc
         return EXIT_BAD_INPUT;
     struct starts starts = {.remotes = remotes};
     int status;
-    while ((status = start(resumption, &starts, error)) == AGAIN)
+    while ((status = start(resumption, &starts, error)) == AGAIN) {
+        if (!resume_check_models(resumption, error))
+            return EXIT_BAD_INPUT;
         if (!resume_find(resumption, error))
             return signals_stop() ? 128 + signals_stop() : EXIT_FAILURE;
+    }
     if (status != EXIT_SUCCESS)
         return status;
     resumption->finished_steps = steps_in_all(config);

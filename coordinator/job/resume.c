@@ -6,20 +6,19 @@
 #include "common/base/file.h"
 #include "common/checkpoint/checkpoint.h"
 #include "coordinator/events/signals.h"
+#include "coordinator/job/changed_rows.h"
 #include "coordinator/job/checkpoints.h"
 #include "coordinator/job/inputs.h"
 #include "coordinator/job/steps.h"
 
-#define RECORD "resume.json"
-
-enum { RECORD_FORMAT = 1, MAX_RECORD_BYTES = 16 << 20 };
+enum { RECORD_FORMAT = 1 };
 
 bool resume_check_folder(const char *output_dir, struct error *error) {
     static const char *const names[] = {
         "run.json", "metrics.jsonl", "eval.jsonl",   "samples.jsonl", "events.jsonl", "report.html",
         "final",    "final-adapter", "final-critic", "final-ema",     "status.json"};
     for (size_t i = 0; i < COUNT_OF(names); i++) {
-        if (!folder_has(output_dir, names[i]) || folder_has(output_dir, RECORD))
+        if (!folder_has(output_dir, names[i]) || folder_has(output_dir, RESUME_FILE))
             continue;
         error_set(error, "output_dir: the job would overwrite %s/%s, which is not its own",
                   output_dir, names[i]);
@@ -28,9 +27,36 @@ bool resume_check_folder(const char *output_dir, struct error *error) {
     return true;
 }
 
-static bool check_record(struct resumption *resumption, const char *path, struct error *error) {
+// The length of a job in epochs follows its rows. One that has finished stays so.
+static void follow_rows(struct resumption *resumption, json_t *record) {
     const struct config *config = &resumption->setup->config;
-    json_t *record = file_read_json(path, MAX_RECORD_BYTES, 0, error);
+    const json_t *given = json_object_get(json_object_get(record, "resume"), "given");
+    json_t *training = json_object_get(record, "training");
+    const json_t *was = json_object_get(given, "training");
+    const json_t *is = json_object_get(config->given, "training");
+    if (!task_trains(config->task) || (was != is && !json_equal(was, is)))
+        return;
+    if (resumption->finished_steps >= json_integer_value(json_object_get(training, "steps")))
+        resumption->finished_steps = config->training.steps;
+    json_object_set_new(training, "steps", json_integer(config->training.steps));
+}
+
+static bool check_unchanged(struct resumption *resumption, json_t *record, struct error *error) {
+    const struct config *config = &resumption->setup->config;
+    json_t *own = json_object_get(record, "resume"), *inputs = json_object_get(own, "inputs");
+    if (changed_rows_excuse(resumption->setup, record, inputs, resumption->inputs, NULL))
+        follow_rows(resumption, record);
+    json_t *resolved = config_to_json(config);
+    struct config_start before = {record, json_object_get(own, "given"), inputs};
+    struct config_start now = {resolved, config->given, resumption->inputs};
+    bool ok = config_check_resume(&before, &now, error) &&
+              inputs_check(inputs, resumption->inputs, "the job ran", error);
+    json_decref(resolved);
+    return ok || error_context(error, "%s", config->output_dir);
+}
+
+static bool check_record(struct resumption *resumption, const char *path, struct error *error) {
+    json_t *record = file_read_json(path, MAX_RESUME_BYTES, 0, error);
     if (!record)
         return error_hint(error, "restore the file, or choose another output_dir");
     json_t *own = json_object_get(record, "resume");
@@ -41,15 +67,9 @@ static bool check_record(struct resumption *resumption, const char *path, struct
     }
     const json_t *steps = json_object_get(own, "finished_steps");
     resumption->finished_steps = json_is_integer(steps) ? json_integer_value(steps) : NONE;
-    step_list saved = checkpoint_list(config->output_dir, "");
-    json_t *resolved = config_to_json(config);
-    struct config_start before = {record, json_object_get(own, "given"),
-                                  json_object_get(own, "inputs")};
-    struct config_start now = {resolved, config->given, resumption->inputs};
+    step_list saved = checkpoint_list(resumption->setup->config.output_dir, "");
     bool ok = (resumption->finished_steps == NONE && saved.count == 0) ||
-              config_check_resume(&before, &now, error) ||
-              error_context(error, "%s", config->output_dir);
-    json_decref(resolved);
+              check_unchanged(resumption, record, error);
     ARRAY_FREE(&saved);
     json_decref(record);
     return ok;
@@ -60,7 +80,7 @@ bool resume_open(struct resumption *resumption, const struct setup *setup, struc
     resumption->inputs = inputs_digest(setup, error);
     resumption->finished_steps = NONE;
     resumption->warnings = json_array();
-    char *path = path_join(setup->config.output_dir, RECORD);
+    char *path = path_join(setup->config.output_dir, RESUME_FILE);
     bool ok = resumption->inputs && (!path_exists(path) || check_record(resumption, path, error));
     free(path);
     return ok;
@@ -77,15 +97,24 @@ bool resume_is_finished(const struct resumption *resumption) {
            (!steps_end_in_a_model(config) || folder_has(config->output_dir, "final"));
 }
 
+bool resume_check_models(const struct resumption *resumption, struct error *error) {
+    json_t *inputs = inputs_digest(resumption->setup, error);
+    bool ok = inputs && inputs_check(resumption->inputs, inputs, "the job started", error);
+    json_decref(inputs);
+    return ok;
+}
+
 bool resume_record(const struct resumption *resumption, struct error *error) {
     const struct config *config = &resumption->setup->config;
     json_t *record = config_to_json(config);
     json_t *steps =
         resumption->finished_steps == NONE ? NULL : json_integer(resumption->finished_steps);
     json_object_set_new(record, "resume",
-                        json_pack("{si sO sO so*}", "format", RECORD_FORMAT, "given", config->given,
-                                  "inputs", resumption->inputs, "finished_steps", steps));
-    char *path = path_join(config->output_dir, RECORD);
+                        json_pack("{si sO so sO so*}", "format", RECORD_FORMAT, "given",
+                                  config->given, "first_start",
+                                  first_start_to_json(&resumption->setup->first_start), "inputs",
+                                  resumption->inputs, "finished_steps", steps));
+    char *path = path_join(config->output_dir, RESUME_FILE);
     bool ok = file_write_json(path, record, error);
     free(path);
     json_decref(record);
@@ -105,6 +134,25 @@ static struct checkpoint *open_whole(const char *folder, struct position *at, st
     return NULL;
 }
 
+// Rows that are now read differently may be fewer.
+static void keep_within(struct cursor *cursor, const struct dataset *dataset) {
+    if (dataset && cursor->position >= dataset_counts(dataset)->kept)
+        *cursor = (struct cursor){.epoch = cursor->epoch + 1};
+}
+
+static bool check_inputs(struct resumption *resumption, const struct checkpoint *checkpoint,
+                         struct error *error) {
+    const struct setup *setup = resumption->setup;
+    json_t *before = json_object_get(checkpoint->manifest, "inputs");
+    changed_rows_excuse(setup, NULL, before, resumption->inputs, resumption->warnings);
+    keep_within(&resumption->at.rows, setup->data.train);
+    keep_within(&resumption->at.pretrain_rows, setup->data.pretrain);
+    char *event = text_format("%s was written", checkpoint->folder);
+    bool ok = inputs_check(before, resumption->inputs, event, error);
+    free(event);
+    return ok;
+}
+
 static bool adopt(struct resumption *resumption, const struct checkpoint *checkpoint,
                   struct error *error) {
     const struct config *config = &resumption->setup->config;
@@ -122,12 +170,7 @@ static bool adopt(struct resumption *resumption, const struct checkpoint *checkp
         job->versions[model] = saved->version;
     }
     snprintf(job->checkpoint, sizeof job->checkpoint, "%s", checkpoint->folder);
-    const char *changed =
-        inputs_changed(json_object_get(checkpoint->manifest, "inputs"), resumption->inputs);
-    if (!changed)
-        return true;
-    error_set(error, "%s has changed since %s was written", changed, checkpoint->folder);
-    return error_hint(error, "restore the files to resume, or choose another output_dir");
+    return check_inputs(resumption, checkpoint, error);
 }
 
 // The job will write that step again. The folder is kept, since its damage may be mendable.

@@ -1,8 +1,8 @@
 // What an output folder holds of an earlier start, and whether this job may go on from it.
 //
 // resume.json marks a folder as a job's. It has the job's keys, resolved and as given, the digests
-// of its inputs, and its length once it has finished. Nothing binds a folder to that job until
-// there is something to lose: a checkpoint, or a result.
+// of its inputs, what its first start settled, and its length once it has finished. Nothing binds a
+// folder to that job until there is something to lose: a checkpoint, or a result.
 #pragma once
 
 #include "coordinator/tasks/run.h"
@@ -31,6 +31,9 @@ bool resume_is_finished(const struct resumption *resumption);
 // Finds the newest whole checkpoint, and sets aside any damaged ones after it. Without any, the job
 // stands at its start.
 bool resume_find(struct resumption *resumption, struct error *error);
+
+// Refuses models whose files have changed since resume_open. Call it before they are loaded again.
+bool resume_check_models(const struct resumption *resumption, struct error *error);
 
 // Writes resume.json.
 bool resume_record(const struct resumption *resumption, struct error *error);

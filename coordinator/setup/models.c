@@ -36,8 +36,9 @@ static const struct config *writer_of(const struct model_search *search, const c
 static bool find_folder(const struct model_search *search, const char *name, bool with_weights,
                         char folder[PATH_MAX], struct error *error) {
     char *found = NULL;
-    if (name[0] != '/' && !hub_model(name, with_weights ? HUB_WITH_WEIGHTS : HUB_WITHOUT_WEIGHTS,
-                                     &found, search->progress, error))
+    if (name[0] != '/' &&
+        !hub_model_at(name, with_weights ? HUB_WITH_WEIGHTS : HUB_WITHOUT_WEIGHTS,
+                      &search->first_start->commits, &found, search->progress, error))
         return false;
     snprintf(folder, PATH_MAX, "%s", found ? found : name);
     free(found);
@@ -72,7 +73,10 @@ static struct tokenizer *open_tokenizer(const struct model_search *search,
     if (!find_folder(search, source.tokenizer ? source.tokenizer : source.path, false, folder,
                      error))
         return NULL;
-    return tokenizer_open(folder, &overrides, error);
+    struct tokenizer *tokenizer = tokenizer_open(folder, &overrides, error);
+    if (tokenizer)
+        chat_set_clock(tokenizer, search->first_start->clock);
+    return tokenizer;
 }
 
 // Opening a reader checks every tensor. It is closed again at once: the weights are shardd's to

@@ -3,7 +3,7 @@
 
 #include "common/job/requests.h"
 #include "coordinator/config/config.h"
-#include "coordinator/hub/hub.h"
+#include "coordinator/setup/first_start.h"
 #include "coordinator/text/tokenizer.h"
 
 // A `{"model": ...}` reward.
@@ -32,6 +32,8 @@ struct model_search {
     size_t earlier_count;
     bool without_weights; // only configuration and tokenizer files are needed
     const struct hub_progress *progress;
+    struct first_start *first_start; // gains the commits of the names that are looked up
+    json_t *warnings;                // an array of texts, to add to
 };
 
 // The earlier job whose folder holds `path`, or NULL.

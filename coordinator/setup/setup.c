@@ -8,6 +8,7 @@
 #include "common/base/number.h"
 #include "common/base/text.h"
 #include "common/checkpoint/checkpoint.h"
+#include "common/terminal/terminal.h"
 #include "coordinator/events/signals.h"
 #include "coordinator/setup/extent.h"
 #include "coordinator/setup/hardware.h"
@@ -33,7 +34,8 @@ static bool fetch_files(struct setup *setup, struct config_texts *files, struct 
     for (size_t i = 0; i < files->count; i++) {
         char *fetched = NULL;
         if (text_starts_with(files->items[i], HUB_DATA_PREFIX) &&
-            !hub_data(files->items[i], &fetched, &hub_progress, error))
+            !hub_data_at(files->items[i], &setup->first_start.commits, &fetched, &hub_progress,
+                         error))
             return false;
         paths[i] = fetched ? keep(setup, fetched) : files->items[i];
     }
@@ -70,12 +72,17 @@ static bool open_data(struct setup *setup, const struct model_search *search, st
         .vocabulary = setup->models.primary == NONE ? 0 : job->stores[0].shape.vocabulary,
         .max_prompt_tokens = (int32_t)local->data.max_prompt_tokens,
         .max_tokens = (int32_t)local->data.max_tokens,
+        .lenient = setup->first_start.lenient,
         .progress = report_rows,
         .context = &setup->meter};
-    return fetch_files(setup, &local->data.train, error) &&
-           fetch_files(setup, &local->data.eval, error) &&
-           fetch_files(setup, &local->data.pretrain, error) &&
-           datasets_open(&request, &setup->data, error);
+    if (!fetch_files(setup, &local->data.train, error) ||
+        !fetch_files(setup, &local->data.eval, error) ||
+        !fetch_files(setup, &local->data.pretrain, error) ||
+        !datasets_open(&request, &setup->data, error))
+        return false;
+    setup->local_data = &local->data;
+    json_array_extend(setup->warnings, setup->data.warnings);
+    return true;
 }
 
 static int64_t steps_in_epoch(const struct setup *setup) {
@@ -145,16 +152,15 @@ static bool make_plan(struct setup *setup, struct error *error) {
     return true;
 }
 
-static bool check_first_row(const struct setup *setup, const struct dataset *dataset,
-                            struct error *error) {
-    struct example_text text;
-    if (!dataset || !setup->rewards)
-        return true;
-    if (!dataset_text(dataset, 0, &text, error))
-        return false;
-    bool ok = rewards_check_row(setup->rewards, text.columns, error);
-    example_text_free(&text);
-    return ok;
+static bool check_columns(const struct setup *setup, const struct dataset *dataset,
+                          struct error *error) {
+    return !dataset || !setup->rewards ||
+           rewards_check_row(setup->rewards, dataset_columns(dataset), error);
+}
+
+static void print_warnings(const json_t *warnings) {
+    for (size_t i = 0; i < json_array_size(warnings); i++)
+        terminal_line("warning: %s", json_string_value(json_array_get(warnings, i)));
 }
 
 static bool open_rewards(struct setup *setup, struct error *error) {
@@ -171,20 +177,30 @@ struct setup *setup_open(const struct config_jobs *jobs, size_t index, enum setu
     struct setup *setup = NEW(struct setup, 1);
     struct config *config = &setup->config;
     *config = jobs->items[index];
+    setup->first_start = first_start_read(config->output_dir);
+    setup->warnings = json_array();
     setup->job.seed = (uint64_t)config->seed;
     bool hypothetical = aim == SETUP_TO_PLAN && hardware_is_described(config);
     struct hub_progress hub_progress = {report_download, &setup->meter};
-    struct model_search search = {config, jobs->items, aim == SETUP_TO_RUN ? 0 : index,
-                                  hypothetical, &hub_progress};
+    struct model_search search = {.config = config,
+                                  .earlier = jobs->items,
+                                  .earlier_count = aim == SETUP_TO_RUN ? 0 : index,
+                                  .without_weights = hypothetical,
+                                  .progress = &hub_progress,
+                                  .first_start = &setup->first_start,
+                                  .warnings = setup->warnings};
 
     if (hardware_choose(config, hypothetical, &setup->job, &setup->request, error) &&
         check_paths(&search, hypothetical, error) &&
         models_open(&setup->models, &search, &setup->job, error) &&
         extent_settle_limits(config, &setup->job, &setup->models, error) &&
         open_rewards(setup, error) && open_data(setup, &search, error) &&
-        check_first_row(setup, setup->data.train, error) &&
-        check_first_row(setup, setup->data.eval, error) && make_plan(setup, error))
+        check_columns(setup, setup->data.train, error) &&
+        check_columns(setup, setup->data.eval, error) && make_plan(setup, error)) {
+        if (aim == SETUP_TO_PLAN)
+            print_warnings(setup->warnings);
         return setup;
+    }
     if (config->name)
         error_context(error, "job \"%s\"", config->name);
     setup_close(setup);
@@ -197,6 +213,8 @@ void setup_close(struct setup *setup) {
     rewards_close(setup->rewards);
     datasets_close(&setup->data);
     models_close(&setup->models);
+    first_start_free(&setup->first_start);
+    json_decref(setup->warnings);
     for (size_t i = 0; i < setup->blocks.count; i++)
         free(setup->blocks.items[i]);
     ARRAY_FREE(&setup->blocks);

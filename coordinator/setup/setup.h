@@ -10,12 +10,15 @@
 
 struct setup {
     struct config config; // with nothing left auto
+    struct first_start first_start;
     struct job job;
     struct models models;
     struct datasets data;
-    struct rewards *rewards; // NULL if the task has none
+    const struct config_data *local_data; // config.data with hub files as paths; NULL with no data
+    struct rewards *rewards;              // NULL if the task has none
     struct plan_request request;
     struct meter meter;
+    json_t *warnings;     // texts: what the models and rows say that the job does not use
     ARRAY(void *) blocks; // what `config` points to, beyond the loaded file
 };
 
@@ -25,7 +28,7 @@ enum setup_aim {
     SETUP_TO_PLAN,  // nor need hardware that the configuration describes, and then nor the weights
 };
 
-// Prepares jobs->items[index].
+// Prepares jobs->items[index]. To plan, it also prints the warnings.
 struct setup *setup_open(const struct config_jobs *jobs, size_t index, enum setup_aim aim,
                          struct error *error);
 void setup_close(struct setup *setup); // takes NULL

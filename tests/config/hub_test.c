@@ -42,7 +42,7 @@ TestSuite(hub, .init = start, .fini = stop);
 
 static bool fetch_with(const char *name, enum hub_need need, const struct hub_progress *progress) {
     char *folder;
-    bool ok = hub_model(name, need, &folder, progress, &error);
+    bool ok = hub_model_at(name, need, NULL, &folder, progress, &error);
     if (ok)
         cr_assert_str_eq(folder, scratch_path(SNAPSHOT));
     free(folder);
@@ -396,19 +396,21 @@ Test(hub, fetches_data_files_by_glob) {
                                      {0}};
     const char *snapshot = "home/hub/datasets--owner--rows/snapshots/" MOCK_COMMIT;
     char *path;
-    assert_ok(hub_data("hf://datasets/owner/rows@v%2F1/main/train-*.csv", &path, NULL, &error));
+    assert_ok(
+        hub_data_at("hf://datasets/owner/rows@v%2F1/main/train-*.csv", NULL, &path, NULL, &error));
     cr_assert_str_eq(hub.listed, "/api/datasets/owner/rows/revision/v%2F1");
     cr_assert_str_eq(path, scratch_path(formatted("%s/main/train-*.csv", snapshot)));
     free(path);
     cr_assert_eq(hub.downloads, 2);
     assert_holds(formatted("%s/main/train-0.csv", snapshot), "a");
-    assert_refused(hub_data("hf://datasets/owner/rows/none.csv", &path, NULL, &error),
+    assert_refused(hub_data_at("hf://datasets/owner/rows/none.csv", NULL, &path, NULL, &error),
                    "has no none.csv");
-    assert_refused(hub_data("hf://datasets/owner/rows", &path, NULL, &error),
+    assert_refused(hub_data_at("hf://datasets/owner/rows", NULL, &path, NULL, &error),
                    "not the address of a data file");
     setenv("HF_HUB_OFFLINE", "1", 1); // a glob must not quietly match only what is cached
-    assert_refused(hub_data("hf://datasets/owner/rows@v%2F1/main/*.csv", &path, NULL, &error),
-                   "main/test.csv: not in the cache");
+    assert_refused(
+        hub_data_at("hf://datasets/owner/rows@v%2F1/main/*.csv", NULL, &path, NULL, &error),
+        "main/test.csv: not in the cache");
 }
 
 Test(hub, a_glob_reaches_every_depth_in_a_cache_with_any_name) {
@@ -417,8 +419,8 @@ Test(hub, a_glob_reaches_every_depth_in_a_cache_with_any_name) {
                                      {"other/e.jsonl", "e", false}, {0}};
     setenv("HF_HOME", scratch_path("exp [v2]"), 1);
     char *path;
-    assert_ok(hub_data("hf://datasets/owner/rows@refs/convert/parquet/data/**/*.{jsonl,csv}", &path,
-                       NULL, &error));
+    assert_ok(hub_data_at("hf://datasets/owner/rows@refs/convert/parquet/data/**/*.{jsonl,csv}",
+                          NULL, &path, NULL, &error));
     cr_assert_str_eq(hub.listed, "/api/datasets/owner/rows/revision/refs%2Fconvert%2Fparquet");
     cr_assert_eq(hub.downloads, 3);
     struct path_list paths = {0};
@@ -434,10 +436,10 @@ Test(hub, a_glob_over_what_another_program_cached_is_not_cut_short_in_silence) {
     scratch_file("home/hub/datasets--owner--rows/snapshots/" MOCK_COMMIT "/a.csv", "a");
     setenv("HF_HUB_OFFLINE", "1", 1);
     char *path;
-    assert_ok(hub_data(address, &path, NULL, &error));
+    assert_ok(hub_data_at(address, NULL, &path, NULL, &error));
     free(path);
     scratch_file("home/hub/datasets--owner--rows/trees/" MOCK_COMMIT ".json",
                  "{\"format_version\": 1, \"files\": {\"a.csv\": {}, \"b.csv\": {}}}");
-    assert_refused(hub_data(address, &path, NULL, &error), "b.csv: not in the cache");
+    assert_refused(hub_data_at(address, NULL, &path, NULL, &error), "b.csv: not in the cache");
     assert_said("*.csv is matched against the cached files");
 }

@@ -1,0 +1,43 @@
+// Reads and writes a job's first start.
+#include "coordinator/setup/first_start.h"
+
+#include "common/base/file.h"
+#include "common/checkpoint/checkpoint.h"
+#include "coordinator/text/chat.h"
+
+static bool has_checkpoint(const char *output_dir) {
+    step_list steps = checkpoint_list(output_dir, "");
+    bool found = steps.count > 0;
+    ARRAY_FREE(&steps);
+    return found;
+}
+
+struct first_start first_start_read(const char *output_dir) {
+    char *path = path_join(output_dir, RESUME_FILE);
+    json_t *record = file_read_json(path, MAX_RESUME_BYTES, 0, &(struct error){0});
+    const json_t *own = json_object_get(record, "resume");
+    bool bound = json_object_get(own, "finished_steps") || has_checkpoint(output_dir);
+    struct first_start first = {chat_clock_now(), {json_object(), bound}, bound};
+
+    json_int_t clock;
+    json_t *commits;
+    int lenient;
+    if (bound && json_unpack(json_object_get(own, "first_start"), "{sI so sb}", "clock", &clock,
+                             "hub_commits", &commits, "lenient", &lenient) == 0) {
+        first.clock = clock;
+        first.lenient = lenient;
+        json_object_update(first.commits.by_name, commits);
+    }
+    json_decref(record);
+    free(path);
+    return first;
+}
+
+void first_start_free(struct first_start *first) {
+    json_decref(first->commits.by_name);
+}
+
+json_t *first_start_to_json(const struct first_start *first) {
+    return json_pack("{sI sO sb}", "clock", (json_int_t)first->clock, "hub_commits",
+                     first->commits.by_name, "lenient", first->lenient);
+}
