@@ -1,9 +1,18 @@
 page = custom_target('page', input: 'page.html', output: 'page.inc', capture: true,
   command: [embed, '@INPUT@'])
 
-output_needs = [config, data, job, terminal, weights]
+report_script = custom_target('report_script', input: 'report.js', output: 'report.inc',
+  capture: true, command: [embed, '@INPUT@'])
+
+# `inspect` draws with these too.
+drawing = declare_dependency(
+  link_with: static_library('drawing', 'curves.c', 'line.c', 'page.c', page, dependencies: base),
+  dependencies: base,
+)
+
+output_needs = [config, data, drawing, job, terminal, weights]
 output = declare_dependency(
-  link_with: static_library('output', 'synopsis.c', 'journal.c', 'line.c', 'progress.c', 'report.c',
-    'tensorboard.c', 'warnings.c', page, dependencies: output_needs),
+  link_with: static_library('output', 'synopsis.c', 'journal.c', 'progress.c', 'report.c',
+    'tensorboard.c', 'warnings.c', report_script, dependencies: output_needs),
   dependencies: output_needs,
 )

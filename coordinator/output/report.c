@@ -6,32 +6,21 @@
 #include "common/base/clock.h"
 #include "common/base/file.h"
 #include "common/base/text.h"
+#include "coordinator/output/curves.h"
 #include "coordinator/output/line.h"
+#include "coordinator/output/page.h"
 
-enum { MAX_POINTS = 400, MAX_SAMPLES = 4, MAX_TEXT_BYTES = 4000, MAX_WARNINGS = 50 };
+enum { MAX_SAMPLES = 4, MAX_TEXT_BYTES = 4000, MAX_WARNINGS = 50 };
 static const double REFRESH_SECONDS = 5, REFRESH_SHARE = 0.01;
 
-static const char page[] = {
-#include "page.inc"
+static const char script[] = {
+#include "report.inc"
     0};
-static const char data_marker[] = "@DATA@";
-
-// The sums of up to `stride` values in a row, and of their steps.
-struct point {
-    double steps, values, count;
-};
-
-struct curve {
-    char *name;
-    double stride, latest;
-    size_t count;
-    struct point points[MAX_POINTS];
-};
 
 struct report {
     const struct config *config;
     int64_t step;
-    ARRAY(struct curve) curves;
+    struct curves curves;
     json_t *synopsis, *warnings;
     json_t *early, *late; // samples of the first step that had any, and of the latest after it
     double next_refresh;
@@ -47,9 +36,7 @@ struct report *report_new(const struct config *config) {
 void report_free(struct report *report) {
     if (!report)
         return;
-    for (size_t i = 0; i < report->curves.count; i++)
-        free(report->curves.items[i].name);
-    ARRAY_FREE(&report->curves);
+    curves_free(&report->curves);
     json_decref(report->synopsis);
     json_decref(report->warnings);
     json_decref(report->early);
@@ -61,48 +48,10 @@ void report_synopsis(struct report *report, json_t *synopsis) {
     report->synopsis = json_incref(synopsis);
 }
 
-static struct curve *find_curve(struct report *report, const char *name) {
-    for (size_t i = 0; i < report->curves.count; i++)
-        if (strcmp(report->curves.items[i].name, name) == 0)
-            return &report->curves.items[i];
-    ARRAY_PUSH(&report->curves, (struct curve){.name = text_copy(name), .stride = 1});
-    return &report->curves.items[report->curves.count - 1];
-}
-
-static struct point joined(struct point a, struct point b) {
-    return (struct point){a.steps + b.steps, a.values + b.values, a.count + b.count};
-}
-
-// A full curve joins its points in pairs.
-static void curve_add(struct curve *curve, int64_t step, double value) {
-    if (!curve->count || curve->points[curve->count - 1].count == curve->stride) {
-        if (curve->count == MAX_POINTS) {
-            curve->count /= 2;
-            curve->stride *= 2;
-            for (size_t i = 0; i < curve->count; i++)
-                curve->points[i] = joined(curve->points[2 * i], curve->points[2 * i + 1]);
-        }
-        curve->points[curve->count++] = (struct point){0};
-    }
-    struct point *last = &curve->points[curve->count - 1];
-    *last = joined(*last, (struct point){(double)step, value, 1});
-    curve->latest = value;
-}
-
-struct visit {
-    struct report *report;
-    int64_t step;
-};
-
-static void add_figure(void *context, const char *name, double value) {
-    const struct visit *visit = context;
-    curve_add(find_curve(visit->report, name), visit->step, value);
-}
-
 void report_figures(struct report *report, const char *prefix, json_t *line) {
     if (line_step(line) > report->step)
         report->step = line_step(line);
-    line_visit(line, prefix, add_figure, &(struct visit){report, line_step(line)});
+    curves_add(&report->curves, prefix, line);
 }
 
 // A long text keeps its two ends, cut between characters.
@@ -149,49 +98,23 @@ void report_warning(struct report *report, json_t *warning) {
     report->next_refresh = 0;
 }
 
-static json_t *curve_to_json(const struct curve *curve) {
-    json_t *steps = json_array(), *values = json_array();
-    for (const struct point *point = curve->points; point < curve->points + curve->count; point++) {
-        json_array_append_new(steps, json_integer(llround(point->steps / point->count)));
-        json_array_append_new(values, json_real(point->values / point->count));
-    }
-    return json_pack("{so so sf}", "steps", steps, "values", values, "latest", curve->latest);
-}
-
 static json_t *history_to_json(const struct report *report, const char *state,
                                const char *failure) {
     const struct config *config = report->config;
-    json_t *curves = json_object();
-    for (size_t i = 0; i < report->curves.count; i++)
-        json_object_set_new(curves, report->curves.items[i].name,
-                            curve_to_json(&report->curves.items[i]));
     json_int_t steps = task_trains(config->task) ? config->training.steps : report->step;
     return json_pack("{ss ss ss? sI sI sI sO? sO so sO sO}", "task", task_name(config->task),
                      "state", state, "failure", failure, "written", (json_int_t)clock_wall(),
                      "step", (json_int_t)report->step, "steps", steps, "synopsis", report->synopsis,
-                     "warnings", report->warnings, "curves", curves, "early", report->early, "late",
-                     report->late);
+                     "warnings", report->warnings, "curves", curves_to_json(&report->curves),
+                     "early", report->early, "late", report->late);
 }
 
 static bool write_page(const struct report *report, const char *state, const char *failure,
                        struct error *error) {
     json_t *history = history_to_json(report, state, failure);
-    char *data = json_dumps(history, JSON_COMPACT | JSON_REAL_PRECISION(6));
-    const char *marker = strstr(page, data_marker);
-    INVARIANT(data && marker);
-
-    // With no "<" in it, nothing in the data can end the element that holds it.
-    struct buffer html = {0};
-    buffer_append(&html, page, marker - page);
-    for (char *rest = data; rest;) {
-        const char *piece = strsep(&rest, "<");
-        buffer_printf(&html, "%s%s", piece, rest ? "\\u003c" : marker + strlen(data_marker));
-    }
     char *path = path_join(report->config->output_dir, "report.html");
-    bool ok = file_write(path, html.data, html.bytes, error);
+    bool ok = page_write(path, script, history, error);
     free(path);
-    buffer_free(&html);
-    free(data);
     json_decref(history);
     return ok;
 }

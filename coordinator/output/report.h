@@ -1,4 +1,4 @@
-// report.html: page.html with the job's history inside it. The history has a fixed greatest size,
+// report.html: the job's history, and report.js to draw it. The history has a fixed greatest size,
 // so a refresh costs no more at the millionth step than at the thousandth.
 #pragma once
 

@@ -1,4 +1,4 @@
-"""report.html, as a real browser builds it."""
+"""report.html and the page of `inspect --html`, as a real browser builds them."""
 
 import json
 import shutil
@@ -18,12 +18,12 @@ MARKUP = "</script><!--<b id=x>&lt; @DATA@"
 class Page(HTMLParser):
     """The elements that the browser ends up with, each with its own text."""
 
-    def __init__(self, output_dir):
+    def __init__(self, output_dir, name="report.html"):
         super().__init__()
         self.elements, self.open = [], None
         command = [BROWSER, "--headless", "--no-sandbox", "--disable-background-networking"]
         command += [f"--user-data-dir={output_dir / 'browser'}", "--dump-dom"]
-        command += [(output_dir / "report.html").as_uri()]
+        command += [(output_dir / name).as_uri()]
         self.feed(subprocess.run(command, capture_output=True, timeout=120).stdout.decode())
 
     def handle_starttag(self, tag, attributes):
@@ -64,9 +64,10 @@ def test_every_section_is_drawn(run):
     _, page = run
     sections = page.values("id", tag="section")
     assert sections == ["warnings", "curves", "time", "evaluation", "samples", "job"]
-    assert {"reward", f"rewards/{MARKUP}", "kl", "entropy", "loss"} <= set(
-        page.values("data-curve")
-    )
+    curves = page.values("data-curve")
+    assert {"reward", f"rewards/{MARKUP}", "entropy", "loss"} <= set(curves)
+    assert curves.index("grad_norm") < curves.index("loss"), "it is among the curves in the open"
+    assert not {"kl", "kl_coef", "value_loss"} & set(curves), "the job has no reference or critic"
     lines = page.values("points")
     assert len(lines[0].split()) == 12 and not any("NaN" in line for line in lines)
 
@@ -101,3 +102,37 @@ def test_a_job_of_one_step_has_samples_and_no_curves(tmp_path):
         generation={"max_new_tokens": 4, "ignore_eos": True},
     )
     assert Page(output_dir).values("id", tag="section") == ["time", "samples", "job"]
+
+
+def test_runs_are_overlaid_and_their_text_stays_text(run, tmp_path):
+    first, _ = run
+    second = baton.run(
+        tmp_path / "<b id=x>",
+        task="grpo",
+        model=FIXTURES / "models" / "llama",
+        data={"train": first.parent / "prompts.jsonl", "chat": False},
+        rewards=[{"builtin": "regex", "pattern": "a", "name": "other"}],
+        generation={"max_new_tokens": 8},
+        algorithm={"kl_coef": 0.1},
+        training={"steps": 5, "batch_size": 1},
+    )
+    command = [baton.BUILD / "tools" / "inspect", first, second, "--html", tmp_path / "both.html"]
+    subprocess.run(command, check=True, capture_output=True)
+    page = Page(tmp_path, "both.html")
+    assert page.values("id", tag="section") == ["keys", "curves", "results"]
+
+    points = {}  # by curve: the number on each of its lines
+    for element in page.elements:
+        if "data-curve" in element:
+            lines = points[element["data-curve"]] = []
+        if element.get("class") == "smooth":
+            assert "NaN" not in element["points"]
+            lines.append(len(element["points"].split()))
+    assert points["reward"] == points["grad_norm"] == [12, 5]
+    assert points["kl"] == [5] and points["eval/reward"] == [2] and "value_loss" not in points
+
+    cells = page.values("text", tag="td")
+    assert cells[cells.index("algorithm.kl_coef") :][:3] == ["algorithm.kl_coef", "0.0", "0.1"]
+    assert cells[cells.index("rewards.0.name") :][:3] == ["rewards.0.name", MARKUP, "other"]
+    assert str(second) in page.values("text", tag="span")
+    assert not page.values("tag", tag="b") and not page.values("src") and not page.values("href")

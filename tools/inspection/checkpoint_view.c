@@ -5,7 +5,7 @@
 #include "common/terminal/terminal.h"
 #include "tools/inspection/table.h"
 
-json_t *checkpoint_survey(const char *folder, struct error *error) {
+json_t *checkpoint_read_shards(const char *folder, struct error *error) {
     struct checkpoint *checkpoint = checkpoint_open(folder, error);
     if (!checkpoint)
         return NULL;
@@ -32,13 +32,13 @@ json_t *checkpoint_survey(const char *folder, struct error *error) {
     return json_pack("{sb so}", "whole", whole, "shards", shards);
 }
 
-void checkpoint_view(struct buffer *page, const char *folder, json_t *survey) {
-    bool whole = json_is_true(json_object_get(survey, "whole"));
+void checkpoint_view(struct buffer *page, const char *folder, json_t *contents) {
+    bool whole = json_is_true(json_object_get(contents, "whole"));
     page_line(page, "%s: a %s checkpoint", folder, whole ? "whole" : "damaged");
     struct table table = table_new("SHARD OF,VERSION,RANK,SIZE,DIGESTS");
     size_t i;
     json_t *shard;
-    json_array_foreach(json_object_get(survey, "shards"), i, shard) {
+    json_array_foreach(json_object_get(contents, "shards"), i, shard) {
         const char *fault = json_string_value(json_object_get(shard, "fault"));
         table_cell(&table, "%s", text_of(shard, "model"));
         table_cell(&table, "%lld", count_of(shard, "version"));

@@ -4,6 +4,7 @@
 #include <stdarg.h>
 #include <string.h>
 
+#include "common/base/text.h"
 #include "common/terminal/terminal.h"
 
 static void append_escaped(struct buffer *buffer, const char *format, va_list arguments) {
@@ -39,17 +40,29 @@ struct table table_new(const char *headings) {
     return table;
 }
 
+void table_add_column(struct table *table, const char *heading) {
+    table_cell(table, "%s", heading);
+    table->columns++;
+}
+
+static size_t width_of(const char *text) {
+    size_t characters = 0;
+    for (; *text; text++)
+        characters += !text_continues(*text);
+    return characters;
+}
+
 void table_finish(struct table *table, struct buffer *page) {
     size_t *widths = NEW(size_t, table->columns);
     for (size_t i = 0; i < table->cells.count; i++)
-        if (strlen(table->cells.items[i]) > widths[i % table->columns])
-            widths[i % table->columns] = strlen(table->cells.items[i]);
+        if (width_of(table->cells.items[i]) > widths[i % table->columns])
+            widths[i % table->columns] = width_of(table->cells.items[i]);
     for (size_t i = 0; i < table->cells.count; i++) {
         bool ends_row = (i + 1) % table->columns == 0;
+        size_t padding = widths[i % table->columns] - width_of(table->cells.items[i]);
         if (table->cells.count > table->columns)
-            buffer_printf(page, "%s%-*s%s", i ? "" : "\n",
-                          ends_row ? 0 : (int)widths[i % table->columns], table->cells.items[i],
-                          ends_row ? "\n" : "  ");
+            buffer_printf(page, "%s%s%*s%s", i ? "" : "\n", table->cells.items[i],
+                          ends_row ? 0 : (int)padding, "", ends_row ? "\n" : "  ");
         free(table->cells.items[i]);
     }
     free(widths);

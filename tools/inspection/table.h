@@ -10,7 +10,8 @@ struct table {
     ARRAY(char *) cells; // row by row, from the headings on
 };
 
-struct table table_new(const char *headings); // separated by commas
+struct table table_new(const char *headings);                    // separated by commas
+void table_add_column(struct table *table, const char *heading); // before the first cell
 void table_cell(struct table *table, const char *format, ...) PRINTF_LIKE(2);
 // Appends an empty line and the table, unless it has no rows, and frees it.
 void table_finish(struct table *table, struct buffer *page);

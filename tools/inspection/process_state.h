@@ -7,4 +7,4 @@
 // Adds `resident_bytes` and `condition` to each process of `status`, and to each worker
 // `silent_seconds`, counted on from `earlier`: the status `seconds` before, or NULL. Returns
 // whether every worker has been seen to beat since then.
-bool vitals_add(json_t *status, const json_t *earlier, double seconds);
+bool process_state_add(json_t *status, const json_t *earlier, double seconds);

@@ -1,5 +1,5 @@
 // Compares heartbeats, and reads /proc.
-#include "tools/inspection/vitals.h"
+#include "tools/inspection/process_state.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -30,7 +30,7 @@ static const char *field(const struct buffer *status, const char *label) {
     return start ? start + strlen(label) : NULL;
 }
 
-static void ask_kernel(json_t *process) {
+static void add_kernel_status(json_t *process) {
     char *path = text_format("/proc/%lld/status", count_of(process, "pid"));
     struct buffer status = {0};
     file_read(path, MIB, &status, &(struct error){0});
@@ -43,7 +43,7 @@ static void ask_kernel(json_t *process) {
     free(path);
 }
 
-bool vitals_add(json_t *status, const json_t *earlier, double seconds) {
+bool process_state_add(json_t *status, const json_t *earlier, double seconds) {
     bool all_beat = true;
     size_t i;
     json_t *process;
@@ -51,7 +51,7 @@ bool vitals_add(json_t *status, const json_t *earlier, double seconds) {
         return true;
     json_array_foreach(json_object_get(status, "processes"), i, process) {
         if (!json_is_string(json_object_get(process, "host")))
-            ask_kernel(process);
+            add_kernel_status(process);
         if (!json_object_get(process, "beats"))
             continue;
         const json_t *before = json_array_get(json_object_get(earlier, "processes"), i);
