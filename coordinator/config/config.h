@@ -72,7 +72,8 @@ enum config_style { STYLE_TRL, STYLE_VERL, STYLE_OPENRLHF, STYLE_AUTO };
     ROW(COMMAND, command, 1, true)  \
     ROW(URL, url, 8, true)
 #define FORM_CONSTANT(constant, key, concurrency, extras) FORM_##constant,
-enum config_reward_form { REWARD_FORMS(FORM_CONSTANT) };
+// The last is the reward that an environment or an agent gives. No key chooses it.
+enum config_reward_form { REWARD_FORMS(FORM_CONSTANT) FORM_AGENT };
 
 // Each advantage: its constant, its name, whether it compares a prompt's samples, and what it does.
 // coordinator/rl/advantages.c has its function.
@@ -147,6 +148,34 @@ struct config_rewards {
     size_t count;
 };
 
+// Exactly one of the first three is set.
+struct config_tool {
+    const char *python, *verl;
+    struct config_texts mcp; // a command, or one URL
+    double timeout_seconds;
+};
+
+struct config_tools {
+    struct config_tool *items;
+    size_t count;
+};
+
+struct config_environment {
+    const char *python;
+    double timeout_seconds;
+};
+
+struct config_agent {
+    const char *python;
+    struct config_texts command;
+};
+
+struct config_episodes {
+    int64_t concurrency;
+    double timeout_seconds;
+    const char *interpreter, *directory;
+};
+
 struct config_data {
     struct config_texts train, eval, pretrain; // paths, globs and hf:// addresses
     double eval_fraction;
@@ -165,6 +194,7 @@ struct config_generation {
     int64_t max_total_tokens; // a limit on prompt + completion, like the model's positions
     double temperature, top_p;
     int64_t top_k, samples_per_prompt;
+    int64_t max_turns;
     struct config_texts stop;
     bool ignore_eos;
 };
@@ -259,7 +289,11 @@ struct config {
     struct config_model model;     // only `score` may have no path
     struct config_model reference; // no path: the starting policy
     struct config_critic critic;
-    struct config_rewards rewards;
+    struct config_rewards rewards; // ends with one of FORM_AGENT, given an environment or an agent
+    struct config_tools tools;
+    struct config_environment environment;
+    struct config_agent agent;
+    struct config_episodes episodes;
     struct config_data data;
     struct config_generation generation;
     struct config_training training;
@@ -274,6 +308,15 @@ struct config {
     json_t *given;    // the keys as the user has written them
     struct config_batch_rule batch_rule;
 };
+
+static inline bool config_has_agent(const struct config *config) {
+    return config->agent.python || config->agent.command.count;
+}
+
+// Whether a program runs each sample, which may then have several turns.
+static inline bool config_has_episodes(const struct config *config) {
+    return config->tools.count || config->environment.python || config_has_agent(config);
+}
 
 // The jobs of one file, in order: one, unless it has a `pipeline`. Owns all that they point to.
 struct config_jobs {

@@ -1,105 +1,30 @@
 """Calls an unchanged TRL, verl or OpenRLHF reward function on behalf of the coordinator.
 
-The coordinator embeds this file, and runs it with the function's name as its argument and `setup`
-among its globals. It answers once when the function is loaded. Then each line on standard input is
-a call, {"id", "samples"} (see scorer.h), which gets {"id", "values", "extras"}: in order, unless
-the function is async. Any answer may have "error" and "hint" instead.
+`main` is given the function's name as the process's argument.
+It answers once when the function is loaded. Then each line on standard input is a call,
+{"id", "samples"} (see scorer.h), which gets {"id", "values", "extras"}: in order, unless the
+function is async. Any answer may have "error" and "hint" instead.
 """
 
 from __future__ import annotations
 
-import ast
 import asyncio
 import contextlib
 import functools
-import importlib
-import importlib.machinery
-import importlib.util
 import inspect
 import json
 import math
 import os
 import sys
 import threading
-import traceback
-from collections.abc import Callable, Iterable
-from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any, TextIO
 
+from user_code import UserError, describe_failure, load_function, take_standard_streams
+
 ANSWER_NAMES = ("answer", "ground_truth", "labels")
-
-
-class RewardError(Exception):
-    """A fault that needs no traceback. Its arguments are the message and a hint."""
-
-
-def is_taken(name: str, folder: Path) -> bool:
-    """Whether importing `name` could mean something that is not in `folder`."""
-    elsewhere = [entry for entry in sys.path if Path(entry).resolve() != folder.resolve()]
-    return (
-        name in sys.modules
-        or name in sys.builtin_module_names
-        or importlib.machinery.PathFinder.find_spec(name, elsewhere) is not None
-    )
-
-
-def run_module(name: str, path: Path) -> ModuleType:
-    loader = importlib.machinery.SourceFileLoader(name, str(path))
-    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
-    assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
-    return module
-
-
-def load_in_package(path: Path, levels: int) -> ModuleType:
-    """For a file whose relative imports reach `levels` folders up."""
-    root = path.parents[min(levels, len(path.parents)) - 1]
-    while root != root.parent and (root.parent / "__init__.py").is_file():
-        root = root.parent
-    is_free = root.name.isidentifier() and not is_taken(root.name, root.parent)
-    name = root.name if is_free else "baton_package"
-    sys.path.append(str(path.parent))
-    if (root / "__init__.py").is_file():
-        run_module(name, root / "__init__.py")
-    else:
-        sys.modules[name] = ModuleType(name)
-        sys.modules[name].__path__ = [str(root)]
-    return importlib.import_module(".".join((name, *path.relative_to(root).with_suffix("").parts)))
-
-
-def load_file(path: Path) -> ModuleType:
-    nodes = ast.walk(ast.parse(path.read_bytes(), str(path)))
-    levels = max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0)
-    if levels:
-        return load_in_package(Path(os.path.abspath(path)), levels)
-    if not is_taken(path.stem, path.parent):
-        sys.path.insert(0, str(path.parent))
-        return run_module(path.stem, path)  # under its own name it can be pickled
-    # Such as verl's math_verify.py, which imports the package of that name.
-    sys.path = [entry for entry in sys.path if Path(entry).resolve() != path.parent.resolve()]
-    sys.path.append(str(path.parent))
-    return run_module("baton_reward", path)
-
-
-def load_function(target: str) -> Callable[..., Any]:
-    place, _, name = target.rpartition(":")
-    is_file = place.endswith(".py") or "/" in place
-    if is_file and not Path(place).is_file():
-        raise RewardError(
-            f"there is no file {place}", "a relative path starts at run.json's folder"
-        )
-    sys.path.insert(0, os.getcwd())
-    module = load_file(Path(place)) if is_file else importlib.import_module(place)
-    try:
-        function = functools.reduce(getattr, name.split("."), module)
-    except AttributeError:
-        function = None
-    if not callable(function):
-        names = ", ".join(name for name, _ in inspect.getmembers(module, inspect.isfunction))
-        raise RewardError(f"{place} has no function {name}", f"it has: {names or 'none'}")
-    return function
+INTERPRETER_KEY = "the reward's interpreter"
 
 
 def takes_any(signature: inspect.Signature) -> bool:
@@ -132,17 +57,36 @@ def to_number(result: Any) -> float | None:
     if result is None:
         return None
     if not hasattr(result, "__float__"):
-        raise RewardError(f"the function returned {result!r:.200}, not a number or None", "")
+        raise UserError(f"the function returned {result!r:.200}, not a number or None", "")
     return float(result) if math.isfinite(result) else None
 
 
 def numbers_in(extras: dict[Any, Any]) -> dict[str, float | None]:
     numbers = {}
     for key, extra in extras.items():
-        with contextlib.suppress(RewardError, TypeError, ValueError, OverflowError):
+        with contextlib.suppress(UserError, TypeError, ValueError, OverflowError):
             if str(key).isprintable():
                 numbers[str(key)] = to_number(extra)
     return numbers
+
+
+def split_result(result: Any, usual_key: str) -> tuple[float | None, dict[Any, Any]]:
+    """One sample's value, and what came beside it."""
+    if isinstance(result, (list, tuple)) and len(result) == 1:
+        result = result[0]
+    if not isinstance(result, dict):
+        return to_number(result), {}
+    keys = (usual_key, "rewards", "score", "reward")
+    value_key = next((key for key in keys if key in result), None)
+    if value_key is None:
+        raise UserError(
+            f"the function returned {result!r:.200}, not a number or None",
+            f'in a dict, the reward is "{usual_key}"',
+        )
+    extras = {key: extra for key, extra in result.items() if key != value_key}
+    if isinstance(result.get("extra_logs"), dict):
+        extras.update(result["extra_logs"])
+    return to_number(result[value_key]), extras
 
 
 def column(sample: dict[str, Any], name: str) -> Any:
@@ -215,9 +159,16 @@ class Trl(Style):
         names = [name for name in call.column_names() if name not in ("prompt", "completion")]
         completions = call.each("completion")
         if isinstance(call.samples[0]["prompt"], list):
-            completions = [[{"role": "assistant", "content": text}] for text in completions]
+            completions = [
+                sample.get("messages") or [{"role": "assistant", "content": sample["completion"]}]
+                for sample in call.samples
+            ]
+        live = (
+            {"environments": call.each("environment")} if "environment" in call.samples[0] else {}
+        )
         return {
             **{name: call.column(name) for name in names},
+            **live,
             "prompts": call.each("prompt"),
             "completions": completions,
             "completion_ids": call.each("completion_ids"),
@@ -230,6 +181,12 @@ class Trl(Style):
 def extra_info(sample: dict[str, Any], **added: Any) -> Any:
     info = sample["row"].get("extra_info") or {}
     return {**info, **added, "rollout_reward_scores": {}} if isinstance(info, dict) else info
+
+
+def of_episode(sample: dict[str, Any]) -> dict[str, Any]:
+    """verl counts the prompt, each turn of the assistant, and each answer to one."""
+    told = {"num_turns": 2 * sample.get("turns", 1)}
+    return {**told, "tool_rewards": sample["tool_rewards"]} if "tool_rewards" in sample else told
 
 
 class Verl(Style):
@@ -245,7 +202,7 @@ class Verl(Style):
             "data_source": column(sample, "data_source"),
             "solution_str": sample["completion"],
             "ground_truth": sample["answer"],
-            "extra_info": extra_info(sample, num_turns=2),  # verl counts the prompt as one
+            "extra_info": extra_info(sample, **of_episode(sample)),
         }
 
 
@@ -303,7 +260,9 @@ def style_of(signature: inspect.Signature, chosen: str | None = None) -> Style |
 class Reward:
     """A user's function, and how to call it."""
 
-    def __init__(self, target: str, chosen_style: str | None, kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, target: str, chosen_style: str | None, kwargs: dict[str, Any], has_environments: bool
+    ) -> None:
         function = load_function(target)
         signature = inspect.signature(function)
         if style_of(signature) is None and accepts(signature, kwargs):
@@ -312,13 +271,13 @@ class Reward:
                 function, signature, kwargs = made, inspect.signature(made), {}
         style = style_of(signature, chosen_style)
         if style is None:
-            raise RewardError(
+            raise UserError(
                 f"the parameters {signature} are not those of a TRL, verl or OpenRLHF reward",
                 "name one completions, solution_str or queries, or set the reward's style",
             )
         for name in kwargs:
             if name not in signature.parameters and not takes_any(signature):
-                raise RewardError(f"kwargs has {name}, but the parameters are {signature}", "")
+                raise UserError(f"kwargs has {name}, but the parameters are {signature}", "")
         self.function, self.signature, self.kwargs, self.style = function, signature, kwargs, style
 
         named = [
@@ -335,11 +294,11 @@ class Reward:
             if p.kind is not p.KEYWORD_ONLY and p.name not in (*style.supplied, *kwargs)
         }
         # The parameters that only the row can fill.
-        self.columns = [
-            p.name
-            for p in named
-            if p.default is p.empty and p.name not in (*style.supplied, *self.renamed, *kwargs)
-        ]
+        self.takes_environments = has_environments and isinstance(style, Trl)
+        filled = (*style.supplied, *self.renamed, *kwargs)
+        if self.takes_environments:
+            filled += ("environments",)
+        self.columns = [p.name for p in named if p.default is p.empty and p.name not in filled]
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -362,24 +321,6 @@ class Reward:
             arguments = {k: v for k, v in arguments.items() if k in self.signature.parameters}
         return self.function(*positional, **{**arguments, **self.kwargs})
 
-    def split(self, result: Any) -> tuple[float | None, dict[Any, Any]]:
-        """One sample's value, and what came beside it."""
-        if isinstance(result, (list, tuple)) and len(result) == 1:
-            result = result[0]
-        if not isinstance(result, dict):
-            return to_number(result), {}
-        keys = (self.style.value_key, "rewards", "score", "reward")
-        value_key = next((key for key in keys if key in result), None)
-        if value_key is None:
-            raise RewardError(
-                f"the function returned {result!r:.200}, not a number or None",
-                f'in a dict, the reward is "{self.style.value_key}"',
-            )
-        extras = {key: extra for key, extra in result.items() if key != value_key}
-        if isinstance(result.get("extra_logs"), dict):
-            extras.update(result["extra_logs"])
-        return to_number(result[value_key]), extras
-
     def finish(self, call: Call, result: Any) -> dict[str, Any]:
         results = [result]
         if self.style.takes_groups:
@@ -387,32 +328,16 @@ class Reward:
             is_list = isinstance(result, Iterable) and not isinstance(result, (str, dict))
             results = list(result) if is_list else []
             if len(results) != len(call.samples):
-                raise RewardError(
+                raise UserError(
                     f"the function returned {result!r:.200} for {len(call.samples)} completions",
                     "it must return a list with a number or None for each completion",
                 )
-        parts = [self.split(result) for result in results]
+        parts = [split_result(result, self.style.value_key) for result in results]
         means = {name: sum(values) / len(values) for name, values in call.metrics.items()}
         return {
             "values": [value for value, _ in parts],
             "extras": [numbers_in({**means, **extras}) for _, extras in parts],
         }
-
-
-def describe_failure(failure: BaseException) -> dict[str, str]:
-    hint = ""
-    if isinstance(failure, RewardError):
-        message, hint = failure.args
-    else:
-        traceback.print_exc()
-        message = f"{type(failure).__name__}: {failure!s:.600}"
-        frames = traceback.extract_tb(failure.__traceback__)
-        theirs = [frame for frame in frames if not frame.filename.startswith("<")]
-        if theirs and not isinstance(failure, SyntaxError):  # which names its own place
-            message = f"{theirs[-1].filename}, line {theirs[-1].lineno}: {message}"
-        if isinstance(failure, ModuleNotFoundError) and "." not in (failure.name or "."):
-            hint = f"install it for {sys.executable}, or set the reward's interpreter"
-    return {"error": message.encode(errors="replace").decode(), "hint": hint}
 
 
 class Server:
@@ -422,12 +347,9 @@ class Server:
     """
 
     def __init__(self) -> None:
-        # The protocol moves to new descriptors, so that the function may print and read freely.
-        self.requests: TextIO = os.fdopen(os.dup(0))
-        self.replies: TextIO = os.fdopen(os.dup(1), "w")
-        with open(os.devnull) as nothing:
-            os.dup2(nothing.fileno(), 0)
-        os.dup2(2, 1)
+        requests, replies = take_standard_streams()
+        self.requests: TextIO = os.fdopen(requests)
+        self.replies: TextIO = os.fdopen(replies, "w")
         self.loop = asyncio.new_event_loop()  # one for good, since clients bind themselves to it
         asyncio.set_event_loop(self.loop)
 
@@ -449,7 +371,7 @@ class Server:
                 result = self.loop.run_until_complete(result)
             answer = reward.finish(call, result)
         except BaseException as failure:
-            answer = describe_failure(failure)
+            answer = describe_failure(failure, INTERPRETER_KEY)
         self.reply({"id": request["id"], **answer})
 
     async def answer_async(self, reward: Reward, request: dict[str, Any]) -> None:
@@ -457,7 +379,7 @@ class Server:
             call = Call(request["samples"])
             answer = reward.finish(call, await reward.start(call))
         except BaseException as failure:
-            answer = describe_failure(failure)
+            answer = describe_failure(failure, INTERPRETER_KEY)
         self.reply({"id": request["id"], **answer})
 
     def serve_async(self, reward: Reward) -> None:
@@ -479,9 +401,9 @@ class Server:
 
     def serve(self, target: str, setup: dict[str, Any]) -> None:
         try:
-            reward = Reward(target, setup["style"], setup["kwargs"] or {})
+            reward = Reward(target, setup["style"], setup["kwargs"] or {}, setup["environments"])
         except BaseException as failure:
-            self.reply(describe_failure(failure))
+            self.reply(describe_failure(failure, INTERPRETER_KEY))
             return
         self.reply(reward.describe())
         if is_async(reward.function):
@@ -491,5 +413,5 @@ class Server:
             self.answer(reward, json.loads(line))
 
 
-if __name__ == "__main__":
-    Server().serve(sys.argv.pop(), globals()["setup"])
+def main(setup: dict[str, Any]) -> None:
+    Server().serve(sys.argv.pop(), setup)

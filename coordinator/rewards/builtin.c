@@ -127,7 +127,10 @@ static bool builtin_score(struct scorer *scorer, struct call *call, struct error
     const struct config_reward *reward = scorer->reward;
     const struct matcher *matcher = scorer->state;
     const json_t *sample = json_array_get(call->samples, 0);
-    struct view said = view_of_string(json_object_get(sample, "completion"));
+    // What a tool has printed is no answer of the model's.
+    const json_t *last_turn = json_object_get(sample, "last_turn");
+    struct view said =
+        view_of_string(last_turn ? last_turn : json_object_get(sample, "completion"));
     if (reward->builtin == BUILTIN_LENGTH) {
         int64_t tokens = json_integer_value(json_object_get(sample, "completion_tokens"));
         *call->values = (double)(reward->target ? -llabs(tokens - reward->target) : tokens);

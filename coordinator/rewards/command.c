@@ -4,13 +4,14 @@
 #include "coordinator/rewards/program.h"
 #include "coordinator/rewards/reply.h"
 
-static bool start(struct scorer *scorer, struct reward_process *process, struct error *error) {
+static bool start(struct scorer *scorer, struct child_process *process, struct error *error) {
     const struct config_reward *reward = scorer->reward;
-    return process_start(process, reward->command.items, reward->directory, scorer->stop, error);
+    return process_start(process, reward->command.items, NULL, reward->directory, scorer->stop,
+                         error);
 }
 
 // A line too many would shift every later reward to the wrong sample.
-static bool check_silent(struct reward_process *process, struct error *error) {
+static bool check_silent(struct child_process *process, struct error *error) {
     struct buffer *unread = process_unread(process);
     if (strspn(unread->data, " \t\r\n") == unread->bytes) {
         buffer_clear(unread);
@@ -20,7 +21,7 @@ static bool check_silent(struct reward_process *process, struct error *error) {
     return error_hint(error, "print anything but the reward to standard error");
 }
 
-static bool send_sample(struct reward_process *process, const struct call *call,
+static bool send_sample(struct child_process *process, const struct call *call,
                         struct error *error) {
     if (!check_silent(process, error))
         return false;
@@ -28,24 +29,18 @@ static bool send_sample(struct reward_process *process, const struct call *call,
     json_t *row = json_object_get(sample, "row"), *prompt = json_object_get(row, "prompt");
     if (!json_is_string(prompt) && !json_is_array(prompt))
         prompt = json_object_get(sample, "prompt");
-    json_t *request = json_pack("{sOsOsO}", "prompt", prompt, "completion",
-                                json_object_get(sample, "completion"), "row", row);
+    json_t *request = json_pack("{sO sO sO sO*}", "prompt", prompt, "completion",
+                                json_object_get(sample, "completion"), "row", row, "messages",
+                                json_object_get(sample, "messages"));
     process_send(process, request);
     json_decref(request);
     return true;
 }
 
 static bool read_reply(const struct buffer *line, struct call *call, struct error *error) {
-    char *end;
-    *call->values = strtod(line->data, &end); // takes "nan", "inf" and ".5", as programs print them
-    if (end > line->data && end + strspn(end, " \t\r") == line->data + line->bytes)
-        return true;
-    json_t *reply = reply_parse(line);
-    bool ok = reply_number(json_is_object(reply) ? json_object_get(reply, "reward") : reply,
-                           call->values);
-    json_object_del(reply, "reward");
-    json_array_append(call->extras, reply);
-    json_decref(reply);
+    json_t *extras;
+    bool ok = reply_read_reward(line, call->values, &extras);
+    json_array_append_new(call->extras, extras);
     if (ok)
         return true;
     reply_quote("its answer is not a reward", line, error);
@@ -53,7 +48,7 @@ static bool read_reply(const struct buffer *line, struct call *call, struct erro
                              "anything else to standard error");
 }
 
-static bool receive_value(struct reward_process *process, struct call *calls, struct call **call,
+static bool receive_value(struct child_process *process, struct call *calls, struct call **call,
                           struct error *error) {
     *call = calls;
     return check_silent(process, error) && read_reply(&process->line, *call, error);

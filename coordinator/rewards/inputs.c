@@ -98,7 +98,8 @@ json_t *reward_describe(const struct reward_context *context, const struct rewar
                   (json_int_t)input->completion_tokens, "row", input->columns, "answer", answer,
                   "label", label);
     INVARIANT(sample);
-    if (has_python(&context->config->rewards))
+    json_object_update(sample, input->episode);
+    if (has_python(&context->config->rewards) || config_has_episodes(context->config))
         add_for_python(context, input, sample);
     return sample;
 }

@@ -1,4 +1,4 @@
-// Starts a reward's process, exchanges lines with it, and ends it.
+// Starts a user's process, exchanges lines with it, and ends it.
 #include "coordinator/rewards/process.h"
 
 #include <ctype.h>
@@ -8,6 +8,7 @@
 #include <signal.h>
 #include <spawn.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -24,9 +25,38 @@ static const struct {
     int end, number;
 } child_ends[PIPE_COUNT] = {{0, STDIN_FILENO}, {1, STDOUT_FILENO}, {1, STDERR_FILENO}, {0, 200}};
 
+void process_raise_file_limit(int64_t more_files) {
+    rlim_t needed = (rlim_t)more_files;
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || needed <= limit.rlim_cur / 4)
+        return;
+    rlim_t spare = limit.rlim_max - limit.rlim_cur;
+    limit.rlim_cur += needed < spare ? needed : spare;
+    setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+static bool is_overridden(const char *variable, const char *const *variables) {
+    for (; variables && *variables; variables++)
+        if (strncmp(variable, *variables, strcspn(*variables, "=") + 1) == 0)
+            return true;
+    return false;
+}
+
+// The caller frees the list, and none of its items.
+static const char **environment_with(const char *const *variables) {
+    ARRAY(const char *) list = {0};
+    for (char **variable = environ; *variable; variable++)
+        if (!is_overridden(*variable, variables))
+            ARRAY_PUSH(&list, *variable);
+    for (; variables && *variables; variables++)
+        ARRAY_PUSH(&list, *variables);
+    ARRAY_PUSH(&list, NULL);
+    return list.items;
+}
+
 // Returns an errno value.
-static int spawn(pid_t *pid, const char *const *arguments, const char *directory,
-                 int pipes[PIPE_COUNT][2]) {
+static int spawn(pid_t *pid, const char *const *arguments, const char *const *variables,
+                 const char *directory, int pipes[PIPE_COUNT][2]) {
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
     for (int i = 0; i < PIPE_COUNT; i++)
@@ -42,8 +72,10 @@ static int spawn(pid_t *pid, const char *const *arguments, const char *directory
     posix_spawnattr_setsigdefault(&attributes, &all);
     posix_spawnattr_setflags(&attributes,
                              POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
-    int result =
-        posix_spawnp(pid, arguments[0], &actions, &attributes, (char *const *)arguments, environ);
+    const char **environment = environment_with(variables);
+    int result = posix_spawnp(pid, arguments[0], &actions, &attributes, (char *const *)arguments,
+                              (char *const *)environment);
+    free(environment);
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&actions);
     return result;
@@ -67,11 +99,11 @@ static bool explain_start(const char *program, const char *directory, int code,
     errno = code;
     error_system(error, "cannot run %s in %s", program, directory);
     if (code == EMFILE || code == ENFILE)
-        return error_hint(error, "lower the reward's concurrency, or raise the limit: ulimit -n");
+        return error_hint(error, "lower its concurrency, or raise the limit: ulimit -n");
     if (code == EAGAIN || code == ENOMEM)
-        return error_hint(error, "lower the reward's concurrency: each is a process");
+        return error_hint(error, "lower its concurrency: each is a process");
     if (access(directory, X_OK) != 0)
-        return error_hint(error, "that folder cannot be entered: check the reward's directory");
+        return error_hint(error, "that folder cannot be entered: check its directory");
     if (code == EACCES)
         return error_hint(error, "make it executable with chmod +x, or put its interpreter first");
     if (code == ENOEXEC)
@@ -84,16 +116,17 @@ static bool explain_start(const char *program, const char *directory, int code,
     return false;
 }
 
-bool process_start(struct reward_process *process, const char *const *arguments,
-                   const char *directory, int stop, struct error *error) {
-    *process = (struct reward_process){.stop = stop};
+bool process_start(struct child_process *process, const char *const *arguments,
+                   const char *const *variables, const char *directory, int stop,
+                   struct error *error) {
+    *process = (struct child_process){.stop = stop};
     int *ours[PIPE_COUNT] = {&process->input, &process->output, &process->errors,
                              &process->lifeline};
     int pipes[PIPE_COUNT][2], made = 0;
     while (made < PIPE_COUNT && pipe2(pipes[made], O_CLOEXEC) == 0)
         made++;
     pid_t pid = 0;
-    int result = made < PIPE_COUNT ? errno : spawn(&pid, arguments, directory, pipes);
+    int result = made < PIPE_COUNT ? errno : spawn(&pid, arguments, variables, directory, pipes);
     bool ok = made == PIPE_COUNT && result == 0;
     if (ok) {
         process->pid = pid;
@@ -127,7 +160,7 @@ static size_t take(int *descriptor, struct buffer *buffer) {
     return bytes > 0 ? bytes : 0;
 }
 
-static void pass_on_errors(struct reward_process *process) {
+static void pass_on_errors(struct child_process *process) {
     struct buffer *words = &process->last_words;
     size_t bytes = take(&process->errors, words);
     fwrite(words->data + words->bytes - bytes, 1, bytes, stderr);
@@ -138,13 +171,14 @@ static void pass_on_errors(struct reward_process *process) {
 }
 
 // Leaves it unreaped, so that its number still names its group.
-static bool has_ended(const struct reward_process *process, siginfo_t *end) {
+static bool has_ended(const struct child_process *process, siginfo_t *end) {
     *end = (siginfo_t){0};
     return waitid(P_PID, process->pid, end, WEXITED | WNOHANG | WNOWAIT) != 0 || end->si_pid != 0;
 }
 
-static bool explain_end(struct reward_process *process, const siginfo_t *end, struct error *error) {
+static bool explain_end(struct child_process *process, const siginfo_t *end, struct error *error) {
     pass_on_errors(process);
+    process->has_succeeded = end->si_code == CLD_EXITED && end->si_status == 0;
     struct buffer *words = &process->last_words;
     while (words->bytes && isspace((unsigned char)words->data[words->bytes - 1]))
         words->data[--words->bytes] = '\0';
@@ -156,7 +190,7 @@ static bool explain_end(struct reward_process *process, const siginfo_t *end, st
                      strsignal(end->si_status), lead, words->data);
 }
 
-void process_send(struct reward_process *process, const json_t *request) {
+void process_send(struct child_process *process, const json_t *request) {
     char *json = json_dumps(request, JSON_COMPACT | JSON_ENSURE_ASCII | JSON_ENCODE_ANY);
     INVARIANT(json);
     buffer_append(&process->unsent, json, strlen(json));
@@ -165,18 +199,25 @@ void process_send(struct reward_process *process, const json_t *request) {
     process->unanswered++;
 }
 
+void process_end_input(struct child_process *process) {
+    process->is_input_complete = true;
+}
+
 // What a process that has closed its input would have got is dropped.
-static void write_some(struct reward_process *process) {
+static void write_some(struct child_process *process) {
     struct buffer *unsent = &process->unsent;
     size_t rest = unsent->bytes - process->sent_bytes;
     ssize_t written = write(process->input, unsent->data + process->sent_bytes, rest);
     process->sent_bytes += written >= 0 ? (size_t)written : errno == EAGAIN ? 0 : rest;
-    if (process->sent_bytes == unsent->bytes)
-        process->sent_bytes = unsent->bytes = 0;
+    if (process->sent_bytes < unsent->bytes)
+        return;
+    process->sent_bytes = unsent->bytes = 0;
+    if (process->is_input_complete)
+        close_pipe(&process->input);
 }
 
 // Moves the first line out of `unread`, whose first `searched` bytes end none.
-static bool take_line(struct reward_process *process, size_t searched) {
+static bool take_line(struct child_process *process, size_t searched) {
     struct buffer *unread = &process->unread;
     char *end = memchr(unread->data + searched, '\n', unread->bytes - searched);
     if (!end)
@@ -189,7 +230,7 @@ static bool take_line(struct reward_process *process, size_t searched) {
     return true;
 }
 
-enum process_event process_wait(struct reward_process *process, int wake, double deadline,
+enum process_event process_wait(struct child_process *process, int wake, double deadline,
                                 struct error *error) {
     if (take_line(process, 0))
         return PROCESS_ANSWERED;
@@ -199,7 +240,7 @@ enum process_event process_wait(struct reward_process *process, int wake, double
                                  {process->unsent.bytes ? process->input : -1, POLLOUT, 0},
                                  {process->output, POLLIN, 0},
                                  {process->errors, POLLIN, 0}};
-        poll(waits, COUNT_OF(waits), TICK_MILLISECONDS);
+        poll(waits, COUNT_OF(waits), deadline > 0 ? TICK_MILLISECONDS : 0);
         if (waits[0].revents) {
             error_set(error, "it was stopped");
             return PROCESS_FAILED;
@@ -227,12 +268,12 @@ enum process_event process_wait(struct reward_process *process, int wake, double
     }
 }
 
-struct buffer *process_unread(struct reward_process *process) {
+struct buffer *process_unread(struct child_process *process) {
     take(&process->output, &process->unread);
     return &process->unread;
 }
 
-void process_end(struct reward_process *process) {
+void process_end(struct child_process *process) {
     if (process->pid == 0)
         return;
     close_pipe(&process->input);
@@ -242,9 +283,16 @@ void process_end(struct reward_process *process) {
         poll(&(struct pollfd){process->errors, POLLIN, 0}, 1, 10);
         pass_on_errors(process);
     }
+    process_kill(process);
+}
+
+void process_kill(struct child_process *process) {
+    if (process->pid == 0)
+        return;
     kill(-process->pid, SIGKILL);
     waitpid(process->pid, NULL, 0);
     pass_on_errors(process);
+    close_pipe(&process->input);
     close_pipe(&process->output);
     close_pipe(&process->errors);
     close_pipe(&process->lifeline);
@@ -252,5 +300,5 @@ void process_end(struct reward_process *process) {
     buffer_free(&process->last_words);
     buffer_free(&process->unsent);
     buffer_free(&process->unread);
-    *process = (struct reward_process){0};
+    *process = (struct child_process){0};
 }

@@ -12,7 +12,7 @@ enum { ATTEMPTS = 4 };
 
 struct program {
     const struct protocol *protocol;
-    struct reward_process process;
+    struct child_process process;
     int full_capacity;
     // For the next answer, to any call: overlapping calls may well wait for one another.
     double deadline;
@@ -34,7 +34,7 @@ void program_close(struct scorer *scorer) {
 
 static bool send_calls(struct scorer *scorer, struct call *calls, struct error *error) {
     struct program *program = scorer->state;
-    struct reward_process *process = &program->process;
+    struct child_process *process = &program->process;
     if (process->unanswered == 0)
         program->deadline = clock_now() + scorer->reward->timeout_seconds;
     for (struct call *call = calls; call; call = call->next) {
@@ -78,7 +78,8 @@ static bool restart(struct scorer *scorer, struct call *calls, struct error *err
     for (struct call *call = calls; call; call = call->next)
         call->sent = false;
 
-    struct scorer again = {.reward = scorer->reward, .stop = scorer->stop}; // the first one's stays
+    struct scorer again = *scorer; // what the first start has filled in stays
+    again.needs = NULL;
     bool ok = program->protocol->start(&again, &program->process, error);
     json_decref(again.needs);
     scorer->capacity = (under_way + 1) / 2;

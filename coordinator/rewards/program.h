@@ -7,10 +7,10 @@
 
 struct protocol {
     // Starts the process, and fills in the scorer as `open` does. Called again after each death.
-    bool (*start)(struct scorer *scorer, struct reward_process *process, struct error *error);
-    bool (*send)(struct reward_process *process, const struct call *call, struct error *error);
+    bool (*start)(struct scorer *scorer, struct child_process *process, struct error *error);
+    bool (*send)(struct child_process *process, const struct call *call, struct error *error);
     // Reads the process's line into the one of `calls` that it answers, and points `call` at that.
-    bool (*receive)(struct reward_process *process, struct call *calls, struct call **call,
+    bool (*receive)(struct child_process *process, struct call *calls, struct call **call,
                     struct error *error);
     const char *timeout_hint;
 };

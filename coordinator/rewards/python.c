@@ -1,41 +1,19 @@
 // The reward that is a Python function, behind bridge.py.
 #include <math.h>
+#include <string.h>
+#include <xxhash.h>
 
 #include "common/base/clock.h"
+#include "common/base/file.h"
+#include "coordinator/rewards/interpreter.h"
 #include "coordinator/rewards/program.h"
 #include "coordinator/rewards/reply.h"
 
 enum { MAX_ASYNC_CALLS = 256 }; // under way in one process
 
-// Importing a large package from a network disk can take minutes, however quick each call is.
-static const double import_seconds = 300;
-
-static const char bridge_source[] = {
-#include "bridge.inc"
-    0};
-
-// The bridge arrives on standard input, which keeps it and `kwargs` out of process listings. Its
-// own imports must not find the user's files, such as a random.py.
-static const char loader[] = "import sys; sys.path = [folder for folder in sys.path if folder]; "
-                             "import json; setup = json.loads(input()); "
-                             "exec(compile(setup['source'], '<baton>', 'exec'))";
-
-static bool refuse_line(const struct reward_process *process, struct error *error) {
-    return reply_quote("the interpreter wrote something unexpected", &process->line, error);
-}
-
-// Any answer may be {"error", "hint"}.
-static bool check_reply(const struct reward_process *process, json_t *reply, struct error *error) {
-    const char *message, *hint;
-    if (json_unpack(reply, "{ssss}", "error", &message, "hint", &hint) != 0)
-        return json_is_object(reply) || refuse_line(process, error);
-    error_set(error, "%s", message);
-    return error_hint(error, "%s", hint);
-}
-
-static bool await_import(const struct config_reward *reward, struct reward_process *process,
+static bool await_import(const struct config_reward *reward, struct child_process *process,
                          struct error *error) {
-    double seconds = fmax(import_seconds, reward->timeout_seconds);
+    double seconds = fmax(IMPORT_SECONDS, reward->timeout_seconds);
     enum process_event event = process_wait(process, -1, clock_now() + seconds, error);
     if (event != PROCESS_LATE)
         return event == PROCESS_ANSWERED;
@@ -43,23 +21,37 @@ static bool await_import(const struct config_reward *reward, struct reward_proce
     return error_hint(error, "if it is only slow, set the reward's timeout_seconds above that");
 }
 
-static bool start(struct scorer *scorer, struct reward_process *process, struct error *error) {
-    static const char *const styles[] = {[STYLE_TRL] = "trl",
-                                         [STYLE_VERL] = "verl",
-                                         [STYLE_OPENRLHF] = "openrlhf",
-                                         [STYLE_AUTO] = NULL};
+// A process that is started again reads the file anew, and one job must not score by two versions.
+static bool check_unchanged(struct scorer *scorer, struct error *error) {
+    const char *target = scorer->reward->python;
+    char *path = text_format("%.*s", (int)(strrchr(target, ':') - target), target);
+    struct buffer source = {0};
+    bool is_file = path[0] == '/' && file_read(path, SIZE_MAX, &source, &(struct error){0});
+    uint64_t digest = is_file ? XXH3_64bits(source.data, source.bytes) : 0;
+    bool ok = !scorer->source_digest || digest == scorer->source_digest;
+    if (!ok) {
+        error_set(error, "%s has changed since the job started", path);
+        error_hint(error, "the same command resumes with the new code");
+    }
+    scorer->source_digest = digest;
+    buffer_free(&source);
+    free(path);
+    return ok;
+}
+
+static bool start(struct scorer *scorer, struct child_process *process, struct error *error) {
     const struct config_reward *reward = scorer->reward;
-    const char *arguments[] = {reward->interpreter, "-B", "-u", "-c", loader, reward->python, NULL};
-    if (!process_start(process, arguments, reward->directory, scorer->stop, error))
+    if (!check_unchanged(scorer, error))
         return false;
-    json_t *setup = json_pack("{ssss?sO?}", "source", bridge_source, "style", styles[reward->style],
-                              "kwargs", reward->kwargs);
-    process_send(process, setup);
-    json_decref(setup);
+    json_t *setup = interpreter_describe_reward(reward);
+    json_object_set_new(setup, "environments", json_boolean(scorer->has_environments));
+    struct python_program program = {reward->interpreter, reward->directory, reward->python, NULL};
+    if (!interpreter_start(process, &program, setup, scorer->stop, error))
+        return false;
     if (!await_import(reward, process, error))
         return false;
     json_t *reply = reply_parse(&process->line);
-    bool ok = check_reply(process, reply, error);
+    bool ok = interpreter_check_reply(process, reply, error);
     scorer->takes_groups = json_is_true(json_object_get(reply, "takes_groups"));
     scorer->needs = json_incref(json_object_get(reply, "needs"));
     scorer->capacity = json_is_true(json_object_get(reply, "is_async")) ? MAX_ASYNC_CALLS : 1;
@@ -67,7 +59,7 @@ static bool start(struct scorer *scorer, struct reward_process *process, struct 
     return ok;
 }
 
-static bool send_samples(struct reward_process *process, const struct call *call,
+static bool send_samples(struct child_process *process, const struct call *call,
                          struct error *error) {
     (void)error;
     json_t *request = json_pack("{sIsO}", "id", (json_int_t)call->id, "samples", call->samples);
@@ -85,7 +77,7 @@ static bool read_values(const json_t *reply, struct call *call) {
     return true;
 }
 
-static bool receive_values(struct reward_process *process, struct call *calls, struct call **call,
+static bool receive_values(struct child_process *process, struct call *calls, struct call **call,
                            struct error *error) {
     json_t *reply = reply_parse(&process->line);
     const json_t *id = json_object_get(reply, "id");
@@ -93,8 +85,9 @@ static bool receive_values(struct reward_process *process, struct call *calls, s
     while (answered && !(json_is_integer(id) && json_integer_value(id) == answered->id))
         answered = answered->next;
     *call = answered ? answered : calls;
-    bool ok = check_reply(process, reply, error) &&
-              ((answered && read_values(reply, answered)) || refuse_line(process, error));
+    bool ok =
+        interpreter_check_reply(process, reply, error) &&
+        ((answered && read_values(reply, answered)) || interpreter_refuse_line(process, error));
     json_decref(reply);
     return ok;
 }

@@ -30,6 +30,20 @@ bool reply_number(const json_t *json, double *value) {
     return json_is_number(json) || json_is_boolean(json) || json_is_null(json);
 }
 
+bool reply_read_reward(const struct buffer *line, double *value, json_t **extras) {
+    *extras = NULL;
+    char *end;
+    *value = strtod(line->data, &end); // takes "nan", "inf" and ".5", as programs print them
+    if (end > line->data && end + strspn(end, " \t\r") == line->data + line->bytes)
+        return true;
+    json_t *reply = reply_parse(line);
+    bool ok = reply_number(json_is_object(reply) ? json_object_get(reply, "reward") : reply, value);
+    if (ok && json_object_del(reply, "reward") == 0)
+        *extras = json_incref(reply);
+    json_decref(reply);
+    return ok;
+}
+
 bool reply_quote(const char *what, const struct buffer *text, struct error *error) {
     char start[300];
     size_t bytes = text->bytes < sizeof start ? text->bytes : sizeof start;

@@ -8,19 +8,21 @@
 #include <pthread.h>
 #include <string.h>
 #include <sys/eventfd.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include "common/base/thread.h"
 #include "coordinator/rewards/inputs.h"
+#include "coordinator/rewards/process.h"
 #include "coordinator/rewards/reply.h"
 #include "coordinator/rewards/scorer.h"
 #include "coordinator/rewards/selectors.h"
 
-const struct scorer_form model_form = {0}; // the engine runs it, and calls rewards_set
+const struct scorer_form model_form = {0};        // the engine runs it, and calls rewards_set
+static const struct scorer_form agent_form = {0}; // it comes with the sample
 
 #define FORM_ADDRESS(constant, key, concurrency, extras) &key##_form,
-static const struct scorer_form *const forms[] = {REWARD_FORMS(FORM_ADDRESS)};
+static const struct scorer_form *const forms[] = {REWARD_FORMS(FORM_ADDRESS)[FORM_AGENT] =
+                                                      &agent_form};
 
 // A call that a worker has taken, and where its values belong.
 struct taken_call {
@@ -44,14 +46,16 @@ struct queue {
     size_t next;
     const struct scorer *scorer; // any of its workers', as they are alike; NULL for a model
     pthread_cond_t changed;      // for idle workers
+    bool is_given;               // its values come with the samples
     int waiting;                 // for busy ones: an eventfd, readable while there is a next call
 };
 
 struct slot {
-    json_t *sample; // NULL until submitted
+    json_t *sample; // NULL until submitted, and for good if it is skipped
     json_t *extras; // NULL until there are some
+    bool is_skipped;
     int64_t row;
-    int64_t group_submitted; // kept in a group's first slot
+    int64_t group_submitted; // kept in a group's first slot; it counts those skipped
 };
 
 struct rewards {
@@ -142,8 +146,10 @@ static void take_call(struct worker *worker) {
         rewards->batch,
         first,
         rewards->slots[first].row};
-    for (int64_t i = 0; i < count; i++)
-        json_array_append(taken->call.samples, rewards->slots[first + i].sample);
+    for (const struct slot *slot = rewards->slots + first; slot < rewards->slots + first + count;
+         slot++)
+        if (slot->sample)
+            json_array_append(taken->call.samples, slot->sample);
     struct call **end = &worker->calls;
     while (*end)
         end = &(*end)->next;
@@ -153,9 +159,11 @@ static void take_call(struct worker *worker) {
 
 static void store_call(struct rewards *rewards, int reward, const struct taken_call *taken) {
     int64_t count = (int64_t)json_array_size(taken->call.samples);
-    for (int64_t i = 0; i < count; i++) {
-        store(rewards, taken->first_slot + i, reward, taken->call.values[i]);
-        store_extras(rewards, taken->first_slot + i, reward, json_array_get(taken->call.extras, i));
+    for (int64_t i = 0, slot = taken->first_slot; i < count; i++, slot++) {
+        while (!rewards->slots[slot].sample)
+            slot++;
+        store(rewards, slot, reward, taken->call.values[i]);
+        store_extras(rewards, slot, reward, json_array_get(taken->call.extras, i));
     }
     count_done(rewards, count);
 }
@@ -241,6 +249,7 @@ static bool start_worker(struct rewards *rewards, int reward, struct error *erro
     *worker = (struct worker){rewards, reward,
                               .scorer = {.reward = &rewards->config->rewards.items[reward],
                                          .stop = rewards->stop,
+                                         .has_environments = rewards->config->environment.python,
                                          .capacity = 1}};
     int result = thread_start(&worker->thread, work, worker);
     if (result == 0) {
@@ -253,20 +262,13 @@ static bool start_worker(struct rewards *rewards, int reward, struct error *erro
     return error_hint(error, "lower its concurrency");
 }
 
-// Leaves the rest of the job the room for open files that it had, as far as the hard limit allows.
-// If that is too little, starting a process says so.
 static void raise_file_limit(const struct config *config) {
-    rlim_t needed = 0;
+    int64_t needed = 0;
     for (size_t i = 0; i < config->rewards.count; i++) {
         const struct config_reward *reward = &config->rewards.items[i];
-        needed += (rlim_t)(forms[reward->form]->open_files * reward->concurrency);
+        needed += forms[reward->form]->open_files * reward->concurrency;
     }
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || needed <= limit.rlim_cur / 4)
-        return;
-    rlim_t spare = limit.rlim_max - limit.rlim_cur;
-    limit.rlim_cur += needed < spare ? needed : spare;
-    setrlimit(RLIMIT_NOFILE, &limit);
+    process_raise_file_limit(needed);
 }
 
 static bool await_workers(struct rewards *rewards, int (*stop_signal)(void), struct error *error) {
@@ -400,26 +402,77 @@ void rewards_begin(struct rewards *rewards, int64_t step, int64_t slots, int64_t
     pthread_mutex_unlock(&rewards->lock);
 }
 
+json_t *rewards_describe(const struct rewards *rewards, const struct config *config,
+                         const struct reward_input *input) {
+    if (rewards)
+        return reward_describe(&rewards->context, input);
+    struct reward_context context = reward_context_new(config);
+    json_t *sample = reward_describe(&context, input);
+    reward_context_free(&context);
+    return sample;
+}
+
+// This and the next three, with the lock held.
+static void queue_call(struct queue *queue, int64_t first_slot) {
+    ARRAY_PUSH(&queue->calls, first_slot);
+    pthread_cond_signal(&queue->changed);
+    eventfd_write(queue->waiting, 1);
+}
+
+static void store_score(struct rewards *rewards, int64_t slot, int reward, const json_t *score) {
+    double value;
+    if (reply_number(json_object_get(score, "value"), &value))
+        store(rewards, slot, reward, value);
+    store_extras(rewards, slot, reward, json_object_get(score, "extras"));
+    rewards->queues[reward].is_given = true;
+}
+
+static bool has_sample(const struct rewards *rewards, int64_t group) {
+    for (int64_t slot = group; slot < group + rewards->group_size; slot++)
+        if (rewards->slots[slot].sample)
+            return true;
+    return false;
+}
+
+// The last slot of a group starts the rewards that take groups.
+static void count_submitted(struct rewards *rewards, int64_t slot) {
+    int64_t group = slot - slot % rewards->group_size;
+    bool is_ready = ++rewards->slots[group].group_submitted == rewards->group_size &&
+                    has_sample(rewards, group);
+    for (struct queue *queue = rewards->queues;
+         is_ready && queue < rewards->queues + rewards->count; queue++)
+        if (queue->scorer && queue->scorer->takes_groups && !queue->is_given)
+            queue_call(queue, group);
+    count_done(rewards, 1);
+}
+
 void rewards_submit(struct rewards *rewards, int64_t slot, const struct reward_input *input) {
     INVARIANT(slot >= 0 && slot < rewards->slot_count && !rewards->slots[slot].sample);
     json_t *sample = reward_describe(&rewards->context, input);
     pthread_mutex_lock(&rewards->lock);
     rewards->slots[slot].sample = sample;
     rewards->slots[slot].row = input->row;
-    int64_t group = slot - slot % rewards->group_size;
-    bool group_is_whole = ++rewards->slots[group].group_submitted == rewards->group_size;
+    rewards->slots[slot - slot % rewards->group_size].row = input->row;
     for (int i = 0; i < rewards->count; i++) {
         struct queue *queue = &rewards->queues[i];
-        if (!queue->scorer)
+        const json_t *score = json_object_get(input->scores, rewards_name(rewards, i));
+        if (score)
+            store_score(rewards, slot, i, score);
+        if (!queue->scorer || queue->is_given)
             continue;
         rewards->outstanding++;
-        if (!queue->scorer->takes_groups || group_is_whole) {
-            ARRAY_PUSH(&queue->calls, queue->scorer->takes_groups ? group : slot);
-            pthread_cond_signal(&queue->changed);
-            eventfd_write(queue->waiting, 1);
-        }
+        if (!queue->scorer->takes_groups)
+            queue_call(queue, slot);
     }
-    count_done(rewards, 1);
+    count_submitted(rewards, slot);
+    pthread_mutex_unlock(&rewards->lock);
+}
+
+void rewards_skip(struct rewards *rewards, int64_t slot) {
+    INVARIANT(slot >= 0 && slot < rewards->slot_count && !rewards->slots[slot].sample);
+    pthread_mutex_lock(&rewards->lock);
+    rewards->slots[slot].is_skipped = true;
+    count_submitted(rewards, slot);
     pthread_mutex_unlock(&rewards->lock);
 }
 
@@ -441,7 +494,8 @@ enum rewards_state rewards_poll(struct rewards *rewards, struct error *error) {
 }
 
 void rewards_set(struct rewards *rewards, int64_t slot, int reward, double value) {
-    store(rewards, slot, reward, value); // no worker writes a model's values
+    if (!rewards->slots[slot].is_skipped)
+        store(rewards, slot, reward, value); // no worker writes a model's values
 }
 
 double rewards_value(const struct rewards *rewards, int64_t slot, int reward) {

@@ -2,7 +2,7 @@
 //
 // One thread calls these functions, and only open and close block. For each batch of samples:
 //
-//   rewards_begin, then rewards_submit for every slot, in any order
+//   rewards_begin, then rewards_submit or rewards_skip for every slot, in any order
 //   rewards_poll whenever rewards_descriptor is readable, until it is done or has failed
 //   rewards_set for each {"model"} reward, which is computed elsewhere; any time after begin
 //   rewards_value and rewards_total
@@ -52,9 +52,20 @@ struct reward_input {
     struct buffer full_completion; // the completion's ids, with DECODE_KEEP_SPECIAL
     const int32_t *completion_ids;
     size_t completion_tokens;
+
+    // Of an episode, or else NULL.
+    json_t *episode; // more members for the sample: see scorer.h
+    json_t *scores;  // by name, {"value", "extras"} of the rewards that its program has computed
 };
 
+// A new reference to what a Python reward is told about a sample: see scorer.h. `rewards` may be
+// NULL.
+json_t *rewards_describe(const struct rewards *rewards, const struct config *config,
+                         const struct reward_input *input);
+
 void rewards_submit(struct rewards *rewards, int64_t slot, const struct reward_input *input);
+// For an episode that has failed. No reward sees it, and all its values are NaN.
+void rewards_skip(struct rewards *rewards, int64_t slot);
 
 enum rewards_state { REWARDS_WAITING, REWARDS_DONE, REWARDS_FAILED };
 

@@ -11,7 +11,8 @@ struct call {
     // An array of objects, only to be read: "prompt", "completion", "full_prompt",
     // "full_completion", "completion_tokens", "row", "answer" (maybe null) and "label" (the answer,
     // or "" if no row has one); and for Python "completion_ids", "columns" (the names that any row
-    // has) and "trainer_state".
+    // has) and "trainer_state". An episode also has "turns", "last_turn" (its text), and maybe
+    // "messages" (those after the prompt) and "tool_rewards".
     json_t *samples;
     double *values; // to be filled in, for each sample
     json_t *extras; // an array, which may get an object for each: what came beside its value
@@ -25,13 +26,15 @@ struct call {
 
 struct scorer {
     const struct config_reward *reward;
-    int stop; // a descriptor that becomes readable when all waits should end
+    int stop;              // a descriptor that becomes readable when all waits should end
+    bool has_environments; // a TRL function gets `environments`, and is called where they live
 
     // Filled in by `open`:
     void *state;
-    bool takes_groups; // wants all the samples of a prompt in one call, rather than each alone
-    json_t *needs;     // an array of the columns that some row must have, or NULL
-    int capacity;      // calls that it takes at once: 1, unless it changes that
+    bool takes_groups;      // wants all the samples of a prompt in one call, rather than each alone
+    json_t *needs;          // an array of the columns that some row must have, or NULL
+    uint64_t source_digest; // of a Python function's file, or 0
+    int capacity;           // calls that it takes at once: 1, unless it changes that
 
     // Set before each `score`:
     int more;                  // becomes readable when a call waits that there is room for, or -1

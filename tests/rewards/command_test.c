@@ -85,7 +85,7 @@ static void assert_hint(const char *hint, const char *list) {
 Test(command, each_reason_not_to_start_has_its_own_hint) {
     assert_hint("on the PATH", "{'command': ['baton-no-such-program']}");
     assert_hint("check the path", "{'command': ['./absent']}");
-    assert_hint("the reward's directory", "{'command': ['sh'], 'directory': 'absent'}");
+    assert_hint("check its directory", "{'command': ['sh'], 'directory': 'absent'}");
     const char *path = scratch_file("windows", "#!/bin/sh\r\necho 1\r\n");
     assert_hint("chmod +x", "{'command': ['./windows']}");
     cr_assert(chmod(path, 0700) == 0);
