@@ -25,6 +25,7 @@ libzip = dependency('libzip')
 xxhash = dependency('libxxhash')
 curl = dependency('libcurl')
 crypto = dependency('libcrypto')
+microhttpd = dependency('libmicrohttpd', version: '>= 0.9.71')
 
 embed = find_program('tools/embed.sh')
 

@@ -13,6 +13,7 @@ declare -A probes=(
     [pkg-config]='command -v pkg-config'
     [libcurl4-openssl-dev]='pkg-config --exists libcurl'
     [libjansson-dev]='pkg-config --exists jansson'
+    [libmicrohttpd-dev]='pkg-config --exists libmicrohttpd'
     [libpcre2-dev]='pkg-config --exists libpcre2-8'
     [libssl-dev]='pkg-config --exists libcrypto'
     [libutf8proc-dev]='pkg-config --exists libutf8proc'
@@ -26,8 +27,8 @@ declare -A probes=(
     [dpkg-dev]='command -v dpkg-shlibdeps'
 )
 build_packages=(gcc libc6-dev meson ninja-build pkg-config libcurl4-openssl-dev libjansson-dev
-    libpcre2-dev libssl-dev libutf8proc-dev libxxhash-dev libyaml-dev libzip-dev libzmq3-dev
-    zlib1g-dev)
+    libmicrohttpd-dev libpcre2-dev libssl-dev libutf8proc-dev libxxhash-dev libyaml-dev libzip-dev
+    libzmq3-dev zlib1g-dev)
 cache=${XDG_CACHE_HOME:-${HOME:-/var/tmp}/.cache}/baton
 
 bold='' plain=''

@@ -109,6 +109,7 @@ struct config_model {
     const char *adapter;          // a PEFT folder or hub name
     const char *chat_template;    // the template's text
     json_t *chat_template_kwargs; // an object, or NULL
+    json_t *response_template;    // likewise
     const char *eos_token;
     struct config_lora lora;
     enum config_score_at score_at; // of a reward model; auto, which may stay so
