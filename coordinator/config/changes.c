@@ -91,20 +91,33 @@ static void compare_value(struct comparison *comparison, const struct key *key, 
     }
 }
 
-// A key that the earlier start lacks came with a later release, and cannot be compared. A reward's
-// form is the exception, as it shows in which keys there are.
+// A key that the earlier start lacks came with a later release, so that start had its default. One
+// whose default is worked out cannot be compared.
+static void compare_later_key(struct comparison *comparison, const struct key *key,
+                              const char *path, const json_t *now) {
+    if (key->forms || key->keys || key_takes_auto(key) ||
+        !document_get(comparison->now->given, path))
+        return;
+    json_t *before = key->fallback ? document_value(key->fallback) : json_null();
+    if (!document_same(before, now))
+        blame_value(comparison, key, path, before, now);
+    json_decref(before);
+}
+
+// A reward's form shows in which keys there are.
 static void compare_section(struct comparison *comparison, const struct key *keys, const char *path,
                             const json_t *before, const json_t *now, bool is_free) {
     for (const struct key *key = keys; key->name; key++) {
         const json_t *old = json_object_get(before, key->name),
                      *new = json_object_get(now, key->name);
-        if (!old)
-            continue;
+        bool may_change = is_free || key->change == CHANGE_FREELY;
         char *name = key_join(path, key->name);
-        if (new)
-            compare_value(comparison, key, name, old, new, is_free || key->change == CHANGE_FREELY);
-        else if (key->forms)
+        if (old && new)
+            compare_value(comparison, key, name, old, new, may_change);
+        else if (old && key->forms)
             blame_value(comparison, key, name, old, json_null());
+        else if (new && !may_change)
+            compare_later_key(comparison, key, name, new);
         free(name);
     }
 }

@@ -181,8 +181,9 @@ struct config_data {
     struct config_texts train, eval, pretrain; // paths, globs and hf:// addresses
     double eval_fraction;
     double slice[2];
-    int64_t limit;   // or CONFIG_ALL
-    json_t *columns; // an object of strings, or NULL
+    int64_t limit;               // or CONFIG_ALL
+    json_t *columns;             // an object of strings, or NULL
+    const char *prompt_template; // the template's text
     const char *system;
     enum config_switch chat;               // auto
     int64_t max_prompt_tokens, max_tokens; // auto
@@ -212,8 +213,9 @@ struct config_training {
     int64_t batch_size; // final after config_set_ranks
     int64_t minibatches, passes;
     double learning_rate;
-    enum config_schedule schedule; // config_rate_factor reads this and the next five
+    enum config_schedule schedule; // config_rate_factor reads this and the next six
     int64_t warmup_steps;
+    double warmup_ratio;
     enum config_warmup warmup_type;
     double warmup_from, decay_to;
     int64_t schedule_steps;

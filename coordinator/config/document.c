@@ -159,12 +159,14 @@ static bool is_model(const char *name) {
     return key && key->type == KEY_MODEL;
 }
 
-// `steps` and `epochs` are two ways to say one thing, so setting either in `training` drops both.
-static void drop_length(json_t *section, const char *section_name, const char *name) {
-    if (strcmp(section_name, "training") == 0 &&
-        (strcmp(name, "steps") == 0 || strcmp(name, "epochs") == 0)) {
-        json_object_del(section, "steps");
-        json_object_del(section, "epochs");
+// Each pair is two ways to say one thing, so setting either in `training` drops both.
+static void drop_alternatives(json_t *section, const char *section_name, const char *name) {
+    static const char *const pairs[][2] = {{"steps", "epochs"}, {"warmup_steps", "warmup_ratio"}};
+    for (size_t i = 0; i < COUNT_OF(pairs) && strcmp(section_name, "training") == 0; i++) {
+        if (strcmp(name, pairs[i][0]) == 0 || strcmp(name, pairs[i][1]) == 0) {
+            json_object_del(section, pairs[i][0]);
+            json_object_del(section, pairs[i][1]);
+        }
     }
 }
 
@@ -196,7 +198,7 @@ bool document_set(json_t *document, const char *key, json_t *value, struct error
         part = strsep(&rest, ".");
     }
     if (parent && !json_is_null(value))
-        drop_length(parent, section_name, part);
+        drop_alternatives(parent, section_name, part);
     bool ok = parent && child_set(parent, part, value, error);
     free(parts);
     return ok;
@@ -207,7 +209,7 @@ static void overlay(json_t *into, json_t *from, const char *section_name) {
     const char *name;
     json_t *value;
     if (section_name)
-        json_object_foreach(from, name, value) drop_length(into, section_name, name);
+        json_object_foreach(from, name, value) drop_alternatives(into, section_name, name);
     json_object_foreach(from, name, value) {
         if (!json_is_object(value)) {
             json_object_set(into, name, value);

@@ -8,7 +8,10 @@ static double between(double low, double share) {
 }
 
 double config_rate_factor(const struct config_training *training, int64_t steps_done) {
-    double done = (double)steps_done, warmup = (double)training->warmup_steps;
+    double done = (double)steps_done;
+    double end = (double)(training->schedule_steps ? training->schedule_steps : training->steps);
+    double warmup = training->warmup_steps ? (double)training->warmup_steps
+                                           : ceil(end * training->warmup_ratio);
     if (done < warmup) {
         double risen = training->warmup_type == WARMUP_LOG ? log(done + 1) / log(fmax(warmup, 2))
                                                            : done / warmup;
@@ -16,7 +19,6 @@ double config_rate_factor(const struct config_training *training, int64_t steps_
     }
     if (training->schedule == SCHEDULE_CONSTANT)
         return 1;
-    double end = (double)(training->schedule_steps ? training->schedule_steps : training->steps);
     double fallen = fmin((done - warmup) / fmax(end - warmup, 1), 1);
     double left = training->schedule == SCHEDULE_LINEAR ? 1 - fallen : (1 + cos(M_PI * fallen)) / 2;
     return between(training->decay_to, left);

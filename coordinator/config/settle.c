@@ -97,6 +97,8 @@ static bool check_job(const struct config *config, struct error *error) {
          "give its start and then its end, such as [0.2, 0.6]"},
         {training->steps != CONFIG_AUTO && training->epochs != CONFIG_AUTO,
          "training.steps and training.epochs are both set", "keep one of them"},
+        {training->warmup_steps && training->warmup_ratio > 0,
+         "training.warmup_ratio and training.warmup_steps are both set", "keep one of them"},
         {training->schedule_steps && training->schedule_steps < training->warmup_steps,
          "training.schedule_steps ends within training.warmup_steps", "shorten the warm-up"},
         {scale->dynamic && scale->initial < scale->minimum,

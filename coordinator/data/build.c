@@ -10,6 +10,7 @@
 #include "coordinator/data/columns.h"
 #include "coordinator/data/notices.h"
 #include "coordinator/data/prepare.h"
+#include "coordinator/data/prompt_template.h"
 #include "coordinator/data/shuffle.h"
 #include "coordinator/data/source.h"
 #include "coordinator/text/chat.h"
@@ -22,6 +23,7 @@ struct recipe {
     struct config_texts patterns;
     struct row_rules rules;
     const json_t *renames;
+    const char *prompt_template;
     double slice[2], held_out_fraction;
     int64_t limit;
     bool shuffled;
@@ -88,7 +90,7 @@ static bool read_files(struct builder *builder, struct error *error) {
     for (size_t i = 0; i < recipe->patterns.count; i++)
         if (!source_find(recipe->patterns.items[i], &builder->paths, error))
             return error_context(error, "%s", recipe->key);
-    json_t *known = columns_known(recipe->renames);
+    json_t *known = columns_known(recipe->renames, builder->corpus->prompt_template);
     struct source source = {.known_columns = known, .take = take_row, .context = builder};
     bool ok = true;
     for (size_t i = 0; ok && !source.satisfied && i < builder->paths.count; i++) {
@@ -265,9 +267,10 @@ static bool build(const struct dataset_request *request, const struct recipe *re
                               .notices = json_object()};
     builder.main->shuffled = recipe->shuffled;
     builder.main->order_key = random_bits(request->config->seed, RANDOM_ORDER);
-    bool ok = spool_open(&corpus->spool, error) && read_files(&builder, error) &&
-              choose_rows(&builder, error) && prepare_rows(&builder, error) &&
-              check_losses(&builder, error);
+    bool ok = spool_open(&corpus->spool, error) &&
+              prompt_template_parse(recipe->prompt_template, &corpus->prompt_template, error) &&
+              read_files(&builder, error) && choose_rows(&builder, error) &&
+              prepare_rows(&builder, error) && check_losses(&builder, error);
     *main = builder.main;
     if (held_out)
         *held_out = builder.held_out;
@@ -289,8 +292,9 @@ bool datasets_open(const struct dataset_request *request, struct datasets *datas
         .patterns = data->eval,
         .rules = {row_use_of(task),
                   data->chat == SWITCH_AUTO && !has_template ? SWITCH_OFF : data->chat,
-                  data->system, request->lenient},
+                  data->system, request->lenient, .templated = data->prompt_template != NULL},
         .renames = data->columns,
+        .prompt_template = data->prompt_template,
         .slice = {0, 1},
         .limit = CONFIG_ALL,
     };
@@ -309,6 +313,7 @@ bool datasets_open(const struct dataset_request *request, struct datasets *datas
     pretrain.rules =
         (struct row_rules){.use = USE_SFT, .chat = eval.rules.chat, .lenient = request->lenient};
     pretrain.renames = NULL;
+    pretrain.prompt_template = NULL;
     pretrain.shuffled = data->shuffle;
 
     *datasets = (struct datasets){.warnings = json_array()};

@@ -11,7 +11,7 @@ static const char *const usual_names[] = {
     "input",    "output", "text",       "answer",     "conversations", "tools",
 };
 
-json_t *columns_known(const json_t *renames) {
+json_t *columns_known(const json_t *renames, const struct jinja_template *prompt_template) {
     json_t *known = json_object(), *path;
     for (size_t i = 0; i < COUNT_OF(usual_names); i++)
         json_object_set_new(known, usual_names[i], json_true());
@@ -19,6 +19,8 @@ json_t *columns_known(const json_t *renames) {
     json_object_foreach((json_t *)renames, name, path) {
         json_object_set_new(known, json_string_value(path), json_true());
     }
+    if (prompt_template)
+        jinja_add_names(prompt_template, known);
     return known;
 }
 
@@ -52,7 +54,7 @@ static json_t *find_path(const json_t *parent, const char *path) {
     return NULL;
 }
 
-static void list_columns(const json_t *row, struct buffer *list) {
+void columns_list(const json_t *row, struct buffer *list) {
     const char *name;
     json_t *value;
     json_object_foreach((json_t *)row, name, value) {
@@ -65,7 +67,7 @@ static void list_columns(const json_t *row, struct buffer *list) {
 
 bool columns_missing(const json_t *row, const char *needed, struct error *error) {
     struct buffer list = {0};
-    list_columns(row, &list);
+    columns_list(row, &list);
     error_set(error, "the row needs %s, and has %s", needed, list.data);
     buffer_free(&list);
     return error_hint(error, "data.columns says which column is which, such as "

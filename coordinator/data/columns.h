@@ -3,17 +3,20 @@
 
 #include <jansson.h>
 
-#include "common/base/error.h"
+#include "coordinator/text/jinja/template.h"
 
-// An object whose keys are the names that mean something in a file, given `renames`: data.columns,
-// or NULL.
-json_t *columns_known(const json_t *renames);
+// An object whose keys are the names that mean something in a file, given data.columns and
+// data.prompt_template. Either may be NULL.
+json_t *columns_known(const json_t *renames, const struct jinja_template *prompt_template);
 
 // Adds to `row` the columns of `renames`, and the usual spelling of a name in another letter case.
 bool columns_rename(json_t *row, const json_t *renames, struct error *error);
 
 // The column, or NULL when it is missing or null.
 json_t *columns_get(const json_t *row, const char *name);
+
+// Appends the names of the columns, for a message.
+void columns_list(const json_t *row, struct buffer *list);
 
 // Fills in an error for a row that lacks `needed`.
 bool columns_missing(const json_t *row, const char *needed, struct error *error);

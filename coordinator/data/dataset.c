@@ -3,6 +3,7 @@
 
 #include "coordinator/data/columns.h"
 #include "coordinator/data/parts.h"
+#include "coordinator/data/prompt_template.h"
 #include "coordinator/data/shuffle.h"
 #include "coordinator/data/source.h"
 
@@ -20,6 +21,7 @@ static void dataset_close(struct dataset *dataset) {
         return;
     if (--dataset->corpus->users == 0) {
         spool_close(&dataset->corpus->spool);
+        jinja_free(dataset->corpus->prompt_template);
         free(dataset->corpus);
     }
     ARRAY_FREE(&dataset->entries);
@@ -118,6 +120,7 @@ json_t *corpus_read_row(const struct corpus *corpus, const char *json, size_t by
     *row = (struct row){0};
     json_t *columns = source_parse(json, bytes, error);
     if (columns && columns_rename(columns, corpus->renames, error) &&
+        prompt_template_apply(corpus->prompt_template, columns, error) &&
         row_read(columns, &corpus->rules, row, error))
         return columns;
     json_decref(columns);

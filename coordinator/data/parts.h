@@ -10,6 +10,7 @@ struct corpus {
     struct spool spool; // each row's JSON, then each example's tokens
     const struct tokenizer *tokenizer;
     const json_t *renames;
+    struct jinja_template *prompt_template; // may be NULL
     struct row_rules rules;
     int users;
 };

@@ -3,6 +3,7 @@
 
 #include "coordinator/data/columns.h"
 #include "coordinator/data/dataset.h"
+#include "coordinator/data/prompt_template.h"
 #include "coordinator/data/row.h"
 #include "coordinator/data/source.h"
 
@@ -11,14 +12,17 @@ struct precheck {
     struct config_texts patterns;
     enum row_use use;
     const json_t *renames;
+    const struct jinja_template *prompt_template;
 };
 
 static bool take_first_row(struct source *source, const char *json, size_t bytes, int64_t place,
                            struct error *error) {
     const struct precheck *precheck = source->context;
     json_t *columns = source_parse(json, bytes, error);
+    struct row_rules rules = {.use = precheck->use, .templated = precheck->prompt_template != NULL};
     bool ok = columns && columns_rename(columns, precheck->renames, error) &&
-              row_has_shape(columns, precheck->use, error);
+              prompt_template_apply(precheck->prompt_template, columns, error) &&
+              row_has_shape(columns, &rules, error);
     json_decref(columns);
     source->satisfied = true;
     return ok || source_blame(source->path, place, error);
@@ -29,7 +33,7 @@ static bool check_first_row(struct precheck *precheck, const char *path, struct 
     struct stat status;
     if (stat(path, &status) == 0 && !S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode))
         return true;
-    json_t *known = columns_known(precheck->renames);
+    json_t *known = columns_known(precheck->renames, precheck->prompt_template);
     struct source source = {path, known, take_first_row, precheck, false};
     bool ok = source_read(&source, error);
     json_decref(known);
@@ -52,7 +56,17 @@ static bool check_files(struct precheck precheck, struct error *error) {
 bool datasets_precheck(const struct config *config, struct error *error) {
     const struct config_data *data = &config->data;
     enum row_use use = row_use_of(config->task);
-    return check_files((struct precheck){"data.train", data->train, use, data->columns}, error) &&
-           check_files((struct precheck){"data.eval", data->eval, use, data->columns}, error) &&
-           check_files((struct precheck){"data.pretrain", data->pretrain, USE_SFT, NULL}, error);
+    struct jinja_template *template;
+    if (!prompt_template_parse(data->prompt_template, &template, error))
+        return false;
+    const struct precheck prechecks[] = {
+        {"data.train", data->train, use, data->columns, template},
+        {"data.eval", data->eval, use, data->columns, template},
+        {"data.pretrain", data->pretrain, USE_SFT, NULL, NULL},
+    };
+    bool ok = true;
+    for (size_t i = 0; ok && i < COUNT_OF(prechecks); i++)
+        ok = check_files(prechecks[i], error);
+    jinja_free(template);
+    return ok;
 }

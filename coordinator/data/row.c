@@ -236,15 +236,20 @@ static const struct shape {
     {USED_BY(USE_PROMPT), {"text"}, SHAPE_PROMPT},
 };
 
-static const struct shape *find_shape(const json_t *columns, enum row_use use,
+static bool is_allowed(const struct shape *shape, const struct row_rules *rules) {
+    bool reads_prompt = shape->kind == SHAPE_CHOSEN || strcmp(shape->needs[0], "prompt") == 0;
+    return (shape->uses & USED_BY(rules->use)) && (reads_prompt || !rules->templated);
+}
+
+static const struct shape *find_shape(const json_t *columns, const struct row_rules *rules,
                                       struct error *error) {
     for (const struct shape *shape = shapes; shape < shapes + COUNT_OF(shapes); shape++)
-        if ((shape->uses & USED_BY(use)) && columns_get(columns, shape->needs[0]) &&
+        if (is_allowed(shape, rules) && columns_get(columns, shape->needs[0]) &&
             (!shape->needs[1] || columns_get(columns, shape->needs[1])))
             return shape;
     struct buffer needed = {0};
     for (const struct shape *shape = shapes; shape < shapes + COUNT_OF(shapes); shape++) {
-        if (!(shape->uses & USED_BY(use)))
+        if (!is_allowed(shape, rules))
             continue;
         buffer_printf(&needed, "%s\"%s\"", needed.bytes ? " or " : "", shape->needs[0]);
         if (shape->needs[1])
@@ -271,9 +276,9 @@ static json_t *with_usual_names(const json_t *columns) {
     return usual;
 }
 
-bool row_has_shape(const json_t *columns, enum row_use use, struct error *error) {
+bool row_has_shape(const json_t *columns, const struct row_rules *rules, struct error *error) {
     json_t *usual = with_usual_names(columns);
-    bool found = find_shape(usual, use, error) != NULL;
+    bool found = find_shape(usual, rules, error) != NULL;
     json_decref(usual);
     return found;
 }
@@ -358,7 +363,7 @@ bool row_read(const json_t *columns, const struct row_rules *rules, struct row *
     *row = (struct row){0};
     json_t *usual = with_usual_names(columns);
     struct reader reader = {usual, rules, row, error};
-    const struct shape *shape = find_shape(usual, rules->use, error);
+    const struct shape *shape = find_shape(usual, rules, error);
     bool ok = shape && read_columns(&reader, shape) &&
               (row->prompt_ids || arrange(&reader, shape)) &&
               unused_check(usual, rules, row, error);

@@ -15,7 +15,8 @@ struct row_rules {
     enum row_use use;
     enum config_switch chat; // SWITCH_AUTO refuses string prompts
     const char *system;
-    bool lenient; // as in dataset_request
+    bool lenient;   // as in dataset_request
+    bool templated; // data.prompt_template has made "prompt", so only shapes that read it will do
 };
 
 // The prompt and the completions are all strings, or all lists of messages. A completion never
@@ -32,7 +33,7 @@ struct row {
 };
 
 // Whether there are the columns of some shape that the task takes.
-bool row_has_shape(const json_t *columns, enum row_use use, struct error *error);
+bool row_has_shape(const json_t *columns, const struct row_rules *rules, struct error *error);
 
 // On failure too, the caller frees `row`.
 bool row_read(const json_t *columns, const struct row_rules *rules, struct row *row,

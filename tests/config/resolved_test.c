@@ -148,3 +148,20 @@ Test(resolved, the_examples_in_docs_load) {
     }
     cr_assert_geq(examples, 6);
 }
+
+Test(resolved, a_key_of_a_later_release_had_its_default) {
+    json_t *old = config_to_json(load("{" SFT "}", NULL));
+    json_object_del(json_object_get(old, "training"), "warmup_ratio");
+    json_object_del(json_object_get(old, "data"), "prompt_template");
+    const char *settings[] = {"seed=0", "training.warmup_ratio=0", "training.warmup_ratio=0.1",
+                              "data.prompt_template={{ a }}"};
+    for (size_t i = 0; i < COUNT_OF(settings); i++) {
+        const struct config *config = load("{" SFT "}", SETTINGS(settings[i]));
+        json_t *resolved = config_to_json(config);
+        struct config_start before = {.resolved = old}, now = {resolved, config->given, NULL};
+        struct error error;
+        cr_expect_eq(config_check_resume(&before, &now, &error), i < 2, "%s", settings[i]);
+        json_decref(resolved);
+    }
+    json_decref(old);
+}

@@ -210,6 +210,31 @@ Test(values, schedules_are_those_of_transformers) {
     json_decref(stored);
 }
 
+// transformers takes math.ceil(steps * ratio), in which 100 * 0.07 is just over 7.
+Test(values, a_warmup_ratio_is_rounded_up_to_steps) {
+    static const struct {
+        int steps;
+        const char *ratio;
+        int warmup_steps;
+    } cases[] = {{12, "0.25", 3}, {12, "0.26", 4}, {100, "0.07", 8}, {5, "0.001", 1}, {5, "1", 5}};
+    const char *job = "{" SFT ", 'training': {'schedule': 'cosine', 'warmup_steps': 2}}";
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct config_training by_ratio =
+            load(job, SETTINGS(formatted("training.steps=%d", cases[i].steps),
+                               formatted("training.warmup_ratio=%s", cases[i].ratio)))
+                ->training;
+        struct config_training by_steps = by_ratio;
+        by_steps.warmup_ratio = 0;
+        by_steps.warmup_steps = cases[i].warmup_steps;
+        for (int step = 0; step < cases[i].steps; step++)
+            cr_assert_eq(config_rate_factor(&by_ratio, step), config_rate_factor(&by_steps, step));
+    }
+    struct error error;
+    assert_refused(
+        try_load("{" SFT ", 'training': {'warmup_steps': 2, 'warmup_ratio': 0.1}}", NULL, &error),
+        "are both set");
+}
+
 Test(values, pass_at_over_several_rewards_says_what_decides) {
     const char *job = "{'task': 'generate', " BASE ", 'eval': {'pass_at': [2]}, 'rewards':"
                       " [{'builtin': 'number'}, {'python': 'r.py:format', 'weight': 0.1}]}";

@@ -22,6 +22,7 @@ struct walker {
     struct jinja_output *output;
     struct buffer *text; // the output's, or that of the innermost capture
     int depth;
+    bool strict;
 };
 
 enum flow { FLOW_ON, FLOW_BREAK, FLOW_CONTINUE };
@@ -33,10 +34,28 @@ static const struct node *child(const struct node *node, size_t index) {
     return node->children.items[index];
 }
 
+static bool tolerates_undefined(const struct node *node) {
+    if (node->kind == NODE_FILTER)
+        return strcmp(node->name, "default") == 0 || strcmp(node->name, "d") == 0;
+    return node->kind == NODE_TEST || node->kind == NODE_IF || node->kind == NODE_CONDITIONAL ||
+           node->kind == NODE_NOT || node->kind == NODE_AND || node->kind == NODE_OR;
+}
+
+static void check_strictly(struct rendering *rendering, const struct node *node,
+                           const json_t *value) {
+    if (value == rendering->undefined && !tolerates_undefined(node))
+        rendering_fail(rendering, "%s is undefined",
+                       rendering->missing ? rendering->missing : "a value");
+    else if (json_is_null(value) && node->kind == NODE_PRINT)
+        rendering_fail(rendering, "the value to print is null");
+}
+
 static json_t *evaluate_child(struct walker *walker, struct scope *scope, const struct node *node,
                               size_t index) {
     json_t *value = evaluate(walker, scope, child(node, index));
     walker->rendering->line = node->line;
+    if (walker->strict)
+        check_strictly(walker->rendering, node, value);
     return value;
 }
 
@@ -201,6 +220,8 @@ static json_t *evaluate_rest(struct walker *walker, struct scope *scope, const s
                              evaluate_child(walker, scope, node, 1));
     case NODE_CONDITIONAL: {
         const struct node *chosen = child(node, value_is_true(first) ? 1 : 2);
+        if (!chosen && walker->strict) // `a if b` leaves nothing out by mistake
+            return value_from_text(rendering, (struct text){0});
         return chosen ? evaluate(walker, scope, chosen) : rendering->undefined;
     }
     default:
@@ -356,20 +377,40 @@ static enum flow execute(struct walker *walker, struct scope *scope, const struc
     return flow;
 }
 
-bool jinja_render(const struct jinja_template *template, json_t *variables, time_t now,
-                  struct jinja_output *output, struct error *error) {
+static bool render(const struct jinja_template *template, json_t *variables, time_t now,
+                   bool strict, struct jinja_output *output, struct error *error) {
     output->text.bytes = output->generations.count = 0;
     buffer_append(&output->text, "", 0);
     struct rendering rendering;
     rendering_start(&rendering, now, error);
-    struct walker walker = {&rendering, variables, output, &output->text, 0};
+    struct walker walker = {&rendering, variables, output, &output->text, 0, strict};
     struct scope scope = {0};
     execute(&walker, &scope, template->body);
     ARRAY_FREE(&scope.bindings);
     return rendering_end(&rendering);
 }
 
+bool jinja_render(const struct jinja_template *template, json_t *variables, time_t now,
+                  struct jinja_output *output, struct error *error) {
+    return render(template, variables, now, false, output, error);
+}
+
+bool jinja_render_strict(const struct jinja_template *template, json_t *variables, time_t now,
+                         struct jinja_output *output, struct error *error) {
+    return render(template, variables, now, true, output, error);
+}
+
 void jinja_output_free(struct jinja_output *output) {
     buffer_free(&output->text);
     ARRAY_FREE(&output->generations);
+}
+
+void jinja_add_names(const struct jinja_template *template, json_t *names) {
+    for (size_t index = 0; index < template->nodes.count; index++) {
+        const struct node *node = template->nodes.items[index];
+        if (node->kind == NODE_NAME || node->kind == NODE_ATTRIBUTE)
+            json_object_set_new(names, node->name, json_true());
+        else if (node->kind == NODE_ITEM && json_is_string(child(node, 1)->constant))
+            json_object_set_new(names, json_string_value(child(node, 1)->constant), json_true());
+    }
 }

@@ -27,6 +27,9 @@ struct jinja_template;
 struct jinja_template *jinja_parse(const char *source, struct error *error);
 void jinja_free(struct jinja_template *template); // NULL is fine
 
+// Adds as keys of `names` those that the template looks up: a, a.b and a["c"] give all three.
+void jinja_add_names(const struct jinja_template *template, json_t *names);
+
 struct byte_range {
     size_t start, end;
 };
@@ -42,6 +45,9 @@ struct jinja_output {
 // template at once.
 bool jinja_render(const struct jinja_template *template, json_t *variables, time_t now,
                   struct jinja_output *output, struct error *error);
+// The same, but an undefined value may only be tested or given a default, and null is not printed.
+bool jinja_render_strict(const struct jinja_template *template, json_t *variables, time_t now,
+                         struct jinja_output *output, struct error *error);
 void jinja_output_free(struct jinja_output *output);
 
 // Appends the Jinja expression that has this value.
