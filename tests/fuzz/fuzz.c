@@ -50,7 +50,7 @@ static bool take_row(struct source *source, const char *json, size_t bytes, int6
 void fuzz_rows(const char *path, const uint8_t *data, size_t bytes) {
     fuzz_write(path, data, bytes);
     struct error error;
-    json_t *known = columns_known(NULL);
+    json_t *known = columns_known(NULL, NULL);
     source_read(&(struct source){.path = path, .known_columns = known, .take = take_row}, &error);
     json_decref(known);
 }
