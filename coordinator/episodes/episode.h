@@ -13,7 +13,7 @@
 #include "coordinator/text/response.h"
 #include "coordinator/trainer/trainer.h"
 
-enum { EPISODE_MAX_TURNS = 1024 };
+enum { EPISODE_MAX_TURNS = 1024, EPISODE_KEY_BYTES = 40 };
 
 // All that these point to must outlive the episodes.
 struct episodes_options {
@@ -33,6 +33,9 @@ struct episodes;
 struct episodes *episodes_open(const struct episodes_options *options, struct error *error);
 void episodes_close(struct episodes *episodes); // after every episode_free; takes NULL
 
+// Whether episodes_open would take this model.response_template, or NULL, with this tokenizer.
+bool episodes_check_template(const struct tokenizer *tokenizer, const json_t *response_template,
+                             struct error *error);
 // Whether calls can be told from text in this model's replies.
 bool episodes_parse_calls(const struct episodes *episodes);
 const struct episodes_options *episodes_options(const struct episodes *episodes);
@@ -58,12 +61,13 @@ struct episode_options {
     json_t *variables;
     // Nothing is recorded and turns have no limit, and `settings` are only a request's defaults.
     bool unrecorded;
+    const char *api_key; // of an episode that has been freed; NULL for a new one
 };
 
 struct episode;
 
 struct episode *episode_begin(struct episodes *episodes, const struct episode_options *options);
-const char *episode_api_key(const struct episode *episode); // secret, and never the same twice
+const char *episode_api_key(const struct episode *episode);                          // a secret
 struct episode *episodes_find(const struct episodes *episodes, const char *api_key); // or NULL
 
 // Turns under way fail and leave no record, and further ones are refused. It may be called twice.

@@ -12,18 +12,32 @@ static bool before_wait(void *context, struct error *error) {
     return true;
 }
 
-struct episodes *episodes_open(const struct episodes_options *options, struct error *error) {
-    json_t *template = options->response_template
-                           ? json_incref((json_t *)options->response_template)
-                           : response_template_of(options->tokenizer);
+static struct response_format *open_format(const struct tokenizer *tokenizer, const json_t *given,
+                                           struct error *error) {
+    json_t *template = given ? json_incref((json_t *)given) : response_template_of(tokenizer);
     struct response_format *format = response_format_new(template, error);
     json_decref(template);
     if (!format) {
-        error_context(error, options->response_template ? "model.response_template"
-                                                        : "the tokenizer's response_template");
+        error_context(error,
+                      given ? "model.response_template" : "the tokenizer's response_template");
         error_hint(error, "set model.response_template to one that docs/serving.md describes");
-        return NULL;
     }
+    return format;
+}
+
+bool episodes_check_template(const struct tokenizer *tokenizer, const json_t *response_template,
+                             struct error *error) {
+    struct response_format *format = open_format(tokenizer, response_template, error);
+    bool ok = format != NULL;
+    response_format_free(format);
+    return ok;
+}
+
+struct episodes *episodes_open(const struct episodes_options *options, struct error *error) {
+    struct response_format *format =
+        open_format(options->tokenizer, options->response_template, error);
+    if (!format)
+        return NULL;
     struct episodes *episodes = NEW(struct episodes, 1);
     *episodes = (struct episodes){.options = *options, .format = format, .by_key = json_object()};
     event_loop_add_hook(options->loop, (struct event_handler){before_wait, episodes});
@@ -57,7 +71,11 @@ bool episodes_are_sampling(const struct episodes *episodes) {
 void episodes_submit(struct running *running, const struct sample_request *request, int32_t choice,
                      struct position_score *probed) {
     struct episodes *episodes = running->episodes;
-    int64_t id = sampler_submit(episodes->options.sampler, request);
+    // A worker takes a group only when it has room for the largest so far, and turns come one by
+    // one. Its cache shares their prompts all the same.
+    struct sample_request alone = *request;
+    alone.group = episodes->submitted++;
+    int64_t id = sampler_submit(episodes->options.sampler, &alone);
     ARRAY_PUSH(&episodes->tickets, (struct ticket){id, running, choice, probed});
     running->unanswered++;
 }
@@ -135,6 +153,8 @@ struct episode *episode_begin(struct episodes *episodes, const struct episode_op
     INVARIANT(getrandom(secret, sizeof secret, 0) == sizeof secret);
     snprintf(episode->api_key, sizeof episode->api_key, "baton-%016llx%016llx", secret[0],
              secret[1]);
+    if (options->api_key)
+        snprintf(episode->api_key, sizeof episode->api_key, "%s", options->api_key);
     struct key_digest digest = digest_key(episode->api_key);
     json_object_setn_new_nocheck(episodes->by_key, (const char *)&digest, sizeof digest,
                                  json_integer((json_int_t)(intptr_t)episode));

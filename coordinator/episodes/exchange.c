@@ -45,8 +45,6 @@ static void choose_sampling(struct running *running, const struct exchange_reque
         sampling->stop_tokens = episodes->options.end_tokens;
     sampling->stop_texts =
         (struct config_texts){(const char *const *)running->stop.items, running->stop.count};
-    sampling->group =
-        (int64_t)(XXH3_64bits(sampling->tokens, sampling->token_count * sizeof(int32_t)) >> 1);
 }
 
 // In a recorded episode a caller's limit only shortens the turn. Elsewhere it is a promise.
@@ -78,9 +76,11 @@ static bool choose_length(struct running *running, struct error *error) {
 // Of all in the request that can change its tokens.
 static uint64_t digest_request(const struct running *running) {
     const struct exchange_request *request = &running->request;
-    const uint64_t facts[] = {running->sampling.group, running->sampling.max_new_tokens,
-                              running->exchange.choice_count, request->seeded ? request->seed : 0,
-                              running->prompt.parent ? running->prompt.parent->key : 0};
+    const uint64_t facts[] = {
+        XXH3_64bits(running->sampling.tokens, running->sampling.token_count * sizeof(int32_t)),
+        running->sampling.max_new_tokens, running->exchange.choice_count,
+        request->seeded ? request->seed : 0,
+        running->prompt.parent ? running->prompt.parent->key : 0};
     uint64_t digest = XXH3_64bits(facts, sizeof facts);
     for (size_t i = 0; i < running->stop.count; i++)
         digest =

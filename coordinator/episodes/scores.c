@@ -69,8 +69,7 @@ static void probe(struct running *running, struct position_score *score, const i
         .tokens = ids,
         .token_count = (int32_t)count,
         .max_new_tokens = 1,
-        .sampling = {.inverse_temperature = inverse_temperature, .top_p = 1, .greedy = true},
-        .group = running->sampling.group};
+        .sampling = {.inverse_temperature = inverse_temperature, .top_p = 1, .greedy = true}};
     episodes_submit(running, &request, 0, score);
 }
 

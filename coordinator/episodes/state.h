@@ -36,7 +36,7 @@ struct request_place {
 struct episode {
     struct episodes *episodes;
     struct episode_options options;
-    char api_key[40];
+    char api_key[EPISODE_KEY_BYTES];
     bool ended;
     ARRAY(struct running *) running;
     ARRAY(struct record *) records; // in order of finishing
@@ -86,6 +86,7 @@ struct episodes {
     json_t *by_key;               // each episode's address, under the digest of its API key
     ARRAY(struct ticket) tickets; // by id
     ARRAY(struct running *) unscored;
+    int64_t submitted;  // requests, in all
     bool has_overruled; // a caller's sampling settings, and has said so
 };
 

@@ -305,6 +305,14 @@ const char *endpoint_base_url(const struct http_endpoint *endpoint) {
     return endpoint->base_url;
 }
 
+const char *endpoint_model(const struct http_endpoint *endpoint) {
+    return json_string_value(json_object_get(endpoint->model, "id"));
+}
+
+int endpoint_port(const struct http_endpoint *endpoint) {
+    return http_server_port(endpoint->server);
+}
+
 bool endpoint_is_local(const struct http_endpoint *endpoint) {
     return http_server_is_local(endpoint->server);
 }

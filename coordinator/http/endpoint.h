@@ -21,7 +21,9 @@ struct http_endpoint *endpoint_open(const struct endpoint_options *options, stru
 void endpoint_close(struct http_endpoint *endpoint);
 
 const char *endpoint_base_url(const struct http_endpoint *endpoint); // ends in "/v1"
-bool endpoint_is_local(const struct http_endpoint *endpoint);        // only this host can reach it
+const char *endpoint_model(const struct http_endpoint *endpoint);    // as UTF-8
+int endpoint_port(const struct http_endpoint *endpoint);
+bool endpoint_is_local(const struct http_endpoint *endpoint); // only this host can reach it
 
 // Of the requests that have been answered in full.
 struct endpoint_totals {

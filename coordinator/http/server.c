@@ -21,6 +21,7 @@ struct http_server {
     struct http_handlers handlers;
     struct MHD_Daemon *daemon;
     char *url;
+    int port;
     bool is_local;
     int poller; // has the library's own, `alarm`, and the sockets of calls that have had to wait
     int alarm;  // makes the loop's next wait return at once
@@ -261,6 +262,7 @@ static void describe(struct http_server *server, int listener) {
     getsockname(listener, (struct sockaddr *)&bound, &bytes);
     getnameinfo((struct sockaddr *)&bound, bytes, host, sizeof host, port, sizeof port,
                 NI_NUMERICHOST | NI_NUMERICSERV);
+    server->port = atoi(port);
     server->is_local = strncmp(host, "127.", 4) == 0 || strcmp(host, "::1") == 0;
     if (strcmp(host, "0.0.0.0") == 0 || strcmp(host, "::") == 0)
         gethostname(host, sizeof host);
@@ -290,6 +292,11 @@ static int listen_on(const char *text, struct error *error) {
     }
     freeaddrinfo(found);
     return listener;
+}
+
+bool http_can_listen(const char *listen, struct error *error) {
+    int listener = listen_on(listen, error);
+    return listener >= 0 && close(listener) == 0;
 }
 
 static bool watch(const struct http_server *server, int descriptor, void *tag) {
@@ -345,6 +352,10 @@ void http_server_close(struct http_server *server) {
 
 const char *http_server_url(const struct http_server *server) {
     return server->url;
+}
+
+int http_server_port(const struct http_server *server) {
+    return server->port;
 }
 
 bool http_server_is_local(const struct http_server *server) {

@@ -28,12 +28,14 @@ struct http_handlers {
 struct http_server;
 
 // `listen` is HOST:PORT.
+bool http_can_listen(const char *listen, struct error *error);
 struct http_server *http_server_open(struct event_loop *loop, const char *listen,
                                      struct http_handlers handlers, struct error *error);
 // Sends what has been answered, as far as clients take it at once, and drops the rest.
 void http_server_close(struct http_server *server); // takes NULL
 
 const char *http_server_url(const struct http_server *server); // http://HOST:PORT
+int http_server_port(const struct http_server *server);
 bool http_server_is_local(const struct http_server *server);
 
 const char *http_header(const struct http_call *call, const char *name); // or NULL
