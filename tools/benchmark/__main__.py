@@ -1,17 +1,16 @@
 """Times whole steps of Baton and of its peers, and prints the medians of those after the first."""
 
 import argparse
-import gc
 import os
 import statistics
 import tempfile
 from pathlib import Path
 
 from benchmark import engine
+from benchmark.peers import PEERS
 from benchmark.workloads import WORKLOADS, Seconds, Workload
 
-PEERS = ["transformers", "graphed"]
-PYTORCH_WORKLOADS = ["decode-6.7b", "ppo-350m", "ppo-1.3b", "grpo-1.5b", "equal-1.5b", "ppo-cpu"]
+USUAL_PEERS = ["transformers", "graphed"]  # which need only PyTorch and transformers
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -19,7 +18,7 @@ def parse_arguments() -> argparse.Namespace:
     usual = [name for name, workload in WORKLOADS.items() if workload.floor]
     parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=usual)
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="need PyTorch")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=USUAL_PEERS)
     parser.add_argument("--steps", type=int, default=4, help="the first of which is not counted")
     parser.add_argument("--set", action="append", default=[], help="passed to the coordinator")
     parser.add_argument("--coordinator", default=str(build / "coordinator" / "coordinator"))
@@ -31,23 +30,15 @@ def medians(steps: list[Seconds]) -> Seconds:
     return {phase: statistics.median(step[phase] for step in counted) for phase in counted[0]}
 
 
-def print_row(name: str, seconds: Seconds, remark: str) -> None:
-    phases = [f"{key} {value:.3f}" for key, value in seconds.items() if key != "total" and value]
-    print(f"  {name:13}{seconds['total']:7.3f} s  {remark:20}{', '.join(phases)}", flush=True)
+def print_row(name: str, seconds: Seconds, part: str, remark: str) -> None:
+    others = [f"{key} {value:.3f}" for key, value in seconds.items() if key != part and value]
+    print(f"  {name:13}{seconds[part]:7.3f} s  {remark:30}{', '.join(others)}", flush=True)
 
 
-def run_peers(workload: Workload, names: list[str], steps: int, baton: float) -> None:
-    import torch  # only now, so that Baton alone can be timed without it
-
-    from benchmark.peer import Peer
-
-    for name in names:
-        if name == "graphed" and workload.device != "cuda":
-            continue
-        seconds = medians(Peer(workload).time_steps(steps, graphed=name == "graphed"))
-        print_row(name, seconds, f"{seconds['total'] / baton:.2f} times Baton's")
-        gc.collect()
-        torch.cuda.empty_cache()
+def run_peer(name: str, workload: Workload, steps: int, baton: Seconds) -> None:
+    part = PEERS[name].compared
+    seconds = medians(PEERS[name].time_steps(workload, steps))
+    print_row(name, seconds, part, f"{seconds[part] / baton[part]:.2f} times Baton's {part}")
 
 
 def main() -> None:
@@ -63,9 +54,10 @@ def main() -> None:
             remark = f"floor is {workload.floor / seconds['total']:.0%} of it"
         else:
             remark = f"{lines[-1]['tokens']:,} tokens"
-        print_row("Baton", seconds, remark)
-        if arguments.peers and name in PYTORCH_WORKLOADS:
-            run_peers(workload, arguments.peers, arguments.steps, seconds["total"])
+        print_row("Baton", seconds, "total", remark)
+        for peer in arguments.peers:
+            if PEERS[peer].suits(workload):
+                run_peer(peer, workload, arguments.steps, seconds)
 
 
 main()

@@ -13,7 +13,9 @@ def write_data(workload: Workload, path: Path, steps: int) -> Config:
     """Returns run.json's `data`."""
     rows: list[Config]
     if workload.task == "sft":
-        rows = [{"text": text} for step in range(steps) for text in workload.texts(step)]
+        rows = [
+            {"text": text} for step in range(steps) for text in workload.texts(step, ended=True)
+        ]
     else:
         rows = [{"prompt_ids": ids} for step in range(steps) for ids in workload.prompt_ids(step)]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))

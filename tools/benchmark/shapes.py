@@ -81,6 +81,7 @@ def write_tokenizer(folder: Path, size: int) -> None:
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     vocabulary = {token: number for number, token in enumerate(tokens)}
     tokenizer = {
+        "added_tokens": [],
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
         "model": {"type": "BPE", "vocab": vocabulary, "merges": []},

@@ -27,11 +27,16 @@ class Workload:
         ids = range(4, SHAPES[self.policy]["vocab_size"])
         return [draw.choices(ids, k=self.prompt_tokens) for _ in range(self.prompts)]
 
-    def texts(self, step: int) -> list[str]:
-        """Rows for sft. Each letter is a token, and so is the end of the text."""
+    def texts(self, step: int, ended: bool) -> list[str]:
+        """Each letter is a token. A text that is `ended` leaves room for the end token."""
         draw = random.Random(step)
-        letters = self.prompt_tokens - 1
+        letters = self.prompt_tokens - ended
         return ["".join(draw.choices(string.ascii_letters, k=letters)) for _ in range(self.prompts)]
+
+    def check_lengths(self, lengths: list[int]) -> None:
+        """Makes sure that a peer has drawn all of a step's tokens."""
+        if lengths != [self.new_tokens] * (self.prompts * self.group):
+            raise RuntimeError(f"a peer drew {len(lengths)} samples, of {set(lengths)} tokens")
 
 
 WORKLOADS = {
@@ -52,4 +57,4 @@ WORKLOADS = {
     "ppo-cpu": Workload("ppo", "distilgpt2", "distilgpt2", 16, 1, 16, 16, None, "cpu"),
 }
 
-Seconds = dict[str, float]  # a step's `generate` and `total`
+Seconds = dict[str, float]  # a step's parts, such as `generate`, and its `total`

@@ -37,7 +37,7 @@ class Learner:
             torch._foreach_copy_([weight.data for weight in self.weights], self.masters)
 
 
-class Peer:
+class Models:
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
         self.policy = self.build(AutoModelForCausalLM, workload.policy)
@@ -133,3 +133,11 @@ class Peer:
                 self.train(tokens)
             results.append({"generate": generated - started, "total": self.now() - started})
         return results
+
+
+def time_eager_steps(workload: Workload, steps: int) -> list[Seconds]:
+    return Models(workload).time_steps(steps, graphed=False)
+
+
+def time_graphed_steps(workload: Workload, steps: int) -> list[Seconds]:
+    return Models(workload).time_steps(steps, graphed=True)
