@@ -5,7 +5,8 @@
 // sums dK = dS^T Q and dV = P^T dY. Each computes P for itself, so that every sum has one owner and
 // one order.
 #include "cuda/attention/attention.cuh"
-#include "cuda/attention/prepare.cuh"
+#include "cuda/attention/hopper.cuh"
+#include "cuda/attention/keys.cuh"
 #include "cuda/attention/queries.cuh"
 
 namespace {
@@ -33,19 +34,14 @@ DEVICE float row_delta(const attention_backward &back, int64_t row, int head, bo
     return warp_sum<4>(sum);
 }
 
-template <typename Visit> DEVICE void each_sum(Visit visit) {
-#pragma unroll
-    for (int i = 0; i < TILE / 2; i++)
-        visit(i / 4, i % 4);
-}
-
 // Leaves the deltas at the start of `scratch`.
 template <typename T, int D, bool HOPPER>
 __global__ __launch_bounds__(WARPGROUP, QUERY_RESIDENT<D>) void query_kernel(
     const __grid_constant__ attention_backward back) {
     using product = products<T, D, HOPPER>;
     const attention &op = back.forward;
-    query_block<T, D, HOPPER, 1> block(op);
+    query_block<T, D, HOPPER> block(op);
+    const query_tile &own = block.queries;
     if (block.at.empty())
         return;
     char *queries = block.load(0, op.qkv, op.heads + 2 * op.kv_heads);
@@ -54,23 +50,23 @@ __global__ __launch_bounds__(WARPGROUP, QUERY_RESIDENT<D>) void query_kernel(
 
     // dP - delta cancels most in rows with few keys, where the rounding of Y would show. Those that
     // see just one tile have all of P dP at hand, whose sum is the same delta without it.
-    bool one_tile = block.at.own.past + block.at.first == 0;
+    bool one_tile = own.position == 0;
     float log_sums[2], deltas[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        bool present = sums_row(2 * half) < block.rows();
-        int64_t row = block.row() + sums_row(2 * half);
-        log_sums[half] = present ? op.log_sums[by_head(op, block.head, row)] : 0;
-        deltas[half] = row_delta<T, D>(back, row, block.head, present && !one_tile);
+        bool present = sums_row(2 * half) < own.rows;
+        int64_t row = own.row + sums_row(2 * half);
+        log_sums[half] = present ? op.log_sums[by_head(op, own.head, row)] : 0;
+        deltas[half] = row_delta<T, D>(back, row, own.head, present && !one_tile);
     }
 
     tile_sums dq[D / TILE] = {};
-    block.each_tile([&](uint32_t keys, uint32_t values, int distance) {
+    block.each_tile([&](uint32_t keys, uint32_t values, int tile) {
         tile_sums p, dp;
         product::start_dots(p, shared_address(queries), keys);
         product::start_dots(dp, shared_address(dy), values);
         product::template finish<1>(p);
-        block.rules.adjust(p, block.head, distance);
+        block.rules.adjust(p, own.head, own.position - tile * TILE);
         each_sum([&](int n, int i) { p[n][i] = block.rules.weight(p[n][i], log_sums[i / 2]); });
         product::finish(dp);
         if (one_tile) {
@@ -85,64 +81,13 @@ __global__ __launch_bounds__(WARPGROUP, QUERY_RESIDENT<D>) void query_kernel(
         product::finish(dq);
     });
 
-    tile_store(qkv_at<T>(op, back.d_qkv, block.row(), block.head), qkv_stride(op), block.rows(),
-               op.head_size, dq, queries,
-               [scale = 1 / block.rules.root](float sum, int) { return sum * scale; });
+    tile_store(qkv_at<T>(op, back.d_qkv, own.row, own.head), qkv_stride(op), own.rows, op.head_size,
+               dq, queries, [scale = 1 / block.rules.root](float sum, int) { return sum * scale; });
 #pragma unroll
     for (int i = 0; i < 4; i += 2)
-        if (lane_index() % 4 == 0 && sums_row(i) < block.rows())
-            back.scratch[by_head(op, block.head, block.row() + sums_row(i))] = deltas[i / 2];
+        if (lane_index() % 4 == 0 && sums_row(i) < own.rows)
+            back.scratch[by_head(op, own.head, own.row + sums_row(i))] = deltas[i / 2];
 }
-
-// The tiles of queries that see one tile of keys: in its own segment, then in each that shares it.
-struct query_walk {
-    const attention &op;
-    int first_head, end_head;
-    int key_position, reach; // no query from `reach` on has one of the keys in its window
-    bool shareable;
-
-    int index; // of the segment
-    segment in;
-    int begin; // this and `first` are rows within it
-    int head, first;
-
-    DEVICE query_walk(const attention &op, const slot<TILE> &keys, int window, int first_head,
-                      int end_head)
-        : op(op), first_head(first_head), end_head(end_head),
-          key_position(keys.own.past + keys.first), reach(key_position + TILE - 1 + window),
-          shareable(keys.own.past == 0), index(keys.index), in(keys.own), begin(keys.first),
-          head(first_head), first(begin) {
-    }
-
-    DEVICE int distance() const {
-        return in.past + first - key_position;
-    }
-
-    // Returns false at the end.
-    DEVICE bool advance() {
-        first += TILE;
-        if (in_reach())
-            return true;
-        first = begin;
-        if (++head < end_head)
-            return true;
-        head = first_head;
-        first = begin = 0;
-        while (shareable && ++index < op.segment_count) {
-            in = op.segments[index];
-            if (in.past == 0)
-                break;
-            if (in.past > key_position && in_reach())
-                return true;
-        }
-        return false;
-    }
-
-  private:
-    DEVICE bool in_reach() const {
-        return first < in.length && in.past + first < reach;
-    }
-};
 
 template <int D> struct key_memory {
     char keys[TILE_BYTES<D>], values[TILE_BYTES<D>];
@@ -150,49 +95,9 @@ template <int D> struct key_memory {
     float log_sums[2][TILE], deltas[2][TILE];
 };
 
-// Rows past the segment are all zeros, and so add nothing.
-template <typename T, int D>
-DEVICE void load_queries(const attention_backward &back, const query_walk &walk,
-                         key_memory<D> &shared, int stage) {
-    const attention &op = back.forward;
-    int row = walk.in.start + walk.first, rows = walk.in.length - walk.first;
-    tile_load<D, WARPGROUP>(shared_address(shared.queries[stage]),
-                            qkv_at<T>(op, op.qkv, row, walk.head), qkv_stride(op), rows,
-                            op.head_size);
-    tile_load<D, WARPGROUP>(shared_address(shared.dy[stage]),
-                            head_at<T>(op, back.dy, op.heads, row, walk.head),
-                            op.heads * op.head_size, rows, op.head_size);
-
-    static_assert(WARPGROUP == 2 * TILE);
-    int own = threadIdx.x % TILE;
-    bool is_delta = threadIdx.x >= TILE;
-    float *to = (is_delta ? shared.deltas : shared.log_sums)[stage] + own;
-    const float *from = (is_delta ? back.scratch : op.log_sums) + by_head(op, walk.head, row + own);
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)),
-                 "l"(from), "r"(own < rows ? 4 : 0)
-                 : "memory");
-}
-
-template <int PANELS>
-DEVICE void store_term(float *to, int stride, int rows, int width, const tile_sums (&sums)[PANELS],
-                       float scale) {
-#pragma unroll
-    for (int n = 0; n < PANELS * 8; n++)
-#pragma unroll
-        for (int i = 0; i < 4; i += 2)
-            if (sums_row(i) < rows && n * 8 < width)
-                *reinterpret_cast<float2 *>(to + sums_row(i) * stride + sums_column(n, i)) = {
-                    sums[n / 8][n % 8][i] * scale, sums[n / 8][n % 8][i + 1] * scale};
-}
-
-// A tile of a shared prefix has many times the work of another, and must not be among the last to
-// start. So a grid of two layers covers the tiles twice, and its first layer takes only those.
+// A grid of two layers covers the tiles twice, and its first layer takes only shared prefixes.
 DEVICE bool in_this_layer(const attention &op, const slot<TILE> &at) {
-    if (gridDim.y == 1)
-        return true;
-    bool prefix = at.own.past == 0 && at.index + 1 < op.segment_count &&
-                  op.segments[at.index + 1].past > at.first;
-    return prefix == (blockIdx.y == 0);
+    return gridDim.y == 1 || in_shared_prefix(op, at) == (blockIdx.y == 0);
 }
 
 // A block owns a tile of one head's keys and values, and sums one term: a share of their queries'
@@ -218,7 +123,12 @@ __global__ __launch_bounds__(WARPGROUP, KEY_RESIDENT<D>) void key_kernel(
     int group = op.heads / op.kv_heads;
     query_walk walk(op, at, rules.window, kv_head * group + group * term / terms.count,
                     kv_head * group + group * (term + 1) / terms.count);
-    load_queries<T>(back, walk, shared, 0);
+    auto start_stage = [&](int stage) {
+        load_queries<T, D>(back, walk, shared_address(shared.queries[stage]),
+                           shared_address(shared.dy[stage]), shared.log_sums[stage],
+                           shared.deltas[stage]);
+    };
+    start_stage(0);
 
     tile_sums dk[D / TILE] = {}, dv[D / TILE] = {};
     bool more = true;
@@ -229,7 +139,7 @@ __global__ __launch_bounds__(WARPGROUP, KEY_RESIDENT<D>) void key_kernel(
         tiles_wait<HOPPER>();
         more = walk.advance();
         if (more)
-            load_queries<T>(back, walk, shared, stage ^ 1);
+            start_stage(stage ^ 1);
 
         tile_sums p, dp;
         product::start_dots(p, shared_address(shared.keys), queries);
@@ -253,17 +163,8 @@ __global__ __launch_bounds__(WARPGROUP, KEY_RESIDENT<D>) void key_kernel(
     }
     __syncthreads();
 
-    auto store = [&](const tile_sums(&sums)[D / TILE], int head, float scale, char *spare) {
-        if (terms.data)
-            store_term(head_at<float>(op, terms.data, 2 * op.kv_heads, term * op.rows + row,
-                                      head - op.heads),
-                       2 * op.kv_heads * op.head_size, rows, op.head_size, sums, scale);
-        else
-            tile_store(qkv_at<T>(op, back.d_qkv, row, head), qkv_stride(op), rows, op.head_size,
-                       sums, spare, [&](float sum, int) { return sum * scale; });
-    };
-    store(dk, key_head, 1 / rules.root, shared.keys);
-    store(dv, value_head, 1, shared.values);
+    store_key_sums<T>(back, terms, term, row, rows, key_head, dk, 1 / rules.root, shared.keys);
+    store_key_sums<T>(back, terms, term, row, rows, value_head, dv, 1, shared.values);
 }
 
 bool shares_prefixes(const attention &op) {
@@ -286,16 +187,12 @@ key_terms plan_terms(const cuda_context *context, const attention_backward &back
 }
 
 template <typename T, int D, bool HOPPER>
-void launch(cuda_context *context, const attention_backward &back) {
+void launch(cuda_context *context, const attention_backward &back, key_terms terms, bool prefixes) {
     const attention &op = back.forward;
-    cuda_launch(context, query_kernel<T, D, HOPPER>, query_block<T, D, HOPPER, 1>::shape(op, 2),
-                back);
-    bool prefixes = shares_prefixes(op);
-    key_terms terms = plan_terms(context, back, prefixes);
+    cuda_launch(context, query_kernel<T, D, HOPPER>, query_block<T, D, HOPPER>::shape(op, 2), back);
     dim3 grid(slot<TILE>::count(op) * op.kv_heads * terms.count, prefixes ? 2 : 1);
     cuda_launch(context, key_kernel<T, D, HOPPER>, {grid, WARPGROUP, sizeof(key_memory<D>)}, back,
                 terms);
-    attention_prepare_backward(context, back, terms);
 }
 
 } // namespace
@@ -303,7 +200,17 @@ void launch(cuda_context *context, const attention_backward &back) {
 void cuda_attention_backward(backend *base, const attention_backward *op) {
     cuda_context *context = cuda_of(base);
     int head_size = op->forward.head_size;
-    if (op->forward.rows > 0)
-        (context->hopper ? FOR_HEAD_SIZE(context, head_size, launch, true)
-                         : FOR_HEAD_SIZE(context, head_size, launch, false))(context, *op);
+    if (op->forward.rows == 0)
+        return;
+    bool prefixes = shares_prefixes(op->forward);
+    key_terms terms = plan_terms(context, *op, prefixes);
+    if (!context->hopper) {
+        FOR_HEAD_SIZE(context, head_size, launch, false)(context, *op, terms, prefixes);
+    } else if (head_size <= TILE) {
+        FOR_DTYPE(context, launch, TILE, true)(context, *op, terms, prefixes);
+    } else {
+        backward_queries_hopper(context, *op);
+        backward_keys_hopper(context, *op, terms, prefixes);
+    }
+    attention_prepare_backward(context, *op, terms);
 }

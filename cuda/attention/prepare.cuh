@@ -63,13 +63,12 @@ DEVICE float head_inverse_deviation(const attention &op, const pack &x) {
     return rsqrtf(head_mean(op, x, x) + op.epsilon);
 }
 
-// A head of `qkv` as attention uses it; values stay as they are. Whole warps call this.
+// Makes `bits`, a head of `qkv`, what attention uses; values stay as they are. Whole warps call
+// this.
 template <typename T>
 DEVICE uint4 head_prepare(const attention &op, const head_part<T> &part, int64_t row, int head,
-                          int position) {
+                          uint4 bits, const pack &turns) {
     bool is_value = head >= op.heads + op.kv_heads;
-    uint4 bits = part.load(qkv_at<T>(op, op.qkv, row, head));
-    pack turns = op.rotations ? part.turns(op, position) : pack{};
     pack x = pack_widen<T>(bits);
     if (op.q_norm) {
         pack weights = pack_widen<T>(part.load(head < op.heads ? op.q_norm : op.k_norm));
@@ -83,6 +82,14 @@ DEVICE uint4 head_prepare(const attention &op, const head_part<T> &part, int64_t
     if (op.unnormed && !is_value)
         part.store(head_at<T>(op, op.unnormed, op.heads + op.kv_heads, row, head), bits);
     return is_value ? bits : pack_round<T>(x);
+}
+
+template <typename T>
+DEVICE uint4 head_prepare(const attention &op, const head_part<T> &part, int64_t row, int head,
+                          int position) {
+    uint4 bits = part.load(qkv_at<T>(op, op.qkv, row, head));
+    return head_prepare(op, part, row, head, bits,
+                        op.rotations ? part.turns(op, position) : pack{});
 }
 
 // Where a key or value head of `qkv` belongs in a page.

@@ -4,100 +4,116 @@
 #include "cuda/attention/layout.cuh"
 #include "cuda/attention/softmax.cuh"
 
-// One head of GROUPS * TILE rows of a segment, a tile for each warpgroup. Shared memory starts with
-// two stages, each a tile of keys and one of values; the kernel's own tiles follow.
-template <typename T, int D, bool HOPPER, int GROUPS> struct query_block {
-    static constexpr int THREADS = GROUPS * WARPGROUP;
+// Starts to load a tile of the keys that a segment sees, and right after it that of the values.
+template <typename T, int D>
+DEVICE void load_keys(uint32_t to, const attention &op, const segment &own, int kv_head, int tile) {
+    int position = tile * TILE, stride, to_values;
+    const T *keys;
+    if (op.cache.data) {
+        keys = cache_at<T>(op, pages_of(op, own.source)[tile], kv_head, CACHED_KEYS);
+        stride = op.head_size;
+        to_values = PAGE_TOKENS * op.head_size;
+    } else {
+        int first = position < own.past ? own.source : own.start - own.past;
+        keys = qkv_at<T>(op, op.qkv, first + position, op.heads + kv_head);
+        stride = qkv_stride(op);
+        to_values = op.kv_heads * op.head_size;
+    }
+    int count = own.past + own.length - position;
+    tile_load<D, WARPGROUP>(to, keys, stride, count, op.head_size);
+    tile_load<D, WARPGROUP>(to + TILE_BYTES<D>, keys + to_values, stride, count, op.head_size);
+}
+
+// One head of up to TILE rows of a segment.
+struct query_tile {
+    int row, position; // of the first
+    int rows;          // that the segment has from there on; may be none, or more than a tile
+    int head;
+
+    DEVICE int last_key_tile() const {
+        return (position + min(rows, TILE) - 1) / TILE;
+    }
+
+    // Starts to load these rows of an array that has `heads` heads in a row.
+    template <typename T, int D>
+    DEVICE void load(uint32_t to, const attention &op, const void *array, int heads) const {
+        tile_load<D, WARPGROUP>(to, head_at<T>(op, array, heads, row, head), heads * op.head_size,
+                                rows, op.head_size);
+    }
+
+    // Stores a thread's part of the outputs. They pass through a spare tile.
+    template <typename T, int PANELS>
+    DEVICE void store(const attention &op, const tile_sums (&sums)[PANELS],
+                      const row_weights (&merged)[2], char *spare) const {
+        row_end ends[2] = {row_end(merged[0]), row_end(merged[1])};
+        tile_store(head_at<T>(op, op.y, op.heads, row, head), op.heads * op.head_size, rows,
+                   op.head_size, sums, spare,
+                   [&](float sum, int i) { return ends[i / 2].output(sum); });
+#pragma unroll
+        for (int i = 0; i < 4; i += 2)
+            if (op.log_sums && lane_index() % 4 == 0 && sums_row(i) < rows)
+                op.log_sums[by_head(op, head, row + sums_row(i))] = ends[i / 2].log_sum;
+    }
+};
+
+template <int ROWS> DEVICE query_tile first_queries(const slot<ROWS> &at, int head) {
+    return {at.own.start + at.first, at.own.past + at.first, at.own.length - at.first, head};
+}
+
+// One warpgroup with one tile of queries. Shared memory starts with two stages, each a tile of keys
+// and one of values; the kernel's own tiles follow.
+template <typename T, int D, bool HOPPER> struct query_block {
     static constexpr int STAGE_BYTES = 2 * TILE_BYTES<D>;
-    using slots = slot<GROUPS * TILE>;
 
     // `arrays` is how many the kernel loads with `load`.
     static launch_shape shape(const attention &op, int arrays) {
-        return {slots::count(op) * op.heads, THREADS,
-                static_cast<size_t>(2 * STAGE_BYTES + arrays * GROUPS * TILE_BYTES<D>)};
+        return {slot<TILE>::count(op) * op.heads, WARPGROUP,
+                static_cast<size_t>(2 * STAGE_BYTES + arrays * TILE_BYTES<D>)};
     }
 
     const attention &op;
     scoring rules;
-    slots at;
-    int head, kv_head;
-    int group; // this thread's warpgroup
+    slot<TILE> at;
+    query_tile queries;
+    int kv_head;
 
     // Later rows see more keys, so they go first.
     DEVICE explicit query_block(const attention &op)
         : op(op), rules(op), at(op, (gridDim.x - 1 - blockIdx.x) / op.heads),
-          head(blockIdx.x % op.heads), kv_head(head / (op.heads / op.kv_heads)),
-          group(GROUPS > 1 ? __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0) : 0) {
+          queries(first_queries(at, blockIdx.x % op.heads)),
+          kv_head(queries.head / (op.heads / op.kv_heads)) {
     }
 
-    // The warpgroup's first row, and how many of the segment's are left from there.
-    DEVICE int64_t row() const {
-        return at.own.start + at.first + group * TILE;
-    }
-    DEVICE int rows() const {
-        return at.own.length - at.first - group * TILE;
-    }
-
-    // Starts to load this block's part of the kernel's nth array. Returns the warpgroup's tile.
+    // Starts to load this block's part of the kernel's nth array, and returns its tile.
     DEVICE char *load(int nth, const void *array, int heads) const {
-        char *tiles = tile_memory() + 2 * STAGE_BYTES + nth * GROUPS * TILE_BYTES<D>;
-#pragma unroll
-        for (int i = 0; i < GROUPS; i++) {
-            int first = at.first + i * TILE;
-            tile_load<D, THREADS>(shared_address(tiles) + i * TILE_BYTES<D>,
-                                  head_at<T>(op, array, heads, at.own.start + first, head),
-                                  heads * op.head_size, at.own.length - first, op.head_size);
-        }
-        return tiles + group * TILE_BYTES<D>;
+        char *tile = tile_memory() + 2 * STAGE_BYTES + nth * TILE_BYTES<D>;
+        queries.load<T, D>(shared_address(tile), op, array, heads);
+        return tile;
     }
 
     DEVICE void start_keys() const {
-        load_keys(first_tile());
+        start_stage(rules.first_tile(queries.position));
     }
 
-    // After `start_keys`, calls `visit(keys, values, distance)` for each tile that the warpgroup
-    // sees, in order. Afterwards no tile is being read.
+    // After `start_keys`, calls `visit(keys, values, tile)` for each tile that the queries see, in
+    // order. Afterwards no tile is being read.
     template <typename Visit> DEVICE void each_tile(Visit visit) const {
-        int position = at.own.past + at.first + group * TILE;
-        int last = (at.own.past + min(at.first + GROUPS * TILE, at.own.length) - 1) / TILE;
-        int own_first = rules.first_tile(position);
-        int own_last = rows() > 0 ? (position + min(rows(), TILE) - 1) / TILE : -1;
-        for (int tile = first_tile(); tile <= last; tile++) {
+        int last = queries.last_key_tile();
+        for (int tile = rules.first_tile(queries.position); tile <= last; tile++) {
             tiles_wait<HOPPER>();
             if (tile < last)
-                load_keys(tile + 1);
-            if (GROUPS == 1 || (tile >= own_first && tile <= own_last))
-                visit(stage(tile), stage(tile) + TILE_BYTES<D>, position - tile * TILE);
+                start_stage(tile + 1);
+            visit(stage(tile), stage(tile) + TILE_BYTES<D>, tile);
         }
         __syncthreads();
     }
 
   private:
-    DEVICE int first_tile() const {
-        return rules.first_tile(at.own.past + at.first);
-    }
-
     static DEVICE uint32_t stage(int tile) {
         return shared_address(tile_memory()) + (tile & 1) * STAGE_BYTES;
     }
 
-    DEVICE void load_keys(int tile) const {
-        const segment &own = at.own;
-        int position = tile * TILE, stride, to_values;
-        const T *keys;
-        if (op.cache.data) {
-            keys = cache_at<T>(op, pages_of(op, own.source)[tile], kv_head, CACHED_KEYS);
-            stride = op.head_size;
-            to_values = PAGE_TOKENS * op.head_size;
-        } else {
-            int first = position < own.past ? own.source : own.start - own.past;
-            keys = qkv_at<T>(op, op.qkv, first + position, op.heads + kv_head);
-            stride = qkv_stride(op);
-            to_values = op.kv_heads * op.head_size;
-        }
-        int count = own.past + own.length - position;
-        tile_load<D, THREADS>(stage(tile), keys, stride, count, op.head_size);
-        tile_load<D, THREADS>(stage(tile) + TILE_BYTES<D>, keys + to_values, stride, count,
-                              op.head_size);
+    DEVICE void start_stage(int tile) const {
+        load_keys<T, D>(stage(tile), op, at.own, kv_head, tile);
     }
 };

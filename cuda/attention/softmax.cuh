@@ -1,13 +1,16 @@
 // The arithmetic from a dot product to an output. Every forward kernel is made of these steps.
 //
-// A score is kept as the bare dot product until it is exponentiated, in base 2. A row carries an
-// offset, the largest scaled score of the tiles so far, and sums that are relative to it.
+// A score is kept as the bare dot product until it is exponentiated, in base 2. Within a partition
+// of the keys a row carries an offset, the largest scaled score of the tiles so far, and sums that
+// are relative to it. The partitions' sums are then merged in rising order.
 #pragma once
 
 #include <cfloat>
 #include <cmath>
 
 #include "cuda/attention/tile.cuh"
+
+constexpr int PARTITION_TILES = 8, PARTITION_KEYS = PARTITION_TILES * TILE;
 
 // Finite, so that a row which has seen only masked keys subtracts no infinities.
 constexpr float FIRST_OFFSET = -FLT_MAX;
@@ -85,14 +88,39 @@ DEVICE float step_total(float a, float b, float c, float d) {
     return (a + b) + (c + d);
 }
 
-// The end of a row, from the totals of its four lanes.
+// Of a row's weights over some keys. Within a partition, each of its four lanes has its own total.
+struct alignas(8) row_weights {
+    float offset = FIRST_OFFSET, total = 0;
+
+    // At the end of a partition.
+    DEVICE row_weights of_all_lanes() const {
+        return {offset, warp_sum<4>(total)};
+    }
+};
+
+// Merges the next partition into those before it. Where either has seen no key, the other's sums
+// keep their bits.
+struct partition_merge {
+    float earlier_factor, next_factor;
+
+    DEVICE partition_merge(row_weights &earlier, row_weights next) {
+        float offset = fmaxf(earlier.offset, next.offset);
+        earlier_factor = power_of_two(earlier.offset - offset);
+        next_factor = power_of_two(next.offset - offset);
+        earlier = {offset, sum(earlier.total, next.total)};
+    }
+
+    DEVICE float sum(float earlier, float next) const {
+        return fmaf(next, next_factor, earlier * earlier_factor);
+    }
+};
+
+// The end of a row, once all of its partitions are merged.
 struct row_end {
     float inverse, log_sum; // in base 2
 
-    DEVICE row_end(float lane_total, float offset) {
-        float total = warp_sum<4>(lane_total);
-        inverse = 1 / total;
-        log_sum = offset + log2f(total);
+    DEVICE explicit row_end(row_weights merged)
+        : inverse(1 / merged.total), log_sum(merged.offset + log2f(merged.total)) {
     }
 
     // Adding zero makes every zero positive, however many masked keys went into it.
@@ -100,3 +128,32 @@ struct row_end {
         return fmaf(sum, inverse, 0.0F);
     }
 };
+
+// Turns a thread's two rows of scores into weights. Gives the factors for what they have summed.
+DEVICE void weigh_tile(const scoring &rules, tile_sums &scores, row_weights (&rows)[2],
+                       float (&factors)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const int i = 2 * half;
+        row_weights &row = rows[half];
+        float highest = -INFINITY;
+#pragma unroll
+        for (auto &four : scores)
+            highest = fmaxf(highest, fmaxf(four[i], four[i + 1]));
+        factors[half] = rules.raise(row.offset, warp_max<4>(highest));
+#pragma unroll
+        for (auto &four : scores) {
+            four[i] = rules.weight(four[i], row.offset);
+            four[i + 1] = rules.weight(four[i + 1], row.offset);
+        }
+        row.total *= factors[half];
+#pragma unroll
+        for (int n = 0; n < TILE / 8; n += 2)
+            row.total +=
+                step_total(scores[n][i], scores[n][i + 1], scores[n + 1][i], scores[n + 1][i + 1]);
+    }
+}
+
+template <int PANELS> DEVICE void rescale(tile_sums (&sums)[PANELS], const float (&factors)[2]) {
+    each_sum<PANELS>([&](int panel, int n, int i) { sums[panel][n][i] *= factors[i / 2]; });
+}

@@ -87,14 +87,19 @@ DEVICE void tile_load(uint32_t tile, const T *from, int stride, int rows, int wi
             async_copy(tile + place.moved(down, 0), from + down * stride, down < rows_left);
 }
 
+// Lets wgmma read what ordinary stores and copies have put in shared memory.
+DEVICE void tiles_fence() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
 // Waits for every tile that the block has started to fill, and for every reader of the others.
 template <bool HOPPER> DEVICE void tiles_wait() {
     async_commit();
     async_wait<0>();
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
     if constexpr (HOPPER)
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
+        tiles_fence();
     __syncthreads();
 }
 
@@ -130,6 +135,30 @@ template <typename T> DEVICE void tile_round(tile_operand &to, const tile_sums &
         to[n / 2][n % 2 * 2 + 1] = pair_round<T>(sums[n][2], sums[n][3]);
     }
 }
+
+template <typename Visit> DEVICE void each_sum(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < TILE / 2; i++)
+        visit(i / 4, i % 4);
+}
+
+template <int PANELS, typename Visit> DEVICE void each_sum(Visit visit) {
+#pragma unroll
+    for (int panel = 0; panel < PANELS; panel++)
+        each_sum([&](int n, int i) { visit(panel, n, i); });
+}
+
+// A warp's rows of a tile in registers, as the left operand of many products.
+template <int D> struct held_tile {
+    uint32_t steps[D / STEP][4];
+
+    DEVICE explicit held_tile(uint32_t tile) {
+        tile_place place = matrices_down(warp_row());
+#pragma unroll
+        for (int step = 0; step < D / STEP; step++)
+            load_matrices(steps[step], tile + place.moved(0, 2 * step));
+    }
+};
 
 // The products, by mma.sync. Both sum their terms STEP at a time, in rising order.
 template <typename T, int D, bool HOPPER> struct products {
@@ -204,6 +233,22 @@ template <typename T, int D> struct products<T, D, true> {
         wgmma_commit();
     }
 
+    static DEVICE void start_dots(tile_sums &sums, const held_tile<D> &left, uint32_t right) {
+        uint64_t b = tile_descriptor(right);
+        const uint32_t *a = left.steps[0];
+        wgmma_begin();
+        TILE_WGMMA("=f", "{%32, %33, %34, %35}, %36, 0, 1, 1, 0;", "r"(a[0]), "r"(a[1]), "r"(a[2]),
+                   "r"(a[3]), "l"(b));
+#pragma unroll
+        for (int step = 1; step < D / STEP; step++) {
+            int bytes = step / TILE_STEPS * PANEL_BYTES + step % TILE_STEPS * STEP * 2;
+            a = left.steps[step];
+            TILE_WGMMA("+f", "{%32, %33, %34, %35}, %36, 1, 1, 1, 0;", "r"(a[0]), "r"(a[1]),
+                       "r"(a[2]), "r"(a[3]), "l"(moved(b, bytes)));
+        }
+        wgmma_commit();
+    }
+
     static DEVICE void start_mix(tile_sums (&panels)[D / TILE], tile_operand &weights,
                                  uint32_t right) {
         uint64_t b = tile_descriptor(right);
@@ -230,12 +275,7 @@ template <typename T, int D> struct products<T, D, true> {
         pin(sums);
     }
 
-  private:
-    // The address is in the low word, and never carries out of it.
-    static DEVICE uint64_t moved(uint64_t descriptor, int bytes) {
-        return descriptor >> 32 << 32 | (static_cast<uint32_t>(descriptor) + bytes / 16);
-    }
-
+    // Keeps the compiler from moving work on the sums across the start or finish of a product.
     static DEVICE void pin(tile_sums &sums) {
         wgmma_pin(sums);
     }
@@ -244,6 +284,12 @@ template <typename T, int D> struct products<T, D, true> {
 #pragma unroll
         for (tile_sums &sums : panels)
             wgmma_pin(sums);
+    }
+
+  private:
+    // The address is in the low word, and never carries out of it.
+    static DEVICE uint64_t moved(uint64_t descriptor, int bytes) {
+        return descriptor >> 32 << 32 | (static_cast<uint32_t>(descriptor) + bytes / 16);
     }
 };
 

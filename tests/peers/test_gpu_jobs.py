@@ -11,6 +11,7 @@ import torch
 from baton import BUILD, SOURCE, read_lines, run
 from benchmark.shapes import random_model
 from gpu import needs_gpu, random_opt, shared_data, write_prompts
+from models import ARCHITECTURES
 from safetensors.torch import load_file
 
 pytestmark = needs_gpu
@@ -78,10 +79,12 @@ def test_grpo_runs_on_gsm8k_with_the_real_tokenizer(tmp_path):
     assert "<|im_start|>assistant" in read_lines(output_dir / "samples.jsonl")[0]["prompt"]
 
 
-def tiny_ppo(folder, architecture, lengths):
+def tiny_ppo(folder, architecture, lengths, **shape):
     """A job on a stored tiny model's shape, given the positions for these prompts."""
     source = SOURCE / "tests/fixtures/models" / architecture
-    config = json.loads((source / "config.json").read_text()) | dict(max_position_embeddings=4400)
+    positions = "n_positions" if architecture == "gpt2" else "max_position_embeddings"
+    config = json.loads((source / "config.json").read_text())
+    config |= {positions: max(lengths) + 200} | shape
     (folder / "model").mkdir()
     (folder / "model/config.json").write_text(json.dumps(config))
     model = dict(path=folder / "model", tokenizer=source, init="random")
@@ -113,6 +116,18 @@ def test_a_job_repeats_itself_and_a_prompt_does_not_depend_on_its_batch(tmp_path
     weights = "final/model.safetensors"
     assert (first / weights).read_bytes() == (second / weights).read_bytes()
     assert first_samples(alone) == first_samples(portable) == first_samples(first)[:2]
+
+
+@pytest.mark.parametrize("rank", [0, 8])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_sampler_and_trainer_agree_across_partitions_of_the_keys(tmp_path, architecture, rank):
+    wide_heads = dict(head_dim=128) if architecture == "qwen3" else {}
+    job = tiny_ppo(tmp_path, architecture, [500, 1015, 1536, 32760], **wide_heads)
+    job["model"] = job["model"] | dict(lora=dict(rank=rank))
+    job["generation"] |= dict(samples_per_prompt=3, ignore_eos=True)
+    metrics = read_lines(run(tmp_path / "out", **job) / "metrics.jsonl")
+    assert [line["logprob_gap"] for line in metrics] == [0, 0]
+    assert all(line["grad_norm"] > 0 for line in metrics)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -157,7 +172,7 @@ def test_every_placement_samples_the_same_and_has_the_same_gradient(tmp_path, ra
 
 @pytest.mark.parametrize("architecture, rank", [("bloom", 8), ("qwen3", 0), ("opt-350m", 0)])
 def test_the_sanitizer_finds_nothing(tmp_path, architecture, rank):
-    job = tiny_ppo(tmp_path, architecture, [1, 63, 64, 65, 300, 7, 129])
+    job = tiny_ppo(tmp_path, architecture, [1, 63, 64, 65, 600, 7, 129])
     job["model"] = job["model"] | dict(lora=dict(rank=rank))
     job["training"] |= dict(batch_size=4)
     (tmp_path / "run.json").write_text(json.dumps(job | dict(output_dir="out"), default=str))
