@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+#include "common/base/number.h"
+
 // A function's value and its derivative at one point.
 struct with_slope {
     double value, slope;
@@ -68,7 +70,8 @@ static void policy_run(const struct loss *loss, struct loss_batch run, struct lo
     double log_ratio = 0, ratio_slope = 0;
     for (int64_t i = 0; i < run.count; i++) {
         double change = (double)run.outputs[i] - run.terms[i].old;
-        totals->gap = fmax(totals->gap, fabs(change));
+        if (!run.terms[i].off_policy)
+            totals->gap = larger_or_nan(totals->gap, fabs(change));
         log_ratio += change / (double)run.count;
     }
     for (int64_t i = 0; i < run.count; i++) {

@@ -15,6 +15,7 @@
 #include <stdint.h>
 
 #include "common/base/dtype.h"
+#include "common/base/number.h"
 
 // to[r] = from[index[r]], plus the old to[r] when accumulating. A negative index reads as zeros,
 // and a NULL `index` as index[r] = r.
@@ -198,7 +199,7 @@ struct sampling {
     float inverse_temperature;
     int32_t top_k; // 0 for all
     float top_p;
-    bool greedy;
+    bool32 greedy;
 };
 
 // Rows of logits, each standing for the distribution softmax(logits * inverse_temperature).

@@ -19,6 +19,7 @@ static void compose(struct error *error, const char *cause, const char *format, 
         size_t length = strlen(text);
         snprintf(text + length, sizeof text - length, ": %s", cause);
     }
+    memset(error->message, 0, ROOM); // errors travel whole in messages
     size_t bytes = strlen(text), head = HALF, tail = bytes - HALF;
     if (bytes < ROOM) {
         memcpy(error->message, text, bytes + 1);
@@ -36,7 +37,7 @@ bool error_set(struct error *error, const char *format, ...) {
     va_start(arguments, format);
     compose(error, "", format, arguments);
     va_end(arguments);
-    error->hint[0] = '\0';
+    memset(error->hint, 0, sizeof error->hint);
     return false;
 }
 

@@ -10,6 +10,9 @@
 #define HOST_AND_DEVICE static inline
 #endif
 
+// A truth value for structs that must have no padding.
+typedef int32_t bool32;
+
 #define KIB ((int64_t)1 << 10)
 #define MIB ((int64_t)1 << 20)
 #define GIB ((int64_t)1 << 30)

@@ -32,7 +32,7 @@ static const struct {
     const char *name;
     struct part_form parts[MAX_PARTS];
 } forms[MESSAGE_TYPES] = {
-    [MESSAGE_HELLO]      = {.name = "hello"},
+    [MESSAGE_HELLO]      = {"hello", {MANY(build)}},
     [MESSAGE_CONFIGURE]  = {"configure", {ONE(configure.job), ONE(configure.binding)}},
     [MESSAGE_READY]      = {"ready", {ONE(group)}},
     [MESSAGE_JOIN]       = {"join", {ONE(group)}},

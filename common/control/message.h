@@ -8,7 +8,7 @@
 // A comment names the member of `struct message` that is the type's body, if it has one.
 enum message_type {
     // Start-up: HELLO, CONFIGURE, READY, and where there are collectives JOIN, JOINED.
-    MESSAGE_HELLO,
+    MESSAGE_HELLO,     // build
     MESSAGE_CONFIGURE, // configure
     MESSAGE_READY,     // group, which means something from rank 0
     MESSAGE_JOIN,      // group
@@ -103,6 +103,7 @@ struct message {
     uint64_t request;         // a reply repeats its request's
     struct process_id worker; // on the way between a remote and its leader
     union {
+        LIST(char) build; // baton_build, without its NUL
         struct configure_body configure;
         const struct group_id *group;
         const struct cycle *cycle;

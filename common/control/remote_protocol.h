@@ -9,6 +9,10 @@
 
 enum { BUILD_BYTES = 48 };
 
+// No padding, as in requests.h.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic error "-Wpadded"
+
 struct remote_info {
     char build[BUILD_BYTES];
     char host[HOST_BYTES];
@@ -30,6 +34,7 @@ struct heartbeat {
     struct process_id id;
     int32_t pid;
     model_set leased;
+int32_t zero;
     uint64_t beats, progress;
     char activity[NOTE_BYTES], waiting_for[NOTE_BYTES];
 };
@@ -45,6 +50,8 @@ struct exit_request {
     int32_t status;
     struct error reason;
 };
+
+#pragma GCC diagnostic pop
 
 // Ends a text that has come from another process.
 #define TERMINATE(text) ((text)[sizeof(text) - 1] = '\0')

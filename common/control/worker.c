@@ -5,10 +5,12 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 
 #include "common/base/number.h"
+#include "common/control/build.h"
 
 static const double BEAT_SECONDS = 0.1;
 
@@ -47,28 +49,33 @@ static void show_activity(struct worker *worker, const char *activity) {
     worker_progress(worker);
 }
 
-// Signal state: what an orphan clears away, since a killed coordinator cannot.
+// Signal state: the parent, and what an orphan clears away, since a killed coordinator cannot.
+static pid_t bound_parent;
 static struct rendezvous orphan_rendezvous;
 
-static void on_orphaned(int signal_number) {
+static void exit_if_orphaned(int signal_number) {
     (void)signal_number;
+    if (getppid() == bound_parent)
+        return;
     rendezvous_remove(&orphan_rendezvous); // NOLINT(bugprone-signal-handler): it is safe there
     _exit(EXIT_FAILURE);
 }
 
-// A terminal and Slurm signal the whole group, and it is for the coordinator to act on that.
+// A terminal and Slurm signal the whole group, and it is for the coordinator to act on that. The
+// parent's death comes as SIGCONT, the one signal that can be caught by a process that is stopped.
 static void bind_to_parent(const struct rendezvous *rendezvous, pid_t parent) {
     const int ignored[] = {SIGINT, SIGTERM, SIGUSR1, SIGHUP, SIGPIPE, SIGXFSZ};
     for (size_t i = 0; i < COUNT_OF(ignored); i++)
         signal(ignored[i], SIG_IGN);
+    bound_parent = parent;
     orphan_rendezvous = *rendezvous;
-    sigaction(SIGUSR2, &(struct sigaction){.sa_handler = on_orphaned}, NULL);
+    sigaction(SIGCONT, &(struct sigaction){.sa_handler = exit_if_orphaned, .sa_flags = SA_RESTART},
+              NULL);
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
-    prctl(PR_SET_PDEATHSIG, SIGUSR2);
-    if (getppid() != parent)
-        on_orphaned(0);
+    prctl(PR_SET_PDEATHSIG, SIGCONT);
+    exit_if_orphaned(0);
 }
 
 static bool connect_to_job(struct worker *worker, struct error *error) {
@@ -91,7 +98,8 @@ static bool connect_to_job(struct worker *worker, struct error *error) {
     }
     if (!channel_connect(&worker->channel, worker->rendezvous.control, worker->id, error))
         return false;
-    worker_send(worker, (struct message){.type = MESSAGE_HELLO});
+    worker_send(worker, (struct message){.type = MESSAGE_HELLO,
+                                         .build = {baton_build, (int64_t)strlen(baton_build)}});
     return true;
 }
 

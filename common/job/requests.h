@@ -4,10 +4,14 @@
 #include "common/job/job.h"
 #include "common/model/end_tokens.h"
 
+// Padding would carry whatever its memory last held into a message, so none of these has any.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic error "-Wpadded"
+
 // Where on its host a worker computes.
 struct device_binding {
     int32_t device;
-    bool shared_device, networked; // see backend_options
+    bool32 shared_device, networked; // see backend_options
 };
 
 // A cycle is one lending of a rank's memory, to its `gend` or to its `traind`.
@@ -72,6 +76,7 @@ struct sequence_request {
     struct end_tokens stop_tokens;
     int32_t token_count;
     int32_t limit; // on the tokens in all; more than token_count
+int32_t zero;
 };
 
 // What a sequence has gained since it was last reported.
@@ -80,7 +85,7 @@ struct sequence_progress {
     int32_t position; // of the first new token
     int32_t draw_count;
     int32_t cached_tokens; // that were in the cache when the sequence last started to run
-    bool finished;
+    bool32 finished;
 };
 
 // Passes. Each output is one number that the model gives at one row: the log-prob of a target
@@ -100,7 +105,7 @@ struct loss {
     float inverse_temperature;
     float scale; // of the gradient alone: fp16's loss scale
     float beta, label_smoothing;
-    bool sequence_ratio;
+    bool32 sequence_ratio;
     float clip_low, clip_high, dual_clip, kl_coef, entropy_coef;
     float value_clip;
 };
@@ -111,23 +116,27 @@ struct term {
     float old;       // the sampler's log-prob, or the critic's value before training
     float reference; // the reference model's log-prob
     float target;    // the advantage, or the return
+    bool32 off_policy; // an earlier version sampled it
 };
 
 struct pass_request {
     int32_t model;
     struct loss loss;
-    bool backward;
-    bool first, last; // of the backward passes that add up to the model's gradient
+    bool32 backward;
+    bool32 first, last; // of the backward passes that add up to the model's gradient
 };
 
 // Sums over a pass's outputs or pairs. Only `loss` is weighted.
 struct loss_totals {
     double loss;
     double entropy, clipped, correct;
-    double gap; // not a sum: the largest |log-prob - old|
+    double
+        gap; // not a sum: the largest |log-prob - old| of the on-policy outputs, or NaN if any is
 };
 
 struct pass_result {
     struct loss_totals totals;
     double sum_of_squares; // after the last pass: of this rank's share of the summed gradient
 };
+
+#pragma GCC diagnostic pop

@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "common/base/clock.h"
-#include "common/remote/build.h"
+#include "common/control/build.h"
 #include "common/remote/local_workers.h"
 
 enum { GO_ON = RECONNECT - 1 }; // in place of an exit status

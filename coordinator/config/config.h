@@ -199,6 +199,7 @@ struct config_generation {
     int64_t max_turns;
     struct config_texts stop;
     bool ignore_eos;
+    int64_t max_staleness;
 };
 
 struct config_loss_scale {

@@ -198,6 +198,9 @@ static const struct key generation_keys[] = {
      .tasks = SAMPLING},
     {KEY(config_generation, ignore_eos, BOOLEAN, "false", "Goes on past end tokens."),
      .tasks = SAMPLING},
+    {KEY(config_generation, max_staleness, INTEGER, "0",
+         "Steps by which a sample may be begun before the one that trains on it."),
+     .high = 16, .tasks = RL},
     {0},
 };
 

@@ -403,6 +403,7 @@ static bool read_eval_generation(struct loader *loader, struct slot top, struct 
     struct slot slot = slot_at(loader, top, "eval.generation");
     config->eval.generation = config->generation;
     config->eval.generation.samples_per_prompt = CONFIG_AUTO;
+    config->eval.generation.max_staleness = 0;
     return !slot.value || !key_serves(slot.key, config->task) || read_value(loader, &slot, error);
 }
 

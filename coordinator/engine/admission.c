@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "common/base/number.h"
-#include "common/remote/build.h"
+#include "common/control/build.h"
 
 static const double USABLE_SHARE = 0.9; // of an attachment's memory
 

@@ -1,9 +1,12 @@
 // Where each message goes, and what follows each death.
 #include "coordinator/engine/router.h"
 
+#include <string.h>
 #include <sys/wait.h>
 
 #include "common/base/clock.h"
+#include "common/base/number.h"
+#include "common/control/build.h"
 #include "common/control/fault.h"
 #include "coordinator/engine/membership.h"
 #include "coordinator/engine/overview.h"
@@ -62,6 +65,28 @@ static bool take_written(struct engine *engine, const struct message *message,
     return files->on_written.handle(files->on_written.context, error);
 }
 
+// A worker has done the impossible. That is the end of its replica, or else of the job.
+static bool reject(struct engine *engine, struct process_id sender, const struct error *cause) {
+    if (!is_attached(engine, sender))
+        return false;
+    remote_dismiss(supervisor_process(&engine->supervisor, sender.role, sender.rank)->remote,
+                   EXIT_FAILURE, cause);
+    return true;
+}
+
+static bool check_build(const struct engine *engine, struct process_id sender,
+                        const struct message *hello, struct error *error) {
+    bool same = hello->build.count == (int64_t)strlen(baton_build) &&
+                memcmp(hello->build.items, baton_build, hello->build.count) == 0;
+    if (same || engine->options.config->cluster.allow_mixed)
+        return true;
+    error_set(error, "%s is of Baton's build %.*s, and the job of %s",
+              process_name(sender.role, sender.rank).text,
+              (int)smaller(hello->build.count, BUILD_BYTES), hello->build.items, baton_build);
+    return error_hint(error, "Baton has been rebuilt or upgraded: once all its programs are of one "
+                             "build, the same command resumes the job");
+}
+
 static bool take_work(struct engine *engine, struct process_id sender,
                       const struct message *message, struct error *error) {
     struct message_handler handler = engine->handlers[message->type];
@@ -70,15 +95,13 @@ static bool take_work(struct engine *engine, struct process_id sender,
                   process_name(sender.role, sender.rank).text, message_name(message->type));
     else if (handler.handle(handler.context, sender.rank, message, error))
         return true;
-    if (!is_attached(engine, sender))
-        return false;
-    remote_dismiss(supervisor_process(&engine->supervisor, sender.role, sender.rank)->remote,
-                   EXIT_FAILURE, error);
-    return true;
+    return reject(engine, sender, error);
 }
 
 static bool route(struct engine *engine, struct process_id sender, const struct message *message,
                   struct error *error) {
+    if (message->type == MESSAGE_HELLO && !check_build(engine, sender, message, error))
+        return reject(engine, sender, error);
     if (message->type == MESSAGE_PROGRESS)
         return take_work(engine, sender, message, error);
     if (is_attached(engine, sender))

@@ -13,6 +13,7 @@
 #include "common/checkpoint/checkpoint.h"
 #include "common/control/fault.h"
 #include "coordinator/events/signals.h"
+#include "coordinator/job/lookahead_file.h"
 
 #define PARTIAL ".partial"
 
@@ -128,6 +129,7 @@ static bool write_own_files(const struct checkpoints *checkpoints, struct save_r
     bool ok =
         folder_make(request->folder, error) &&
         models_save_settings(run->models, job, run->models->primary, request->folder, error) &&
+        lookahead_file_write(request->folder, &run->lookahead, manifest, error) &&
         pass_point(checkpoints, request->step, "manifest", error) &&
         checkpoint_write_manifest(request->folder, manifest, job, engine_versions(run->engine),
                                   &request->manifest_digest, error);

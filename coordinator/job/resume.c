@@ -9,6 +9,7 @@
 #include "coordinator/job/changed_rows.h"
 #include "coordinator/job/checkpoints.h"
 #include "coordinator/job/inputs.h"
+#include "coordinator/job/lookahead_file.h"
 #include "coordinator/job/steps.h"
 
 enum { RECORD_FORMAT = 1 };
@@ -127,6 +128,7 @@ static struct checkpoint *open_whole(const char *folder, struct position *at, st
     for (int32_t rank = 0; ok && rank < checkpoint->ranks; rank++)
         ok = signals_stop() ? error_set(error, "stopped by signal %d", signals_stop())
                             : checkpoint_verify(checkpoint, rank, error);
+    ok = ok && lookahead_file_verify(checkpoint, error);
     if (ok && (position_from_manifest(checkpoint->manifest, at) ||
                error_set(error, "%s does not say where its job stood", folder)))
         return checkpoint;

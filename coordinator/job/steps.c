@@ -9,6 +9,7 @@
 #include "common/control/fault.h"
 #include "coordinator/events/signals.h"
 
+#include "coordinator/job/lookahead_file.h"
 #include "coordinator/job/results.h"
 #include "coordinator/tasks/inference.h"
 #include "coordinator/tasks/reinforcement.h"
@@ -119,9 +120,17 @@ static bool check_exactness(struct run *run, struct error *error) {
     return true;
 }
 
+static bool restore_lookahead(struct run *run, struct error *error) {
+    const char *checkpoint = engine_job(run->engine)->checkpoint;
+    run->lookahead = (struct trajectories){.group = run->config->generation.samples_per_prompt,
+                                           .dataset = run->setup->data.train};
+    return !checkpoint[0] || lookahead_file_read(checkpoint, &run->lookahead, error);
+}
+
 static bool run_to_end(struct run *run, struct checkpoints *checkpoints, struct error *error) {
     show_epoch(run);
-    if (!check_exactness(run, error) || !evaluate_if_due(run, checkpoints, error))
+    if (!restore_lookahead(run, error) || !check_exactness(run, error) ||
+        !evaluate_if_due(run, checkpoints, error))
         return false;
     while (run->at.step < steps_in_all(run->config))
         if (!take_step(run, checkpoints, error) || !evaluate_if_due(run, checkpoints, error))
@@ -145,9 +154,8 @@ static void save_before_failing(struct run *run, struct checkpoints *checkpoints
                         (long long)checkpoints_newest(checkpoints));
 }
 
-enum run_outcome steps_run(struct run *run, struct checkpoints *checkpoints, struct error *error) {
-    if (run_to_end(run, checkpoints, error))
-        return RUN_FINISHED;
+static enum run_outcome end_early(struct run *run, struct checkpoints *checkpoints,
+                                  struct error *error) {
     if (engine_health(run->engine) != ENGINE_SOUND)
         return RUN_FAILED;
     event_loop_defer_stop(run->loop, true);
@@ -158,4 +166,11 @@ enum run_outcome steps_run(struct run *run, struct checkpoints *checkpoints, str
     else
         checkpoints_wait(checkpoints, &(struct error){0});
     return RUN_FAILED;
+}
+
+enum run_outcome steps_run(struct run *run, struct checkpoints *checkpoints, struct error *error) {
+    enum run_outcome outcome =
+        run_to_end(run, checkpoints, error) ? RUN_FINISHED : end_early(run, checkpoints, error);
+    trajectories_free(&run->lookahead);
+    return outcome;
 }

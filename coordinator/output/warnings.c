@@ -29,6 +29,17 @@ static const json_t *latest(const struct watch *watch) {
 
 // Each rule returns its message, or NULL.
 
+static json_t *sampler_and_trainer_differ(const struct watch *watch) {
+    const json_t *gap = json_object_get(latest(watch), "logprob_gap");
+    if (json_is_null(gap))
+        return json_string("logprob_gap is not finite: the policy's log-probs are NaN or infinite");
+    if (json_number_value(gap) == 0)
+        return NULL;
+    return json_sprintf("logprob_gap is %.3g: the sampler's log-probs are not the trainer's, so "
+                        "training is not exactly on-policy",
+                        json_number_value(gap));
+}
+
 static json_t *entropy_collapses(const struct watch *watch) {
     double before = mean(watch->first, "entropy"), now = mean(watch->recent, "entropy");
     if (!(now < 0.05 && now < before / 10))
@@ -131,6 +142,9 @@ static const struct rule {
     json_t *(*check)(const struct watch *);
     const char *hint;
 } rules[] = {
+    {"logprob_gap", 1, sampler_and_trainer_differ,
+     "if it is finite, turn cluster.allow_mixed off or portable_kernels on; if not, lower "
+     "training.learning_rate and prefer dtype \"bf16\" to \"fp16\""},
     {"entropy", WINDOW, entropy_collapses,
      "unless the task is solved, lower training.learning_rate, or raise algorithm.kl_coef or "
      "algorithm.entropy_coef"},

@@ -12,15 +12,17 @@ static double token_weight(const struct config *config, int64_t length, int64_t 
 }
 
 static void add_terms(struct minibatch *minibatch, const struct trajectory *trajectory,
-                      const struct config *config, int64_t tokens) {
+                      const struct config *config, int64_t tokens, int64_t version) {
     int32_t length = trajectory_trained_tokens(trajectory);
+    int32_t stale = trajectory_stale_tokens(trajectory, version); // which come first
     float weight = (float)token_weight(config, length, tokens, (int64_t)minibatch->samples.count);
     for (int32_t t = 0; t < length; t++) {
         ARRAY_PUSH(&minibatch->policy_terms,
                    (struct term){.weight = weight,
                                  .old = trajectory->logprobs.items[t],
                                  .reference = trajectory->reference ? trajectory->reference[t] : 0,
-                                 .target = trajectory->advantages[t]});
+                                 .target = trajectory->advantages[t],
+                                 .off_policy = t < stale});
         if (trajectory->values)
             ARRAY_PUSH(&minibatch->value_terms, (struct term){.weight = (float)(1 / (double)tokens),
                                                               .old = trajectory->values[t],
@@ -29,7 +31,7 @@ static void add_terms(struct minibatch *minibatch, const struct trajectory *traj
 }
 
 struct minibatch minibatch_make(const struct trajectory *trajectories, size_t count,
-                                const struct config *config) {
+                                const struct config *config, int64_t version) {
     struct minibatch minibatch = {0};
     int64_t tokens = 0;
     for (size_t i = 0; i < count; i++) {
@@ -40,7 +42,7 @@ struct minibatch minibatch_make(const struct trajectory *trajectories, size_t co
     }
     for (size_t i = 0; i < count; i++)
         if (trajectories[i].in_loss)
-            add_terms(&minibatch, &trajectories[i], config, tokens);
+            add_terms(&minibatch, &trajectories[i], config, tokens, version);
     return minibatch;
 }
 

@@ -12,6 +12,7 @@ struct minibatch {
 };
 
 // Of those among the `count` trajectories that are in the loss. It points into them.
+// `version` is the policy's.
 struct minibatch minibatch_make(const struct trajectory *trajectories, size_t count,
-                                const struct config *config);
+                                const struct config *config, int64_t version);
 void minibatch_free(struct minibatch *minibatch);

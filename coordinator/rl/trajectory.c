@@ -2,8 +2,10 @@
 #include "coordinator/rl/trajectory.h"
 
 #include <math.h>
+#include <string.h>
 
-bool trajectories_add(struct trajectories *batch, int64_t index, struct error *error) {
+bool trajectories_add(struct trajectories *batch, int64_t index, int64_t sampling_key,
+                      struct error *error) {
     struct example example;
     if (!dataset_example(batch->dataset, index, &example, error))
         return false;
@@ -11,6 +13,7 @@ bool trajectories_add(struct trajectories *batch, int64_t index, struct error *e
         ARRAY_PUSH(batch, (struct trajectory){.example = index,
                                               .row = example.row,
                                               .number = (int32_t)number,
+                                              .sampling_key = sampling_key,
                                               .sample = sample_copy(&example.samples[0]),
                                               .worker = NONE,
                                               .reward = NAN});
@@ -37,6 +40,28 @@ void trajectories_move_group(struct trajectories *from, size_t first, struct tra
         ARRAY_PUSH(to, from->items[i]);
         from->items[i] = (struct trajectory){0};
     }
+}
+
+void trajectories_move_first(struct trajectories *from, size_t groups, struct trajectories *to) {
+    size_t count = groups * from->group;
+    if (!count)
+        return;
+    ARRAY_APPEND(to, from->items, count);
+    from->count -= count;
+    memmove(from->items, from->items + count, from->count * sizeof *from->items);
+}
+
+struct trajectories trajectories_copy(const struct trajectories *batch) {
+    struct trajectories copy = {.group = batch->group, .dataset = batch->dataset};
+    ARRAY_APPEND(&copy, batch->items, batch->count);
+    for (size_t i = 0; i < copy.count; i++) {
+        const struct trajectory *original = &batch->items[i];
+        struct trajectory *trajectory = &copy.items[i];
+        trajectory->sample = sample_copy(&original->sample);
+        memset(&trajectory->logprobs, 0, sizeof trajectory->logprobs);
+        ARRAY_APPEND(&trajectory->logprobs, original->logprobs.items, original->logprobs.count);
+    }
+    return copy;
 }
 
 void trajectory_free(struct trajectory *trajectory) {
@@ -74,6 +99,28 @@ void trajectory_extend(struct trajectory *trajectory, const struct sample_event 
         append_draw(trajectory, event->draws[i], event->version);
     trajectory->worker = event->worker;
     trajectory->finish = event->finish;
+}
+
+void trajectory_truncate(struct trajectory *trajectory, int32_t trained_tokens) {
+    struct sample *sample = &trajectory->sample;
+    struct span *last = &sample->spans.items[sample->spans.count - 1];
+    int32_t dropped = (int32_t)trajectory->logprobs.count - trained_tokens;
+    INVARIANT(last->trained && dropped > 0 && dropped < last->end - last->start);
+    last->end -= dropped;
+    sample->tokens.count = last->end;
+    trajectory->logprobs.count = trained_tokens;
+    trajectory->finish = FINISH_NONE;
+}
+
+int32_t trajectory_stale_tokens(const struct trajectory *trajectory, int64_t version) {
+    const struct sample *sample = &trajectory->sample;
+    int32_t count = 0;
+    for (size_t i = 0; i < sample->spans.count; i++) {
+        struct span span = sample->spans.items[i];
+        if (span.trained && span.version < version)
+            count += span.end - span.start;
+    }
+    return count;
 }
 
 struct token_range trajectory_prompt(const struct trajectory *trajectory) {

@@ -14,12 +14,13 @@ struct trajectory {
     int64_t example;
     int64_t row;              // in the data file
     int32_t number;           // among the samples of its prompt
+    int64_t sampling_key;     // with the seed, its row and its number, keys its random numbers
     struct example_text text; // empty until `trajectories_read_texts`
 
     // The rollout, or else the file.
     struct sample sample;
     ARRAY(float) logprobs; // by trained token
-    enum finish finish;    // FINISH_NONE if it was not sampled
+    enum finish finish;    // FINISH_NONE if it is unfinished, or from the file
     int32_t worker;        // the rank that drew its last token, or NONE
 
     // The rewards.
@@ -44,20 +45,30 @@ struct trajectories {
 };
 
 // Adds a group for the data set's example `index`.
-bool trajectories_add(struct trajectories *batch, int64_t index, struct error *error);
+bool trajectories_add(struct trajectories *batch, int64_t index, int64_t sampling_key,
+                      struct error *error);
 // Parsing the rows is slow and generation needs only their tokens, so it is a step of its own.
 bool trajectories_read_texts(struct trajectories *batch, struct error *error);
 // Moves the group that starts at `first` to the end of `to`, and leaves empty ones in its place.
 void trajectories_move_group(struct trajectories *from, size_t first, struct trajectories *to);
+// Moves that many groups from its start to the end of `to`.
+void trajectories_move_first(struct trajectories *from, size_t groups, struct trajectories *to);
+// Of trajectories that have come no further than the rollout, and whose texts have not been read.
+struct trajectories trajectories_copy(const struct trajectories *batch);
 void trajectories_free(struct trajectories *batch);
 
 // Appends the event's tokens, as trained ones.
 void trajectory_extend(struct trajectory *trajectory, const struct sample_event *event);
+// Takes back the last tokens of a sample, so that it has this many trained ones and is unfinished.
+void trajectory_truncate(struct trajectory *trajectory, int32_t trained_tokens);
 void trajectory_free(struct trajectory *trajectory);
 
 static inline int32_t trajectory_trained_tokens(const struct trajectory *trajectory) {
     return sample_trained_tokens(&trajectory->sample);
 }
+
+// The trained tokens that were sampled by a version before this one.
+int32_t trajectory_stale_tokens(const struct trajectory *trajectory, int64_t version);
 
 struct token_range {
     const int32_t *ids;

@@ -33,6 +33,11 @@ struct sampler {
     size_t taken_events, taken_draws;
 };
 
+const char *finish_name(enum finish finish) {
+    static const char *const names[] = {[FINISH_STOP] = "stop", [FINISH_LENGTH] = "length"};
+    return names[finish];
+}
+
 static struct request *request_of(struct work *work) {
     return (struct request *)work;
 }
@@ -51,7 +56,7 @@ int64_t sampler_submit(struct sampler *sampler, const struct sample_request *giv
                   engine_job(sampler->engine)->plan.max_positions - given->token_count);
     struct request *request = NEW(struct request, 1);
     *request = (struct request){.work = {.id = sampler->next_id++, .group = given->group},
-                                .prompt_tokens = given->token_count,
+                                .prompt_tokens = given->token_count - given->sampled_tokens,
                                 .limit = given->token_count + given->max_new_tokens,
                                 .sampling = given->sampling,
                                 .stop_tokens = given->stop_tokens};

@@ -14,6 +14,7 @@
 struct sample_request {
     const int32_t *tokens;
     int32_t token_count;
+    int32_t sampled_tokens; // the last of them, in which a stop text may have begun
     int32_t max_new_tokens;
     struct sampling sampling;
     // It ends with any of these tokens, or with the one that completes any of these texts.
@@ -27,6 +28,8 @@ enum finish {
     FINISH_STOP,  // at a stop token or a stop text
     FINISH_LENGTH // at `max_new_tokens`
 };
+
+const char *finish_name(enum finish finish); // NULL for FINISH_NONE
 
 // What a request has gained. Each request's events come in order, and the last has a `finish`.
 struct sample_event {

@@ -20,7 +20,7 @@ struct inference {
 static bool run_portion(struct run *run, struct inference inference, struct trajectories *batch,
                         struct error *error) {
     if (inference.settings)
-        return rollout_generate(run, batch, inference.settings, inference.step, error) &&
+        return rollout_generate(run, batch, NULL, inference.settings, error) &&
                scoring_run(run, batch, SCORE_REWARDS, error) && rewarding_await(run, batch, error);
     if (!rewarding_submit_all(run, batch, error) ||
         !scoring_run(run, batch, SCORE_REWARDS | SCORE_LOGPROBS, error) ||
@@ -57,7 +57,7 @@ static bool run_all(struct run *run, struct inference inference, struct summary 
     for (int64_t first = 0; ok && first < rows; first += portion) {
         struct trajectories batch = {.group = group, .dataset = inference.dataset};
         for (int64_t index = first; ok && index < smaller(rows, first + portion); index++)
-            ok = trajectories_add(&batch, index, error);
+            ok = trajectories_add(&batch, index, inference.step, error);
         ok = ok && run_portion(run, inference, &batch, error) &&
              (!inference.logged || check_logprobs(&batch, error));
         if (ok)

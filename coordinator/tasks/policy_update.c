@@ -65,13 +65,12 @@ static bool prepare_passes(struct run *run, const struct minibatch *minibatch, i
 }
 
 static void add_metrics(struct policy_metrics *metrics, const struct update_passes *passes,
-                        double tokens, bool on_policy) {
+                        double tokens) {
     if (passes->policy) {
         const struct loss_totals *totals = &passes->policy->result.totals;
         mean_add(&metrics->entropy, totals->entropy, tokens);
         mean_add(&metrics->clipped, totals->clipped, tokens);
-        if (on_policy)
-            metrics->gap = larger_or_nan(metrics->gap, totals->gap);
+        metrics->gap = larger_or_nan(metrics->gap, totals->gap);
     }
     if (passes->critic)
         mean_add(&metrics->value_loss, passes->critic->result.totals.loss, 1);
@@ -79,7 +78,7 @@ static void add_metrics(struct policy_metrics *metrics, const struct update_pass
 
 struct training {
     const struct trajectories *batch;
-    int64_t sampled_version;
+
     bool logged;
     struct step_totals *totals;
     struct policy_metrics *metrics;
@@ -93,8 +92,7 @@ static void log_once(const struct run *run, struct training *training) {
 
 static bool update(struct run *run, struct training *training, const struct minibatch *minibatch,
                    int64_t prompts, struct error *error) {
-    bool on_policy =
-        engine_versions(run->engine)[run->models->primary] == training->sampled_version;
+
     struct update_passes passes = {0};
     bool ok = prepare_passes(run, minibatch, prompts, &passes, error) &&
               update_start(run, passes.items, passes.count, error);
@@ -102,7 +100,7 @@ static bool update(struct run *run, struct training *training, const struct mini
         log_once(run, training);
     ok = ok && update_finish(run, passes.items, passes.count, training->totals, error);
     if (ok)
-        add_metrics(training->metrics, &passes, (double)minibatch->policy_terms.count, on_policy);
+        add_metrics(training->metrics, &passes, (double)minibatch->policy_terms.count);
     supervised_batch_free(&passes.pretraining);
     return ok;
 }
@@ -111,17 +109,18 @@ bool policy_update_run(struct run *run, const struct trajectories *batch,
                        struct step_totals *totals, struct policy_metrics *metrics,
                        struct error *error) {
     const struct config_training *settings = &run->config->training;
-    struct training training = {.batch = batch,
-                                .sampled_version =
-                                    engine_versions(run->engine)[run->models->primary],
-                                .totals = totals,
-                                .metrics = metrics};
+    const int64_t *version = &engine_versions(run->engine)[run->models->primary];
+    struct training training = {.batch = batch, .totals = totals, .metrics = metrics};
     int64_t prompts = (int64_t)(batch->count / batch->group), parts = settings->minibatches;
+    for (size_t i = 0; i < batch->count; i++)
+        mean_add(&metrics->stale, trajectory_stale_tokens(&batch->items[i], *version),
+                 trajectory_trained_tokens(&batch->items[i]));
     bool ok = true;
     for (int64_t i = 0; ok && i < settings->passes * parts; i++) {
         int64_t first = i % parts * prompts / parts, end = (i % parts + 1) * prompts / parts;
-        struct minibatch minibatch = minibatch_make(batch->items + first * batch->group,
-                                                    (end - first) * batch->group, run->config);
+        struct minibatch minibatch =
+            minibatch_make(batch->items + first * batch->group, (end - first) * batch->group,
+                           run->config, *version);
         ok = !minibatch.samples.count || update(run, &training, &minibatch, end - first, error);
         minibatch_free(&minibatch);
     }

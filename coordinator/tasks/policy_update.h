@@ -6,7 +6,8 @@
 
 struct policy_metrics {
     struct mean entropy, clipped, value_loss;
-    double gap; // the largest between the sampler's log-probs and the trainer's
+    struct mean stale; // of the tokens: sampled before the step began
+    double gap;        // the largest between the sampler's log-probs and the trainer's
 };
 
 // Makes all of a step's updates, and writes its samples while the devices work on the first.

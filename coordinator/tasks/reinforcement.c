@@ -4,10 +4,10 @@
 
 #include <math.h>
 
-#include "common/base/number.h"
 #include "coordinator/rl/advantages.h"
 #include "coordinator/tasks/inference.h"
 #include "coordinator/tasks/policy_update.h"
+#include "coordinator/tasks/prompts.h"
 #include "coordinator/tasks/rewarding.h"
 #include "coordinator/tasks/rollout.h"
 #include "coordinator/tasks/scoring.h"
@@ -32,7 +32,10 @@ static void adapt_kl_coef(struct run *run, double kl, size_t samples) {
 }
 
 static void report(const struct run *run, const struct summary *summary,
-                   const struct policy_metrics *metrics, double kl, json_t *line) {
+                   const struct policy_metrics *metrics, double kl, struct step_totals *totals,
+                   json_t *line) {
+    totals->samples = summary->samples;
+    totals->tokens = summary->tokens;
     summary_report(summary, line);
     set_number(line, "kl", kl);
     set_number(line, "kl_coef", run->at.kl_coef);
@@ -40,38 +43,34 @@ static void report(const struct run *run, const struct summary *summary,
     set_number(line, "clip_fraction", mean_of(metrics->clipped));
     set_number(line, "value_loss", mean_of(metrics->value_loss));
     set_number(line, "logprob_gap", metrics->gap);
+    set_number(line, "stale_fraction", mean_of(metrics->stale));
 }
 
-static bool take_prompts(struct run *run, struct trajectories *batch, int64_t prompts,
-                         struct error *error) {
-    for (int64_t i = 0; i < prompts; i++)
-        if (!trajectories_add(batch, run_next_example(batch->dataset, &run->at.rows), error))
-            return false;
-    return true;
-}
+// What a step samples. Until it has finished, it works on a copy of the job's lookahead.
+struct samples {
+    struct trajectories batch, lookahead;
+    struct summary summary; // of all that it has finished, kept or not
+};
 
-// Each round has random numbers of its own, so a row that comes twice in a step is sampled afresh.
-static bool collect(struct run *run, struct trajectories *batch, int64_t prompts, int64_t round,
-                    unsigned scores, struct summary *summary, struct error *error) {
-    int64_t key = run->at.step + 1 + (round << 32);
-    bool ok = take_prompts(run, batch, prompts, error) &&
-              rollout_generate(run, batch, &run->config->generation, key, error) &&
+static bool collect(struct run *run, struct samples *samples, struct trajectories *batch,
+                    int64_t prompts, int round, unsigned scores, struct error *error) {
+    bool ok = prompts_take(run, prompts, round, batch, &samples->lookahead, error) &&
+              rollout_generate(run, batch, &samples->lookahead, &run->config->generation, error) &&
               scoring_run(run, batch, scores, error) && rewarding_await(run, batch, error);
     if (ok)
-        summary_add(summary, batch);
+        summary_add(&samples->summary, batch);
     return ok;
 }
 
-// Draws new prompts in place of those whose groups are flat, and the last round keeps what it gets.
-// So a step takes no fixed number of rows, and an epoch's end does not cut it short.
-static bool collect_varied(struct run *run, struct trajectories *kept, struct summary *summary,
-                           struct error *error) {
-    int64_t wanted = smaller(run->config->training.batch_size, dataset_counts(kept->dataset)->kept);
+// Draws new prompts in place of those whose groups are flat. The last round keeps what it gets.
+static bool collect_varied(struct run *run, struct samples *samples, struct error *error) {
+    struct trajectories *kept = &samples->batch;
+    int64_t wanted = prompts_in_step(run);
     bool ok = true;
     for (int round = 0; ok && kept->count < wanted * kept->group; round++) {
         struct trajectories fresh = {.group = kept->group, .dataset = kept->dataset};
         int64_t prompts = wanted - (int64_t)(kept->count / kept->group);
-        ok = collect(run, &fresh, prompts, round, SCORE_REWARDS, summary, error);
+        ok = collect(run, samples, &fresh, prompts, round, SCORE_REWARDS, error);
         for (size_t first = 0; ok && first < fresh.count; first += fresh.group)
             if (round == MAX_ROUNDS - 1 || !advantages_group_is_flat(&fresh, first, run->config))
                 trajectories_move_group(&fresh, first, kept);
@@ -82,29 +81,33 @@ static bool collect_varied(struct run *run, struct trajectories *kept, struct su
 
 static bool step(struct run *run, struct step_totals *totals, json_t *line, struct error *error) {
     const struct config *config = run->config;
-    struct trajectories batch = {.group = config->generation.samples_per_prompt,
-                                 .dataset = run->setup->data.train};
-    struct summary summary = summary_new(run->setup); // of all that is sampled, kept or not
+    struct samples samples = {.batch = {.group = config->generation.samples_per_prompt,
+                                        .dataset = run->setup->data.train},
+                              .lookahead = trajectories_copy(&run->lookahead),
+                              .summary = summary_new(run->setup)};
+    struct trajectories *batch = &samples.batch;
     struct policy_metrics metrics = {0};
 
     bool ok = config->algorithm.drop_flat_groups
-                  ? collect_varied(run, &batch, &summary, error)
-                  : collect(run, &batch, run_batch_rows(run), 0, SCORE_REWARDS | SCORE_BASELINES,
-                            &summary, error);
+                  ? collect_varied(run, &samples, error)
+                  : collect(run, &samples, batch, prompts_in_step(run), 0,
+                            SCORE_REWARDS | SCORE_BASELINES, error);
     if (ok) {
         run_enter(run, PHASE_TRAIN);
-        advantages_compute(&batch, config, run->at.kl_coef);
-        ok = policy_update_run(run, &batch, totals, &metrics, error);
+        advantages_compute(batch, config, run->at.kl_coef);
+        ok = policy_update_run(run, batch, totals, &metrics, error);
     }
     if (ok) {
-        double kl = measure_kl(&batch);
-        totals->samples = summary.samples;
-        totals->tokens = summary.tokens;
-        report(run, &summary, &metrics, kl, line);
-        adapt_kl_coef(run, kl, batch.count);
+        double kl = measure_kl(batch);
+        report(run, &samples.summary, &metrics, kl, totals, line);
+        adapt_kl_coef(run, kl, batch->count);
+        trajectories_free(&run->lookahead);
+        run->lookahead = samples.lookahead;
+        samples.lookahead = (struct trajectories){0};
     }
-    summary_free(&summary);
-    trajectories_free(&batch);
+    summary_free(&samples.summary);
+    trajectories_free(&samples.lookahead);
+    trajectories_free(batch);
     return ok;
 }
 

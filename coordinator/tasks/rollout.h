@@ -4,10 +4,13 @@
 #include "coordinator/rl/trajectory.h"
 #include "coordinator/tasks/run.h"
 
-// Completes the trajectories in one cycle. Each one's rewards start as soon as it has finished.
-// With the seed, a trajectory's row and its number, `step` keys its random numbers.
-bool rollout_generate(struct run *run, struct trajectories *batch,
-                      const struct config_generation *settings, int64_t step, struct error *error);
+// Completes the batch in one cycle. Each trajectory's rewards start as soon as it has finished.
+//
+// Those of `lookahead`, which may be NULL, are sampled beside it. If the batch needs T new tokens
+// in its longest sample, each of them gains exactly T, or finishes sooner. That is a count and not
+// a time, so it is the same in every run.
+bool rollout_generate(struct run *run, struct trajectories *batch, struct trajectories *lookahead,
+                      const struct config_generation *settings, struct error *error);
 
 // What logits are multiplied by, for the sampler and for every later log-prob of its samples.
 float rollout_inverse_temperature(const struct config_generation *settings);

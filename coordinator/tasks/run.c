@@ -24,8 +24,8 @@ void run_set_mid_update(struct run *run, bool mid_update) {
     event_loop_defer_stop(run->loop, mid_update);
 }
 
-int64_t run_batch_rows(const struct run *run) {
-    int64_t rest = dataset_counts(run->setup->data.train)->kept - run->at.rows.position;
+int64_t run_batch_rows(const struct run *run, struct cursor cursor) {
+    int64_t rest = dataset_counts(run->setup->data.train)->kept - cursor.position;
     return smaller(run->config->training.batch_size, rest);
 }
 

@@ -1,7 +1,7 @@
 // A job under way: what the steps of every task share.
 #pragma once
 
-#include "coordinator/sampler/sampler.h"
+#include "coordinator/rl/trajectory.h"
 #include "coordinator/setup/setup.h"
 #include "coordinator/trainer/optimizer.h"
 #include "coordinator/trainer/trainer.h"
@@ -25,7 +25,8 @@ struct cursor {
     int64_t epoch, position;
 };
 
-// With the stores and their versions, this is the whole state of a job between two steps.
+// With the stores, their versions and the lookahead, this is the whole state of a job between two
+// steps.
 struct position {
     int64_t step; // those done
     struct cursor rows, pretrain_rows;
@@ -44,6 +45,7 @@ struct run {
     struct trainer *trainer;
 
     struct position at;
+    struct trajectories lookahead; // as the last finished step left it; see prompts.h
     bool mid_update;    // the stores are past the last finished step; see run_set_mid_update
     bool reward_failed; // which is always before a step's first update
 
@@ -71,8 +73,8 @@ const char *phase_name(enum phase phase);
 // From a step's first update to its end no checkpoint can be taken, so a stop is deferred.
 void run_set_mid_update(struct run *run, bool mid_update);
 
-// The number of examples that the next step takes: a batch, or the rest of the epoch.
-int64_t run_batch_rows(const struct run *run);
+// The number of examples that a step takes from there: a batch, or the rest of the epoch.
+int64_t run_batch_rows(const struct run *run, struct cursor cursor);
 int64_t run_next_example(const struct dataset *dataset, struct cursor *cursor);
 
 double run_learning_rate(const struct run *run, int32_t model);

@@ -41,6 +41,30 @@ static json_t *logprobs_to_json(const struct trajectory *trajectory) {
     return array;
 }
 
+static bool has_several_versions(const struct sample *sample) {
+    int64_t last = sample->spans.count ? sample->spans.items[sample->spans.count - 1].version : 0;
+    for (size_t i = 0; i < sample->spans.count; i++) {
+        int64_t version = sample->spans.items[i].version;
+        if (version != VERSION_NONE && version != last)
+            return true;
+    }
+    return false;
+}
+
+// Likewise.
+static json_t *versions_to_json(const struct trajectory *trajectory) {
+    const struct sample *sample = &trajectory->sample;
+    int32_t start = trajectory_prompt(trajectory).count;
+    int32_t end = start + trajectory_completion(trajectory).count;
+    json_t *array = json_array();
+    for (size_t i = 0; i < sample->spans.count; i++) {
+        struct span span = sample->spans.items[i];
+        for (int64_t at = larger(span.start, start); at < smaller(span.end, end); at++)
+            json_array_append_new(array, span.trained ? json_integer(span.version) : json_null());
+    }
+    return array;
+}
+
 static double mean_advantage(const struct trajectory *trajectory) {
     if (!trajectory->advantages)
         return NAN;
@@ -53,7 +77,7 @@ static double mean_advantage(const struct trajectory *trajectory) {
 // `tokenizer` is NULL for a job with no model.
 static json_t *line_of(const struct trajectory *trajectory, int64_t step,
                        const struct tokenizer *tokenizer) {
-    static const char *const finishes[] = {[FINISH_STOP] = "stop", [FINISH_LENGTH] = "length"};
+
     const struct sample *sample = &trajectory->sample;
     bool sampled = trajectory->worker != NONE;
     struct process_name worker = process_name(ROLE_GEND, trajectory->worker);
@@ -71,7 +95,9 @@ static json_t *line_of(const struct trajectory *trajectory, int64_t step,
     json_object_set_new(line, "prompt_ids", ids_to_json(trajectory_prompt(trajectory)));
     json_object_set_new(line, "completion_ids", ids_to_json(trajectory_completion(trajectory)));
     json_object_set_new(line, "logprobs", logprobs_to_json(trajectory));
-    json_object_set_new(line, "finish", json_pack("s?", finishes[trajectory->finish]));
+    json_object_set_new(line, "finish", json_pack("s?", finish_name(trajectory->finish)));
+    if (has_several_versions(sample))
+        json_object_set_new(line, "versions", versions_to_json(trajectory));
     set_number(line, "reward", trajectory->reward);
     set_number(line, "advantage", mean_advantage(trajectory));
     buffer_free(&completion);

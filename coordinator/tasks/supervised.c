@@ -75,7 +75,7 @@ static enum loss_kind loss_of(const struct run *run) {
 static bool step(struct run *run, struct step_totals *totals, json_t *line, struct error *error) {
     struct supervised_batch batch;
     run_enter(run, PHASE_TRAIN);
-    totals->samples = run_batch_rows(run);
+    totals->samples = run_batch_rows(run, run->at.rows);
     bool ok = supervised_batch_take(&batch, run, loss_of(run), run->setup->data.train,
                                     &run->at.rows, totals->samples, 1, error) &&
               update_start(run, &batch.pass, 1, error) &&

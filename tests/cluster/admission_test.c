@@ -5,7 +5,7 @@
 
 #include "common/base/memory.h"
 #include "common/base/number.h"
-#include "common/remote/build.h"
+#include "common/control/build.h"
 #include "tests/core/sample_jobs.h"
 #include "tests/support/support.h"
 

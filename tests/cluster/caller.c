@@ -5,8 +5,8 @@
 #include <zmq.h>
 
 #include "common/base/clock.h"
+#include "common/control/build.h"
 #include "common/control/channel.h"
-#include "common/remote/build.h"
 #include "tests/support/support.h"
 
 enum { DEADLINE_SECONDS = 120 };

@@ -31,6 +31,6 @@ endforeach
 test('core',
   executable('core_test', 'sample_jobs.c', 'test_dtype.c', 'test_loss.c', 'test_machine.c',
     'test_message.c', 'test_packer.c', 'test_planner.c', 'test_scheduler.c', 'test_shardd.c',
-    'world.c', '../../traind/batch.c', '../../traind/loss.c',
+    'test_supervisor.c', 'world.c', '../../traind/batch.c', '../../traind/loss.c',
     dependencies: [support, tasks, scheduler, dl, libm, xxhash]),
   depends: [shardd, machine_mutants], timeout: 300)

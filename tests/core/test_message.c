@@ -118,3 +118,26 @@ Test(message, another_protocol_or_an_unknown_type_is_refused) {
     assert_refused(message_decode(header, bytes.bytes, &message, &error), "protocol");
     buffer_free(&bytes);
 }
+
+static struct buffer encoded_over(int filling) {
+    struct sequence_progress progress;
+    memset(&progress, filling, sizeof progress);
+    progress.id = progress.position = progress.draw_count = progress.cached_tokens = 1;
+    progress.finished = true;
+    struct error error;
+    memset(&error, filling, sizeof error);
+    error_set(&error, "short");
+    struct buffer bytes = {0};
+    message_encode(&(struct message){MESSAGE_PROGRESS, .progress = {&(int64_t){0}, {&progress, 1}}},
+                   &bytes);
+    message_encode(&(struct message){MESSAGE_WRITTEN, .failures = {&error, 1}}, &bytes);
+    return bytes;
+}
+
+Test(message, what_memory_held_before_is_not_sent) {
+
+    struct buffer clean = encoded_over(0), used = encoded_over(0xab);
+    cr_assert_arr_eq(used.data, clean.data, clean.bytes);
+    buffer_free(&clean);
+    buffer_free(&used);
+}

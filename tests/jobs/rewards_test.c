@@ -1,9 +1,11 @@
 // Users' own rewards, in each form, get the right sample and row from a running job.
 #include <netinet/in.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <sys/socket.h>
 
+#include "common/base/file.h"
 #include "tests/jobs/oracle.h"
 
 // Each gives a multiple of the row's answer, and fails on the answer 13.
@@ -171,4 +173,33 @@ Test(rewards, a_sample_with_no_value_is_left_out_and_counted) {
     cr_assert_gt(number_at(metrics, "grad_norm"), 0);
     cr_assert(json_is_null(json_object_get(job_line(job, "samples", 1), "reward")));
     cr_assert_float_eq(number_at(job_line(job, "samples", 2), "advantage"), 0.7071, 1e-3);
+}
+
+Test(rewards, a_function_reads_the_epoch_as_in_trl) {
+    scratch_file("epoch.py", "def epoch(completions, trainer_state, **rest):\n"
+                             "    return [trainer_state.epoch] * len(completions)\n");
+    struct job *job =
+        job_run(job_set(grpo_with("{'python': 'epoch.py:epoch'}", 1), "training.steps=4"));
+    const double expected[] = {0, 0.5, 1, 1.5};
+    for (int step = 0; step < 4; step++)
+        cr_assert_float_eq(number_at(job_line(job, "metrics", step), "reward"), expected[step],
+                           1e-8);
+}
+
+Test(rewards, generate_keeps_its_samples_when_a_reward_fails_for_good) {
+    struct job *job =
+        job_set(grpo_with("{'command': ['sh', '-c', 'read -r line; exit 1']}", 1), "task=generate");
+    cr_assert_eq(job_wait(job_start(job)), 1, "%s", job_stderr(job));
+    cr_assert_eq(json_array_size(job_lines(job, "samples")), 18);
+    cr_assert(json_is_null(json_object_get(job_line(job, "samples", 0), "reward")));
+}
+
+Test(rewards, an_interrupt_does_not_wait_for_a_reward_to_be_imported) {
+    scratch_file("slow.py", "import time\nopen('importing', 'w').close()\ntime.sleep(3600)\n");
+    struct job *job = job_start(grpo_with("{'python': 'slow.py:never'}", 1));
+    await(path_exists(scratch_path("importing")));
+    cr_assert(kill(job->pid, SIGINT) == 0);
+    cr_assert_eq(job_wait(job), 128 + SIGINT);
+    cr_assert(strstr(job_stderr(job), "stopped by signal 2") && !strstr(job_stderr(job), "data"),
+              "%s", job_stderr(job));
 }

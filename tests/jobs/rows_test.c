@@ -76,6 +76,30 @@ Test(rows, a_conversation_is_trained_on_its_assistant_turns_alone) {
                      file_text(scratch_path("chatty/chat_template.jinja")));
 }
 
+// The template puts a new line after each turn, which is not trained.
+Test(rows, score_gives_the_tokens_of_a_chat_completion_and_no_others) {
+    model_copy("models/gpt2", "chatty");
+    scratch_file("chatty/chat_template.jinja",
+                 "{% for turn in messages %}{{ turn.role }}:{{ turn.content + eos_token + '\\n' }}"
+                 "{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}");
+    json_t *special = json_load_file(scratch_path("chatty/tokenizer_config.json"), 0, NULL);
+    const char *end = text_at(kept_json(special), "eos_token");
+    scratch_file("chat.jsonl", "{\"prompt\": [" QUESTION "], \"completion\": [" NO "]}\n");
+    scratch_file(
+        "raw.jsonl",
+        formatted("{\"prompt\": \"user:Which?%s\\nassistant:\", \"completion\": \"22%s\"}\n", end,
+                  end));
+    struct job *chat = job_run(
+        job_set(oracle_job("score-gpt2", "chat"), "model.path=chatty data.train=chat.jsonl"));
+    struct job *raw = job_run(job_set(oracle_job("score-gpt2", "raw"), "data.train=raw.jsonl"));
+    const char *const fields[] = {"prompt_ids", "completion_ids", "logprobs"};
+    for (size_t i = 0; i < COUNT_OF(fields); i++)
+        cr_assert(json_equal(json_object_get(job_line(chat, "samples", 0), fields[i]),
+                             json_object_get(job_line(raw, "samples", 0), fields[i])),
+                  "%s", fields[i]);
+    cr_assert_eq(json_array_size(json_object_get(job_line(chat, "samples", 0), "logprobs")), 3);
+}
+
 // Generates a token for each of 1,000 prompts. That on line 900 is too long, and ends in "7".
 static struct job *job_with_a_late_long_prompt(const char *too_long) {
     struct buffer rows = {0};

@@ -62,6 +62,9 @@ Test(warnings, each_fault_gets_its_own_once) {
         const char *fault;
     } cases[] = {
         {"entropy ", 100, "{\"entropy\": 0.01}"},
+        {"logprob_gap ", 100, "{\"logprob_gap\": 1e-7}"},
+        {"logprob_gap ", 0, "{\"logprob_gap\": null}"},
+        {"", 0, "{\"logprob_gap\": 0.0}"},
         {"repetition ", 100, "{\"repeated_fraction\": 0.9}"},
         {"kl_runaway ", 100, "{\"kl\": 400}"},
         {"kl_negative ", 100, "{\"kl\": -3}"},

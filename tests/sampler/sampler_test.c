@@ -140,8 +140,8 @@ static void assert_same(const struct result *expected, const struct result *actu
 }
 
 // Even numbers share their first two pages. The tokens last until the next call.
-static struct sample_request request_numbered(int number) {
-    static const char *const stop_texts[] = {"e", "7"};
+static struct sample_request request_numbered(int number, int32_t stop_token) {
+    static const char *const stop_texts[] = {"a", "e", "i", "n", "o", "r", "s", "t", " ", "7"};
     int32_t count = number % 2 ? 1 + 11 * number : 2 * PAGE_TOKENS + number;
     static int32_t tokens[MAX_POSITIONS];
     for (int32_t i = 0; i < count; i++) {
@@ -158,9 +158,10 @@ static struct sample_request request_numbered(int number) {
                                                   .greedy = number == 5},
                                      .group = number};
     if (number == 3)
-        request.stop_texts = (struct config_texts){.items = stop_texts, .count = 2};
-    for (int32_t i = 0; number == 9 && i < MAX_END_TOKENS; i++)
-        request.stop_tokens.ids[request.stop_tokens.count++] = 15 * i;
+        request.stop_texts =
+            (struct config_texts){.items = stop_texts, .count = COUNT_OF(stop_texts)};
+    if (number == 9)
+        request.stop_tokens = (struct end_tokens){1, {stop_token}};
     return request;
 }
 
@@ -168,38 +169,40 @@ static struct sample_request request_numbered(int number) {
 static void each_request_gets_what_it_would_get_alone(const char *device, int ranks) {
     enum { COUNT = 12, BEFORE = 4, DURING = 9, RUNNING = 2, UNSENT = 7, UNLEASED = 8 };
     struct rig *rig = rig_open(device, ranks);
+    int32_t stop_token = run_alone(rig, request_numbered(9, NONE))->draws.items[20].token;
+    int64_t ids[COUNT];
     for (int number = 0; number < BEFORE; number++)
-        cr_assert_eq(submit(rig, request_numbered(number)), number);
+        ids[number] = submit(rig, request_numbered(number, stop_token));
     lend(rig);
-    run_until(rig, RUNNING, 1);
+    run_until(rig, ids[RUNNING], 1);
     for (int number = BEFORE; number < DURING; number++)
-        submit(rig, request_numbered(number));
-    sampler_cancel(rig->run.sampler, RUNNING);
-    sampler_cancel(rig->run.sampler, UNSENT);
-    size_t drawn = rig->results[RUNNING].draws.count;
-    run_until(rig, 1, 20);
+        ids[number] = submit(rig, request_numbered(number, stop_token));
+    sampler_cancel(rig->run.sampler, ids[RUNNING]);
+    sampler_cancel(rig->run.sampler, ids[UNSENT]);
+    size_t drawn = rig->results[ids[RUNNING]].draws.count;
+    run_until(rig, ids[1], 20);
     recall(rig);
 
-    sampler_cancel(rig->run.sampler, UNLEASED);
+    sampler_cancel(rig->run.sampler, ids[UNLEASED]);
     for (int number = DURING; number < COUNT; number++)
-        submit(rig, request_numbered(number));
+        ids[number] = submit(rig, request_numbered(number, stop_token));
     lend(rig);
-    for (int id = 0; id < COUNT; id++)
-        if (id != RUNNING && id != UNSENT && id != UNLEASED)
-            run_until(rig, id, SIZE_MAX);
-    sampler_cancel(rig->run.sampler, 0); // it has finished
+    for (int number = 0; number < COUNT; number++)
+        if (number != RUNNING && number != UNSENT && number != UNLEASED)
+            run_until(rig, ids[number], SIZE_MAX);
+    sampler_cancel(rig->run.sampler, ids[0]); // it has finished
     recall(rig);
 
-    cr_assert_eq(rig->results[RUNNING].draws.count, drawn);
-    cr_assert_eq(rig->results[UNSENT].draws.count, 0);
-    cr_assert(rig->results[3].finish == FINISH_STOP && rig->results[9].finish == FINISH_STOP);
-    cr_assert_eq(rig->results[0].finish, FINISH_LENGTH);
-    for (int id = 0; id < COUNT; id++) {
-        const struct result *alone = run_alone(rig, request_numbered(id));
-        if (id == RUNNING || id == UNSENT || id == UNLEASED)
-            assert_starts(alone, &rig->results[id]);
+    const struct result *results = &rig->results[ids[0]];
+    cr_assert(results[RUNNING].draws.count == drawn && results[UNSENT].draws.count == 0);
+    cr_assert(results[3].finish == FINISH_STOP && results[9].finish == FINISH_STOP);
+    cr_assert_eq(results[0].finish, FINISH_LENGTH);
+    for (int number = 0; number < COUNT; number++) {
+        const struct result *alone = run_alone(rig, request_numbered(number, stop_token));
+        if (number == RUNNING || number == UNSENT || number == UNLEASED)
+            assert_starts(alone, &results[number]);
         else
-            assert_same(alone, &rig->results[id]);
+            assert_same(alone, &results[number]);
     }
     rig_close(rig);
 }
@@ -235,6 +238,24 @@ static void a_next_turn_computes_only_its_new_pages(const char *device) {
 
 TEST_WITH(a_next_turn_computes_only_its_new_pages, cpu, "cpu")
 TEST_WITH(a_next_turn_computes_only_its_new_pages, cuda, "cuda")
+
+Test(sampler, a_stop_text_may_begin_in_tokens_that_were_sampled_earlier) {
+    struct rig *rig = rig_open("cpu", 1);
+    int32_t tokens[] = {70, 71, 72, 0};
+    struct sample_request request = {.tokens = tokens,
+                                     .token_count = 3,
+                                     .max_new_tokens = 1,
+                                     .sampling = {.inverse_temperature = 1, .top_p = 1}};
+    tokens[3] = run_alone(rig, request)->draws.items[0].token;
+    struct buffer text = {0};
+    tokenizer_decode(rig->run.models->tokenizer, tokens + 2, 2, DECODE_KEEP_SPECIAL, &text);
+    request.stop_texts = (struct config_texts){.items = (const char *[]){text.data}, .count = 1};
+    cr_assert_eq(run_alone(rig, request)->finish, FINISH_LENGTH);
+    request.sampled_tokens = 1;
+    cr_assert_eq(run_alone(rig, request)->finish, FINISH_STOP);
+    buffer_free(&text);
+    rig_close(rig);
+}
 
 static void the_self_test_finds_no_gap(const char *device) {
     struct error error;
