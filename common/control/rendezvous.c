@@ -1,4 +1,4 @@
-// Names, makes and removes a job's meeting place.
+// Names, makes and removes a job's rendezvous.
 #include "common/control/rendezvous.h"
 
 #include <dirent.h>

@@ -15,7 +15,7 @@ void uplink_init(struct uplink *uplink, const struct leader_location *leader) {
     *uplink = (struct uplink){.leader = leader, .reached = clock_now()};
 }
 
-// A job that holds its folder but has no meeting place is between two starts.
+// A job that holds its folder but has no rendezvous is between two starts.
 static enum presence look_in_folder(const char *folder, struct endpoint *endpoint,
                                     struct error *error) {
     struct rendezvous rendezvous;

@@ -1,4 +1,4 @@
-// A remote's connection to its leader: finds it, calls it, and judges when to stop trying.
+// A remote's connection to its leader: finds it, calls it, and decides when to stop trying.
 #pragma once
 
 #include "common/control/channel.h"

@@ -41,7 +41,7 @@ struct machine_rank {
 
 struct machine {
     enum cycle_state state;
-    uint64_t cycle_id; // numbers the cycles
+    uint64_t cycle_id; // counts up from 1
     struct cycle cycle;
     model_set commit;
     bool aborted; // a traind was missing for part of this cycle

@@ -33,7 +33,7 @@ static void track_punctuality(struct replica *replica, uint64_t cycle_id) {
         replica->granted = now;
 }
 
-// Replicas draw on the ranks of the leader's host in turn. Returns whether all pieces are there.
+// Replicas are spread over the ranks of the leader's host. Returns whether all pieces are there.
 static bool supply(struct replica *replica, const struct worker_group *leader, int64_t version) {
     int64_t count = pieces_count(&replica->job);
     pieces_set_version(&replica->job, &replica->asked, version);

@@ -19,23 +19,24 @@ Test(admission, a_job_on_gpus_wants_the_same_model_and_room_for_the_policy) {
     strcpy(job->device_name, "H100");
     struct plan_request request =
         free_request((struct demand){8, true, 8, 8, 1, 1, 4, 4, 1, 1}, 80 * GIB, GIB);
-    struct remote_info guest = {.devices[DEVICE_CPU] = {1, 80 * GIB, "CPU"}};
-    snprintf(guest.build, sizeof guest.build, "%s", baton_build);
-    assert_refused(admit_attachment(job, &request, false, &guest, replica, &error),
+    struct remote_info attachment = {.devices[DEVICE_CPU] = {1, 80 * GIB, "CPU"}};
+    snprintf(attachment.build, sizeof attachment.build, "%s", baton_build);
+    assert_refused(admit_attachment(job, &request, false, &attachment, replica, &error),
                    "compute on CPU");
-    assert_ok(admit_attachment(job, &request, true, &guest, replica, &error));
+    assert_ok(admit_attachment(job, &request, true, &attachment, replica, &error));
     cr_assert_eq(replica->device, DEVICE_CPU);
 
-    guest.devices[DEVICE_CUDA] = (struct device_info){1, 80 * GIB, "A100"};
-    assert_refused(admit_attachment(job, &request, false, &guest, replica, &error),
+    attachment.devices[DEVICE_CUDA] = (struct device_info){1, 80 * GIB, "A100"};
+    assert_refused(admit_attachment(job, &request, false, &attachment, replica, &error),
                    "on A100, and the job on H100");
-    guest.devices[DEVICE_CUDA] = (struct device_info){1, GIB, "H100"};
-    assert_refused(admit_attachment(job, &request, false, &guest, replica, &error), "does not fit");
-    guest.devices[DEVICE_CUDA].bytes = 80 * GIB;
-    assert_ok(admit_attachment(job, &request, false, &guest, replica, &error));
+    attachment.devices[DEVICE_CUDA] = (struct device_info){1, GIB, "H100"};
+    assert_refused(admit_attachment(job, &request, false, &attachment, replica, &error),
+                   "does not fit");
+    attachment.devices[DEVICE_CUDA].bytes = 80 * GIB;
+    assert_ok(admit_attachment(job, &request, false, &attachment, replica, &error));
     cr_assert_eq(replica->plan.region_bytes[REGION_OPTIMIZER], 0);
     job->generator = NONE;
-    assert_refused(admit_attachment(job, &request, false, &guest, replica, &error),
+    assert_refused(admit_attachment(job, &request, false, &attachment, replica, &error),
                    "generates nothing");
     free(job);
     free(replica);

@@ -34,7 +34,7 @@ Test(listener, opens_to_the_key_alone) {
     struct stat status;
     cr_assert(stat(scratch_path(KEY), &status) == 0 && (status.st_mode & 0777) == 0600);
     cr_assert_str_neq(key_in("other.key"), key_in(KEY));
-    job_fails(attachment_new("guest", listener.place, "other.key"), 2,
+    job_fails(attachment_new("attachment", listener.place, "other.key"), 2,
               "refused the key in other.key");
     cr_assert_str_eq(call_without_curve(listener.place), "refused");
     cr_assert_str_eq(call_with_public_key(listener.place, KEY, "other.key"), "refused");
@@ -63,7 +63,8 @@ Test(listener, refuses_numbers_that_could_differ) {
                      "2 the job refused a gend on elsewhere: its build of Baton is 9.9.9+other"));
     cr_assert(strstr(call_as(listener.place, KEY, NULL, "an abacus"),
                      "it would compute on an abacus, and the job on CPU"));
-    job_fails(job_argument(attachment_new("guest", "job", NULL), "--device=3"), 2, "no --device 3");
+    job_fails(job_argument(attachment_new("attachment", "job", NULL), "--device=3"), 2,
+              "no --device 3");
     paced_finish(listener.job, "");
     cr_assert_eq(count_events(listener.job, "refusal"), 3);
 }

@@ -35,22 +35,22 @@ static void finish_cycle(struct trial *trial) {
     }
 }
 
-struct verdict {
+struct exploration {
     const char *broken;
     size_t worlds;
     unsigned states; // a bit for each that the policy was seen in
 };
 
-static struct verdict explore(struct subject subject) {
+static struct exploration explore(struct machine_functions functions) {
     struct search search = {.table = NEW(uint32_t, TABLE_SIZE)};
-    struct trial trial = {.subject = subject};
+    struct trial trial = {.functions = functions};
     unsigned states = 0;
     world_begin(&trial);
     remember(&search, &trial.world);
     for (size_t next = 0; next < search.worlds.count && !trial.broken; next++) {
         struct world world = search.worlds.items[next];
         world_load(&trial, &world);
-        states |= 1U << subject.state(&trial.machine, POLICY);
+        states |= 1U << functions.state(&trial.machine, POLICY);
         world_check(&trial);
         for (int move = 0; move < MOVES && !trial.broken; move++) {
             if (!world_move(&trial, move))
@@ -60,24 +60,25 @@ static struct verdict explore(struct subject subject) {
         }
         finish_cycle(&trial);
     }
-    struct verdict verdict = {trial.broken, search.worlds.count, states};
+    struct exploration found = {trial.broken, search.worlds.count, states};
     ARRAY_FREE(&search.worlds);
     free(search.table);
-    return verdict;
+    return found;
 }
 
 Test(machine, keeps_every_rule_in_every_order_of_events) {
-    struct verdict verdict = explore((struct subject){machine_step, machine_state});
-    cr_assert(!verdict.broken, "%s", verdict.broken);
-    cr_assert_eq(verdict.states, (2U << STATE_UPDATING) - 1);
-    cr_log_info("%zu worlds", verdict.worlds);
+    struct exploration found = explore((struct machine_functions){machine_step, machine_state});
+    cr_assert(!found.broken, "%s", found.broken);
+    cr_assert_eq(found.states, (2U << STATE_UPDATING) - 1);
+    cr_log_info("%zu worlds", found.worlds);
 }
 
 static void assert_caught(const char *mutant, const char *rule) {
     void *module = dlopen(build_path(formatted("tests/core/mutant_%s.so", mutant)), RTLD_NOW);
     cr_assert(module, "%s", dlerror());
-    struct subject subject = {dlsym(module, "machine_step"), dlsym(module, "machine_state")};
-    const char *broken = explore(subject).broken;
+    struct machine_functions functions = {dlsym(module, "machine_step"),
+                                          dlsym(module, "machine_state")};
+    const char *broken = explore(functions).broken;
     cr_assert(broken, "it was not caught: does its line in meson.build still match machine.c?");
     cr_assert(strstr(broken, rule), "it was caught for another reason: %s", broken);
     dlclose(module);

@@ -34,12 +34,12 @@ void world_begin(struct trial *trial) {
 // What a borrower holds, or will when it has read its messages.
 static model_set lease_of(const struct process *process) {
     model_set models = process->holds;
-    for (int i = 0; i < process->letters; i++)
+    for (int i = 0; i < process->queued; i++)
         models |= process->inbox[i].kind == COMMAND_GRANT ? process->inbox[i].models : 0;
     return models;
 }
 
-static void post(struct trial *trial, struct command command) {
+static void send_command(struct trial *trial, struct command command) {
     const struct machine *machine = &trial->machine;
     for (int32_t rank = 0; rank < RANKS; rank++) {
         if (command.kind == COMMAND_GRANT)
@@ -54,15 +54,15 @@ static void post(struct trial *trial, struct command command) {
     struct process *process = process_of(trial, command.role, command.rank);
     if (process->life == ABSENT)
         return;
-    INVARIANT(process->letters < INBOX);
-    struct letter *letter = &process->inbox[process->letters++];
-    *letter =
-        (struct letter){command.kind,
-                        machine->cycle_id,
-                        command.kind == COMMAND_CLOSE ? machine->commit : machine->cycle.models,
-                        {0}};
+    INVARIANT(process->queued < INBOX);
+    struct queued_command *queued = &process->inbox[process->queued++];
+    *queued = (struct queued_command){command.kind,
+                                      machine->cycle_id,
+                                      command.kind == COMMAND_CLOSE ? machine->commit
+                                                                    : machine->cycle.models,
+                                      {0}};
     for (int model = 0; model < MODELS; model++)
-        letter->versions[model] = machine->cycle.versions[model];
+        queued->versions[model] = machine->cycle.versions[model];
 }
 
 static void end_cycle(struct trial *trial) {
@@ -86,14 +86,14 @@ static void end_cycle(struct trial *trial) {
 static void happen(struct trial *trial, struct event event) {
     const struct machine *machine = &trial->machine;
     enum cycle_state before = machine->state;
-    trial->subject.step(&trial->machine, event, &trial->commands);
+    trial->functions.step(&trial->machine, event, &trial->commands);
     for (int32_t i = 0; i < trial->commands.count; i++) {
         struct command command = trial->commands.items[i];
         require(trial,
                 command.kind != COMMAND_GRANT || command.role != ROLE_TRAIND ||
                     before != CYCLE_LENT,
                 "a traind enters a cycle that its peers have begun");
-        post(trial, command);
+        send_command(trial, command);
     }
     bool training = machine->state == CYCLE_LENT && machine->cycle.purpose == PURPOSE_TRAIN;
     for (int32_t rank = 0; training && rank < RANKS; rank++)
@@ -104,46 +104,48 @@ static void happen(struct trial *trial, struct event event) {
 }
 
 // As shardd/main.c does, refusals included.
-static void shardd_obeys(struct trial *trial, struct process *shardd, struct letter letter) {
-    if (letter.kind == COMMAND_OPEN) {
-        require(trial, !shardd->holds && memcmp(letter.versions, shardd->versions, MODELS) == 0,
+static void shardd_handles(struct trial *trial, struct process *shardd,
+                           struct queued_command queued) {
+    if (queued.kind == COMMAND_OPEN) {
+        require(trial, !shardd->holds && memcmp(queued.versions, shardd->versions, MODELS) == 0,
                 "a shardd refuses to open");
-        shardd->holds = letter.models;
-        shardd->cycle_id = letter.cycle_id;
+        shardd->holds = queued.models;
+        shardd->cycle_id = queued.cycle_id;
         shardd->replies[0] = IN_FLIGHT;
         return;
     }
     require(trial,
-            letter.kind == COMMAND_CLOSE && shardd->holds && letter.cycle_id == shardd->cycle_id &&
-                !(letter.models & ~shardd->holds),
+            queued.kind == COMMAND_CLOSE && shardd->holds && queued.cycle_id == shardd->cycle_id &&
+                !(queued.models & ~shardd->holds),
             "a shardd refuses to close");
-    require(trial, !letter.models || trial->world.gradients == (1 << RANKS) - 1,
+    require(trial, !queued.models || trial->world.gradients == (1 << RANKS) - 1,
             "an unfinished gradient is applied");
     for (int model = 0; model < MODELS; model++)
-        shardd->versions[model] += (letter.models & model_bit(model)) != 0;
+        shardd->versions[model] += (queued.models & model_bit(model)) != 0;
     shardd->holds = 0;
     shardd->replies[1] = IN_FLIGHT;
 }
 
 // As common/control/worker.c does.
-static void borrower_obeys(struct trial *trial, struct process *borrower, struct letter letter) {
-    require(trial, letter.kind == (borrower->holds ? COMMAND_RECALL : COMMAND_GRANT),
+static void borrower_handles(struct trial *trial, struct process *borrower,
+                             struct queued_command queued) {
+    require(trial, queued.kind == (borrower->holds ? COMMAND_RECALL : COMMAND_GRANT),
             "a borrower refuses a command");
-    borrower->holds = letter.kind == COMMAND_GRANT ? letter.models : 0;
-    if (letter.kind == COMMAND_GRANT)
-        borrower->cycle_id = letter.cycle_id;
+    borrower->holds = queued.kind == COMMAND_GRANT ? queued.models : 0;
+    if (queued.kind == COMMAND_GRANT)
+        borrower->cycle_id = queued.cycle_id;
     else
         borrower->replies[0] = IN_FLIGHT;
 }
 
-static bool read_letter(struct trial *trial, struct process *process, struct process_id id) {
-    if (process->life != SERVING || !process->letters)
+static bool read_command(struct trial *trial, struct process *process, struct process_id id) {
+    if (process->life != SERVING || !process->queued)
         return false;
-    struct letter letter = process->inbox[0];
-    memmove(process->inbox, process->inbox + 1, (INBOX - 1) * sizeof letter);
-    process->inbox[INBOX - 1] = (struct letter){0};
-    process->letters--;
-    (id.role == ROLE_SHARDD ? shardd_obeys : borrower_obeys)(trial, process, letter);
+    struct queued_command queued = process->inbox[0];
+    memmove(process->inbox, process->inbox + 1, (INBOX - 1) * sizeof queued);
+    process->inbox[INBOX - 1] = (struct queued_command){0};
+    process->queued--;
+    (id.role == ROLE_SHARDD ? shardd_handles : borrower_handles)(trial, process, queued);
     return true;
 }
 
@@ -228,7 +230,7 @@ static bool open_cycle(struct trial *trial, enum purpose purpose, model_set mode
 
 static bool make_process_move(struct trial *trial, int move) {
     static bool (*const moves[])(struct trial *, struct process *, struct process_id) = {
-        read_letter, deliver_reply, finish_gradient, reap, die, die_while_starting, join};
+        read_command, deliver_reply, finish_gradient, reap, die, die_while_starting, join};
     int number = move % PROCESSES;
     return moves[move / PROCESSES](trial, &trial->world.processes[number], worker_numbered(number));
 }
@@ -253,7 +255,7 @@ bool world_move(struct trial *trial, int move) {
 static void require_no_effect(struct trial *trial, struct event event, const char *otherwise) {
     uint8_t before[sizeof trial->world.machine];
     memcpy(before, &trial->machine, sizeof before);
-    trial->subject.step(&trial->machine, event, &trial->commands);
+    trial->functions.step(&trial->machine, event, &trial->commands);
     require(trial,
             !trial->commands.count &&
                 memcmp(before, (const uint8_t *)&trial->machine, sizeof before) == 0,
@@ -275,21 +277,21 @@ static void check_process(struct trial *trial, const struct process *process,
     enum model_state lent = id.role == ROLE_GEND ? STATE_AVAILABLE : STATE_TRAINING;
     for (int model = 0; model < MODELS; model++)
         if (lease_of(process) & model_bit(model))
-            require(trial, trial->subject.state(machine, model) == lent,
+            require(trial, trial->functions.state(machine, model) == lent,
                     "a lease is live outside available and training");
     if (process->life != SERVING)
         return;
     require_no_effect(trial, (struct event){.kind = EVENT_JOINED, .role = id.role, .rank = id.rank},
                       repeated);
-    if (id.role == ROLE_GEND && trial->subject.state(machine, POLICY) == STATE_AVAILABLE)
+    if (id.role == ROLE_GEND && trial->functions.state(machine, POLICY) == STATE_AVAILABLE)
         require(trial, machine->state != CYCLE_LENT || lease_of(process),
                 "a gend stands idle through a cycle");
 }
 
 static void check_loss(struct trial *trial, int32_t rank) {
-    trial->subject.step(&trial->machine,
-                        (struct event){.kind = EVENT_REAPED, .role = ROLE_SHARDD, .rank = rank},
-                        &trial->commands);
+    trial->functions.step(&trial->machine,
+                          (struct event){.kind = EVENT_REAPED, .role = ROLE_SHARDD, .rank = rank},
+                          &trial->commands);
     require(trial, trial->machine.lost && !trial->commands.count, "a shardd's death goes unseen");
     for (enum event_kind kind = EVENT_OPEN; kind <= EVENT_REAPED; kind++) {
         bool from_shardd = kind == EVENT_OPENED || kind == EVENT_CLOSED;

@@ -13,12 +13,12 @@
 enum { RANKS = 2, POLICY = 0, CRITIC = 1, REFERENCE = 2, MODELS = 3, INBOX = 3 };
 
 // The machine under test: the real one, or a mutant.
-struct subject {
+struct machine_functions {
     __typeof__(machine_step) *step;
     __typeof__(machine_state) *state;
 };
 
-struct letter {
+struct queued_command {
     uint8_t kind, cycle_id, models, versions[MODELS];
 };
 
@@ -28,8 +28,8 @@ enum reply { UNSENT, IN_FLIGHT, DELIVERED };
 struct process {
     uint8_t life;
     uint8_t holds; // the models of a shardd's open cycle, or of a borrower's lease
-    uint8_t letters;
-    struct letter inbox[INBOX];
+    uint8_t queued;
+    struct queued_command inbox[INBOX];
     uint8_t replies[2]; // of this cycle: OPENED and CLOSED, or a borrower's RETURNED
     uint8_t cycle_id;   // which they carry
     uint8_t versions[MODELS];
@@ -45,7 +45,7 @@ struct world {
 };
 
 struct trial {
-    struct subject subject;
+    struct machine_functions functions;
     struct world world;
     const char *broken; // the rule, or NULL
     struct machine machine;

@@ -6,12 +6,12 @@
 #include "common/base/random.h"
 #include "tests/recovery/trial.h"
 
-enum { STEPS = 24, GUESTS = 2, MOST_PAUSE_MICROSECONDS = 300000 };
+enum { STEPS = 24, ATTACHMENTS = 2, MOST_PAUSE_MICROSECONDS = 300000 };
 
 struct chaos {
     uint64_t draws;
     int faults;
-    struct job *guests[GUESTS];
+    struct job *attachments[ATTACHMENTS];
 };
 
 static off_t size_of(const char *path) {
@@ -49,19 +49,19 @@ static void let_recover(struct job *job) {
 // One is attached where there is none. One that is there is killed, stopped, frozen or thawed.
 static void meddle(struct chaos *chaos, struct job *job) {
     static const int signals[] = {SIGKILL, SIGTERM, SIGSTOP, SIGCONT};
-    struct job *guest = chaos->guests[draw(chaos, GUESTS)];
+    struct job *attachment = chaos->attachments[draw(chaos, ATTACHMENTS)];
     int signal_number = signals[draw(chaos, COUNT_OF(signals))];
     let_recover(job);
     chaos->faults++;
-    if (job_ended(guest)) {
-        job_wait(guest);
-        job_start(guest);
+    if (job_ended(attachment)) {
+        job_wait(attachment);
+        job_start(attachment);
         return;
     }
-    kill(-guest->pid, signal_number == SIGSTOP ? SIGSTOP : SIGCONT);
-    kill(guest->pid, signal_number);
+    kill(-attachment->pid, signal_number == SIGSTOP ? SIGSTOP : SIGCONT);
+    kill(attachment->pid, signal_number);
     if (signal_number == SIGKILL || signal_number == SIGTERM)
-        job_wait(guest);
+        job_wait(attachment);
 }
 
 // The coordinator is killed or told to stop, and a worker is killed or frozen. The next fault may
@@ -85,21 +85,22 @@ static void strike(struct chaos *chaos, struct job *job) {
 
 static void weather(struct chaos *chaos, struct job *job, int faults) {
     await(job_ended(job) || path_exists(job_path(job, "status.json")));
-    for (int i = 0; i < GUESTS; i++)
-        chaos->guests[i] = job_start(attachment_new(formatted("guest%d", i), job->name, NULL));
+    for (int i = 0; i < ATTACHMENTS; i++)
+        chaos->attachments[i] =
+            job_start(attachment_new(formatted("attachment%d", i), job->name, NULL));
     while (chaos->faults < faults && !job_ended(job)) {
         usleep(draw(chaos, MOST_PAUSE_MICROSECONDS));
         (draw(chaos, 3) ? strike : meddle)(chaos, job);
     }
     cr_assert_eq(job_wait(job), 0, "%s", job_stderr(job));
-    for (int i = 0; i < GUESTS; i++) {
-        if (!job_ended(chaos->guests[i]))
-            kill(-chaos->guests[i]->pid, SIGCONT);
-        job_wait(chaos->guests[i]);
+    for (int i = 0; i < ATTACHMENTS; i++) {
+        if (!job_ended(chaos->attachments[i]))
+            kill(-chaos->attachments[i]->pid, SIGCONT);
+        job_wait(chaos->attachments[i]);
     }
 }
 
-static int count_guests_samples(const struct job *job) {
+static int count_attachments_samples(const struct job *job) {
     const json_t *lines = job_lines(job, "samples");
     int count = 0;
     for (size_t i = 0; i < json_array_size(lines); i++)
@@ -115,7 +116,7 @@ Test(chaos, every_job_ends_as_the_undisturbed_one) {
         struct job *job = job_start(chaos_job(formatted("storm%d", jobs++)));
         weather(&chaos, job, (int)smaller(wanted, chaos.faults + 20));
         assert_same_result(calm, job);
-        samples += count_guests_samples(job);
+        samples += count_attachments_samples(job);
     }
     cr_log_info("%d faults in %d jobs; attachments finished %d samples", chaos.faults, jobs,
                 samples);
