@@ -1,13 +1,12 @@
 // Moves weights and optimizer state between a rank's arrays and a checkpoint's shards.
 #include "shardd/checkpoint.h"
 
-#include <pthread.h>
-#include <stdio.h>
 #include <unistd.h>
 
 #include "common/base/number.h"
 #include "common/checkpoint/checkpoint.h"
 #include "common/control/fault.h"
+#include "shardd/disk.h"
 
 static const enum optimizer_array arrays[] = {[SAVED_WEIGHTS] = ARRAY_MASTER,
                                               [SAVED_FIRST] = ARRAY_FIRST,
@@ -17,11 +16,7 @@ static const enum optimizer_array arrays[] = {[SAVED_WEIGHTS] = ARRAY_MASTER,
 struct saver {
     const struct holdings *holdings;
     struct save_request request;
-    pthread_t thread;
-    _Atomic int64_t blocks;
-    _Atomic bool done;
-    bool ok; // this and `error` are the thread's until it is done
-    struct error error;
+    struct disk_task task;
 };
 
 // The next value of a shard that is being written.
@@ -63,7 +58,7 @@ static bool fill_block(void *context, int64_t count, float *to, struct error *er
             cursor->array++;
         }
     }
-    cursor->saver->blocks++;
+    cursor->saver->task.blocks++;
     return true;
 }
 
@@ -88,10 +83,11 @@ static bool save_model(struct saver *saver, int32_t model, struct error *error) 
 
 static void *save(void *context) {
     struct saver *saver = context;
-    saver->ok = true;
-    for (int32_t model = 0; saver->ok && model < saver->holdings->worker->job.model_count; model++)
-        saver->ok = save_model(saver, model, &saver->error);
-    saver->done = true;
+    saver->task.ok = true;
+    for (int32_t model = 0; saver->task.ok && model < saver->holdings->worker->job.model_count;
+         model++)
+        saver->task.ok = save_model(saver, model, &saver->task.error);
+    saver->task.done = true;
     return NULL;
 }
 
@@ -99,27 +95,16 @@ struct saver *saver_start(const struct holdings *holdings, const struct save_req
     struct saver *saver = NEW(struct saver, 1);
     saver->holdings = holdings;
     saver->request = *request;
-    INVARIANT(pthread_create(&saver->thread, NULL, save, saver) == 0);
+    INVARIANT(pthread_create(&saver->task.thread, NULL, save, saver) == 0);
     return saver;
 }
 
 bool saver_is_done(const struct saver *saver) {
-    return saver->done;
+    return saver->task.done;
 }
 
 bool saver_finish(struct saver *saver, struct error *error) {
-    struct worker *worker = saver->holdings->worker;
-    for (int64_t seen = 0; !saver->done; usleep(1000)) {
-        if (seen != saver->blocks)
-            worker_progress(worker);
-        seen = saver->blocks;
-        worker->slot->beats++;
-        snprintf(worker->slot->waiting_for, sizeof worker->slot->waiting_for, "the disk");
-    }
-    pthread_join(saver->thread, NULL);
-    worker_progress(worker);
-    bool ok = saver->ok;
-    *error = saver->error;
+    bool ok = disk_task_join(&saver->task, saver->holdings->worker, error);
     free(saver);
     return ok;
 }

@@ -5,6 +5,7 @@
 
 #include "common/job/workspace.h"
 #include "common/weights/writer.h"
+#include "shardd/disk.h"
 
 struct exporter {
     struct backend *backend;
@@ -13,6 +14,7 @@ struct exporter {
     const struct holding *base, *adapters; // `adapters` may be NULL
     struct staging_workspace staging;
     struct layout layout; // of what is written, which may have another head than the base store
+    module_set replaced;  // of the base, that go into an adapter's folder
 };
 
 static void gather(const struct exporter *exporter, const struct holding *holding, int32_t unit,
@@ -46,10 +48,10 @@ static void merge_adapters(const struct exporter *exporter, int32_t unit) {
 static void stage_unit(const struct exporter *exporter, int32_t unit) {
     if (exporter->adapters)
         gather(exporter, exporter->adapters, unit, exporter->staging.adapters);
-    if (exporter->form == EXPORT_ADAPTERS)
-        return;
-    gather(exporter, exporter->base, unit, exporter->staging.unit);
-    merge_adapters(exporter, unit);
+    if (exporter->form != EXPORT_ADAPTERS || exporter->replaced)
+        gather(exporter, exporter->base, unit, exporter->staging.unit);
+    if (exporter->form != EXPORT_ADAPTERS)
+        merge_adapters(exporter, unit);
 }
 
 static void download_unit(const struct exporter *exporter, int32_t unit, char *host) {
@@ -80,16 +82,47 @@ static struct weights_writer *create_writer(const struct exporter *exporter,
         .folder = request->folder,
         .shape = &exporter->model.shape,
         .dtype = exporter->model.dtype,
-        .source_folder = exporter->base->store->folder,
-        .end_tokens = request->end_tokens,
         .lora = request->form == EXPORT_ADAPTERS ? &exporter->adapters->store->lora : NULL,
-        .base_model = request->base_model};
+        .base_model = request->base_model,
+        .replaced = exporter->replaced};
     return weights_create(&export, error);
+}
+
+static bool write_replaced(const struct exporter *exporter, struct weights_writer *writer,
+                           int32_t unit, struct error *error) {
+    struct backend *backend = exporter->backend;
+    int64_t bytes = layout_unit(&exporter->model.base, unit)->bytes;
+    char *host = NEW(char, bytes);
+    backend->copy(backend, LANE_COMPUTE, host, exporter->staging.unit, bytes);
+    bool ok = backend->finish(backend, error) &&
+              weights_write_replaced(writer, &exporter->model.base, unit, host, error);
+    free(host);
+    return ok;
+}
+
+struct finisher {
+    struct weights_writer *writer;
+    struct disk_task task;
+};
+
+static void *flush_and_finish(void *context) {
+    struct finisher *finisher = context;
+    while (weights_flush_some(finisher->writer))
+        finisher->task.blocks++;
+    finisher->task.ok = weights_finish(finisher->writer, &finisher->task.error);
+    finisher->task.done = true;
+    return NULL;
+}
+
+static bool finish(struct weights_writer *writer, struct worker *worker, struct error *error) {
+    struct finisher finisher = {.writer = writer};
+    INVARIANT(pthread_create(&finisher.task.thread, NULL, flush_and_finish, &finisher) == 0);
+    return disk_task_join(&finisher.task, worker, error);
 }
 
 bool export_model(const struct holdings *holdings, const struct export_request *request,
                   struct error *error) {
-    const struct worker *worker = holdings->worker;
+    struct worker *worker = holdings->worker;
     const struct job_model *stores = &worker->job.models[request->model];
     struct backend *backend = worker->backend;
     struct arena arena = {.start = (uintptr_t)worker->regions.mapped[REGION_GATHER]};
@@ -101,6 +134,7 @@ bool export_model(const struct holdings *holdings, const struct export_request *
         .adapters = stores->adapters == NONE ? NULL : &holdings->stores[stores->adapters],
         .staging = staging_workspace(&arena, &worker->job)};
     INVARIANT(exporter.adapters || request->form != EXPORT_ADAPTERS);
+    exporter.replaced = request->form == EXPORT_ADAPTERS ? exporter.base->replaced : 0;
     exporter.layout = request->form == EXPORT_ADAPTERS
                           ? exporter.model.adapters
                           : layout_of_base(&exporter.model.shape, backend->dtype);
@@ -115,10 +149,12 @@ bool export_model(const struct holdings *holdings, const struct export_request *
         if (bytes)
             download_unit(&exporter, unit, host);
         ok = backend->finish(backend, error) &&
-             (!bytes || weights_write_unit(writer, &exporter.layout, unit, host, error));
+             (!bytes || weights_write_unit(writer, &exporter.layout, unit, host, error)) &&
+             (!writer || !exporter.replaced || write_replaced(&exporter, writer, unit, error));
         free(host);
+        worker_progress(worker);
     }
-    ok = ok && (!writer || weights_finish(writer, error));
+    ok = ok && (!writer || finish(writer, worker, error));
     weights_writer_close(writer);
     return ok;
 }

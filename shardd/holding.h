@@ -3,6 +3,7 @@
 
 #include "common/control/worker.h"
 #include "common/job/partition.h"
+#include "common/weights/slices.h"
 
 struct holding {
     struct worker *worker;
@@ -11,6 +12,7 @@ struct holding {
     struct partition weight_shares, state_shares;
     char *weights;
     float *gradients, *optimizer; // NULL if the store is frozen
+    module_set replaced;          // the modules of a base that were loaded from an adapter's folder
 };
 
 // All of a rank's memory: the lent regions, which its worker has, and the optimizer's.

@@ -16,19 +16,32 @@ struct loader {
     struct weight_source *model, *adapter; // NULL where there are no such files
 };
 
+// The adapter_folder of a model's own store is that of an adapter which replaces some of its
+// tensors.
+static const char *replacing_folder(const struct job *job, const struct store *store) {
+    for (const struct job_model *model = job->models; model < job->models + job->model_count;
+         model++)
+        if (model->adapters == store - job->stores)
+            return job->stores[model->base].adapter_folder;
+    return store->adapter_folder;
+}
+
 static bool open_files(struct loader *loader, struct error *error) {
     const struct store *store = loader->holding->store;
     bool needs_model = !store->lora.rank || store->shape.head == HEAD_SCALAR;
     if (needs_model && !store->random) {
-        loader->model = weight_source_open(store->folder, &store->shape, error);
+        loader->model = weight_source_open(store->folder,
+                                           replacing_folder(&loader->holding->worker->job, store),
+                                           &store->shape, error);
         if (!loader->model)
             return false;
     }
+    if (!store->lora.rank || !store->adapter_folder[0])
+        return true;
     struct lora lora;
-    if (store->adapter_folder[0])
-        loader->adapter =
-            weight_source_open_adapter(store->adapter_folder, &store->shape, &lora, error);
-    return !store->adapter_folder[0] || loader->adapter;
+    loader->adapter =
+        weight_source_open_adapter(store->adapter_folder, &store->shape, &lora, error);
+    return loader->adapter != NULL;
 }
 
 // Adapters that bring no scalar head of their own start from a copy of their model's.
@@ -106,7 +119,7 @@ static int64_t largest_unit_bytes(const struct layout *layout) {
     return largest;
 }
 
-static bool load_store(const struct holding *holding, void *staged, struct error *error) {
+static bool load_store(struct holding *holding, void *staged, struct error *error) {
     struct worker *worker = holding->worker;
     const struct store *store = holding->store;
     struct loader loader = {.holding = holding,
@@ -119,6 +132,7 @@ static bool load_store(const struct holding *holding, void *staged, struct error
                                               worker->job.seed};
     loader.host = NEW(char, largest_unit_bytes(&loader.layout));
     bool ok = open_files(&loader, error);
+    holding->replaced = weight_source_replaced_modules(loader.model);
     for (int32_t unit = 0; ok && unit < loader.layout.units; unit++) {
         if (layout_unit(&loader.layout, unit)->bytes == 0)
             continue;

@@ -87,13 +87,16 @@ static json_t *sizes_to_json(const int64_t *sizes, int32_t units) {
                      (json_int_t)sizes[units - 1]);
 }
 
-static json_t *lora_to_json(const struct job *job, const struct store *store) {
+static json_t *lora_to_json(const struct job *job, const struct store *store,
+                            const struct store *base) {
     json_t *targets = json_array();
     for (int32_t i = 0; i < store->lora.target_count; i++)
         json_array_append_new(
             targets, json_string(module_of_target(&store->shape, &store->lora.targets[i])->name));
     json_t *lora = json_pack("{si sf so ss?}", "rank", store->lora.rank, "alpha",
                              (double)store->lora.alpha, "targets", targets, "base", store->folder);
+    if (base->adapter_folder[0])
+        json_object_set_new(lora, "base_adapter", json_string(base->adapter_folder));
     if (store->random)
         json_object_set_new(lora, "base_seed", json_integer((json_int_t)job->seed));
     return lora;
@@ -102,12 +105,12 @@ static json_t *lora_to_json(const struct job *job, const struct store *store) {
 static json_t *model_to_json(const struct job *job, int32_t model, int64_t version) {
     const struct store *store = job_trained_store(job, model);
     struct saved_model saved = saved_model_of(job, model);
-    return json_pack("{ss sI sb sb si so so so*}", "name", saved.name, "version",
-                     (json_int_t)version, "scalar_head", saved.head == HEAD_SCALAR, "averaged",
-                     store->averaged, "layers", saved.units - 2, "elements",
-                     sizes_to_json(saved.elements, saved.units), "shares",
-                     sizes_to_json(saved.shares, saved.units), "lora",
-                     store->lora.rank ? lora_to_json(job, store) : NULL);
+    return json_pack(
+        "{ss sI sb sb si so so so*}", "name", saved.name, "version", (json_int_t)version,
+        "scalar_head", saved.head == HEAD_SCALAR, "averaged", store->averaged, "layers",
+        saved.units - 2, "elements", sizes_to_json(saved.elements, saved.units), "shares",
+        sizes_to_json(saved.shares, saved.units), "lora",
+        store->lora.rank ? lora_to_json(job, store, &job->stores[job->models[model].base]) : NULL);
 }
 
 bool checkpoint_write_manifest(const char *folder, json_t *manifest, const struct job *job,

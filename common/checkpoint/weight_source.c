@@ -66,15 +66,42 @@ static struct weight_source *open_folder(const char *folder, const struct model_
     return NULL;
 }
 
-struct weight_source *weight_source_open(const char *folder, const struct model_shape *shape,
-                                         struct error *error) {
-    return open_folder(folder, shape, NULL, error);
+struct weight_source *weight_source_open(const char *folder, const char *adapter_folder,
+                                         const struct model_shape *shape, struct error *error) {
+    if (!adapter_folder[0])
+        return open_folder(folder, shape, NULL, error);
+    if (checkpoint_is_in(folder)) {
+        error_set(error, "%s replaces tensors of its base, which cannot be a checkpoint",
+                  adapter_folder);
+        error_hint(error, "make a model of %s first, with the task \"export\"", folder);
+        return NULL;
+    }
+    struct weights_reader *reader = weights_open_adapted(folder, adapter_folder, shape, error);
+    if (!reader)
+        return NULL;
+    struct weight_source *source = NEW(struct weight_source, 1);
+    source->reader = reader;
+    return source;
 }
 
 struct weight_source *weight_source_open_adapter(const char *folder,
                                                  const struct model_shape *shape, struct lora *lora,
                                                  struct error *error) {
     return open_folder(folder, shape, lora, error);
+}
+
+bool weight_source_adjust_shape(const struct weight_source *source, struct model_shape *shape,
+                                struct error *error) {
+    return !source->reader || weights_adjust_shape(source->reader, shape, error);
+}
+
+module_set weight_source_replaced_modules(const struct weight_source *source) {
+    return source && source->reader ? weights_replaced_modules(source->reader) : 0;
+}
+
+const char *weight_source_base_adapter(const struct weight_source *source) {
+    const json_t *lora = source->checkpoint ? source->checkpoint->models[0].lora : NULL;
+    return json_string_value(json_object_get(lora, "base_adapter"));
 }
 
 bool weight_source_has_scalar_head(const struct weight_source *source) {

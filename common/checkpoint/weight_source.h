@@ -5,14 +5,21 @@
 #pragma once
 
 #include "common/checkpoint/checkpoint.h"
+#include "common/weights/slices.h"
 
 struct weight_source;
 
-struct weight_source *weight_source_open(const char *folder, const struct model_shape *shape,
-                                         struct error *error);
+// `adapter_folder` is empty, or a PEFT adapter that replaces some of the model's tensors.
+struct weight_source *weight_source_open(const char *folder, const char *adapter_folder,
+                                         const struct model_shape *shape, struct error *error);
 struct weight_source *weight_source_open_adapter(const char *folder,
                                                  const struct model_shape *shape, struct lora *lora,
                                                  struct error *error);
+bool weight_source_adjust_shape(const struct weight_source *source, struct model_shape *shape,
+                                struct error *error);
+module_set weight_source_replaced_modules(const struct weight_source *source); // takes NULL
+// The PEFT adapter whose replacements go with an adapter's checkpoint, or NULL.
+const char *weight_source_base_adapter(const struct weight_source *source);
 bool weight_source_has_scalar_head(const struct weight_source *source); // takes NULL
 bool weight_source_read_unit(const struct weight_source *source, const struct layout *layout,
                              int32_t unit, void *to, struct error *error);

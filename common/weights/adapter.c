@@ -18,7 +18,7 @@ static const struct requirement requirements[] = {
     {"layers_to_transform", "null, []"},
     {"layer_replication", "null, []"},
     {"target_parameters", "null, []"},
-    {"trainable_token_indices", "null"},
+    {"megatron_config", "{}"},
     {"alora_invocation_tokens", "null"},
     {"use_bdlora", "null"},
     {"arrow_config", "null"},
@@ -109,7 +109,8 @@ bool adapter_read_config(const char *folder, struct lora *lora, struct error *er
 }
 
 bool adapter_write_config(const char *folder, const struct model_shape *shape,
-                          const struct lora *lora, const char *base_model, struct error *error) {
+                          const struct lora *lora, const char *base_model,
+                          const json_t *saved_modules, struct error *error) {
     json_t *targets = json_array();
     bool transposed = false, scalar = shape->head == HEAD_SCALAR;
     for (int32_t i = 0; i < lora->target_count; i++) {
@@ -127,8 +128,11 @@ bool adapter_write_config(const char *folder, const struct model_shape *shape,
                         whole ? json_integer((json_int_t)lora->alpha) : json_real(lora->alpha));
     json_object_set_new(config, "target_modules", targets);
     json_object_set_new(config, "fan_in_fan_out", json_boolean(transposed));
-    if (scalar)
-        json_object_set_new(config, "modules_to_save", json_pack("[s]", "score"));
+    json_t *saved = scalar ? json_pack("[s]", "score") : json_array();
+    json_array_extend(saved, (json_t *)saved_modules);
+    if (json_array_size(saved))
+        json_object_set(config, "modules_to_save", saved);
+    json_decref(saved);
     if (base_model)
         json_object_set_new(config, "base_model_name_or_path", json_string(base_model));
 

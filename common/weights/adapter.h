@@ -1,11 +1,15 @@
 // PEFT's description of a LoRA adapter: adapter_config.json.
 #pragma once
 
+#include <jansson.h>
+
 #include "common/weights/architecture.h"
 
 // Gives the rank and alpha but no targets: the names of an adapter's tensors say what it adapts
 // more plainly than target_modules, which may be a pattern.
 bool adapter_read_config(const char *folder, struct lora *lora, struct error *error);
 
+// `saved_modules` lists the modules_to_save, apart from a scalar head.
 bool adapter_write_config(const char *folder, const struct model_shape *shape,
-                          const struct lora *lora, const char *base_model, struct error *error);
+                          const struct lora *lora, const char *base_model,
+                          const json_t *saved_modules, struct error *error);

@@ -21,6 +21,8 @@ static const struct requirement common_requirements[] = {
     {"pruned_heads", "{}"},
     {"partial_rotary_factor", "1, 1.0"},
     {"is_causal", "true"},
+    {"per_layer_config", "{}"},
+    {"transformers_weights", "\"model.safetensors\", \"model.safetensors.index.json\""},
     {0},
 };
 
@@ -46,7 +48,7 @@ static const struct size_rule {
     {LAYER_FIELD(attention.head_size), "the head size", 8, MAX_HEAD_SIZE, 8},
     {LAYER_FIELD(mlp.width), "the feed-forward size", 8, 1 << 18, 8},
     {FIELD(embedding_width), "the embeddings' width", 8, 1 << 16, 8},
-    {FIELD(vocabulary), "vocab_size", 1, 1 << 22, 1},
+    {FIELD(vocabulary), "vocab_size", 1, MAX_VOCABULARY, 1},
     {FIELD(max_positions), "the number of positions", 1, MAX_POSITIONS, 1},
 };
 
@@ -310,9 +312,8 @@ static bool add_end_tokens(const json_t *settings, struct end_tokens *tokens, st
     return true;
 }
 
-bool end_tokens_read(const char *folder, struct end_tokens *tokens, struct error *error) {
+bool end_tokens_add(const char *folder, struct end_tokens *tokens, struct error *error) {
     static const char *const files[] = {"generation_config.json", "config.json"};
-    *tokens = (struct end_tokens){0};
     bool ok = true;
     for (size_t i = 0; ok && i < COUNT_OF(files); i++) {
         char *path = path_join(folder, files[i]);
@@ -323,4 +324,9 @@ bool end_tokens_read(const char *folder, struct end_tokens *tokens, struct error
         free(path);
     }
     return ok;
+}
+
+bool end_tokens_read(const char *folder, struct end_tokens *tokens, struct error *error) {
+    *tokens = (struct end_tokens){0};
+    return end_tokens_add(folder, tokens, error);
 }

@@ -24,3 +24,5 @@ bool lora_resolve(const struct model_shape *shape, int32_t rank, float alpha,
 // Every eos_token_id of generation_config.json and then of config.json, each once. Either file may
 // be missing or name none.
 bool end_tokens_read(const char *folder, struct end_tokens *tokens, struct error *error);
+// The same, after those that `tokens` has.
+bool end_tokens_add(const char *folder, struct end_tokens *tokens, struct error *error);

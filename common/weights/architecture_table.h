@@ -6,6 +6,8 @@
 #include "common/model/layout.h"
 #include "common/weights/settings.h"
 
+enum { MAX_VOCABULARY = 1 << 22 };
+
 enum key_kind { KEY_SIZE, KEY_REAL, KEY_FLAG, KEY_NEGATED_FLAG, KEY_ACTIVATION };
 
 // A key of config.json and the field of `struct model_shape` that it sets. Where two keys set one

@@ -66,6 +66,42 @@ int64_t stored_elements(const struct stored_tensor *tensor) {
     return elements;
 }
 
+enum { COMPARED_VALUES = 1 << 13 };
+
+static bool read_floats(const struct stored_tensor *tensor, int64_t first, int64_t count, float *to,
+                        struct error *error) {
+    float stored[COMPARED_VALUES];
+    int64_t bytes = dtype_bytes(tensor->dtype);
+    if (!stored_read(tensor->file, tensor->offset + first * bytes, count * bytes, stored, error))
+        return error_context(error, "%s", tensor->file->path);
+    dtype_convert(to, DTYPE_FP32, stored, tensor->dtype, count);
+    return true;
+}
+
+static bool lie_alike(const struct stored_tensor *one, const struct stored_tensor *other) {
+    return one->dtype != DTYPE_COUNT && other->dtype != DTYPE_COUNT &&
+           one->order != STORED_SCATTERED && one->order == other->order &&
+           one->dimensions == other->dimensions &&
+           memcmp(one->sizes, other->sizes, one->dimensions * sizeof one->sizes[0]) == 0;
+}
+
+bool stored_equal(const struct stored_tensor *one, const struct stored_tensor *other, bool *equal,
+                  struct error *error) {
+    *equal = one && other ? lie_alike(one, other) : one == other;
+    if (!*equal || !one || (one->file == other->file && one->offset == other->offset))
+        return true;
+    int64_t elements = stored_elements(one);
+    for (int64_t first = 0; *equal && first < elements; first += COMPARED_VALUES) {
+        float ours[COMPARED_VALUES], theirs[COMPARED_VALUES];
+        int64_t count = smaller(COMPARED_VALUES, elements - first);
+        if (!read_floats(one, first, count, ours, error) ||
+            !read_floats(other, first, count, theirs, error))
+            return false;
+        *equal = memcmp(ours, theirs, count * sizeof(float)) == 0;
+    }
+    return true;
+}
+
 static bool check_not_pointer(const struct stored_file *file, struct error *error) {
     static const char pointer[] = "version https://git-lfs";
     char start[sizeof pointer] = "";

@@ -56,3 +56,7 @@ bool stored_check(const struct stored_file *file, int64_t offset, int64_t bytes,
 
 // -1 if a size is negative or the product is past any real tensor's.
 int64_t stored_elements(const struct stored_tensor *tensor);
+
+// Whether two tensors have the same shape and values, whatever their types. Either may be NULL.
+bool stored_equal(const struct stored_tensor *one, const struct stored_tensor *other, bool *equal,
+                  struct error *error);

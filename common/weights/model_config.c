@@ -4,6 +4,8 @@
 #include "common/base/file.h"
 #include "common/weights/architecture_table.h"
 
+#define GENERATION_FILE "generation_config.json"
+
 // They describe the source's head, files or code.
 static const char *const stale_keys[] = {
     "_name_or_path", "auto_map", "transformers_weights", "num_labels", "_num_labels",
@@ -22,7 +24,7 @@ static void set_end_tokens(json_t *settings, const struct end_tokens *tokens) {
     json_decref(ids);
 }
 
-static void describe_model(json_t *config, const struct weights_export *export) {
+static void describe_model(json_t *config, const struct config_export *export) {
     const struct architecture *architecture = architecture_of(export->shape);
     for (size_t i = 0; i < COUNT_OF(stale_keys); i++)
         json_object_del(config, stale_keys[i]);
@@ -35,6 +37,9 @@ static void describe_model(json_t *config, const struct weights_export *export) 
     json_object_set_new(config, "architectures",
                         json_pack("[s+]", architecture->class_name, class));
     json_object_set_new(config, "vocab_size", json_integer(export->shape->vocabulary));
+    const json_t *tied = json_object_get(config, "tie_word_embeddings");
+    if (!export->shape->tied && (tied ? json_is_true(tied) : architecture->defaults.tied))
+        json_object_set_new(config, "tie_word_embeddings", json_false());
     // transformers has called the key `dtype` since 4.56.
     json_object_set_new(config, "dtype", json_string(torch_types[export->dtype]));
     json_object_set_new(config, "torch_dtype", json_string(torch_types[export->dtype]));
@@ -51,7 +56,7 @@ static void keep_padding_apart(json_t *config, const struct end_tokens *tokens) 
 // A source without the file has its special tokens in config.json.
 static json_t *read_generation(const char *folder, const json_t *config, struct error *error) {
     static const char *const token_keys[] = {"bos_token_id", "eos_token_id", "pad_token_id"};
-    char *path = path_join(folder, "generation_config.json");
+    char *path = path_join(folder, GENERATION_FILE);
     bool exists = path_exists(path);
     json_t *generation = exists ? settings_read(path, error) : json_object();
     for (size_t i = 0; !exists && i < COUNT_OF(token_keys); i++)
@@ -69,33 +74,49 @@ static bool write_file(const char *folder, const char *name, const json_t *setti
     return ok;
 }
 
-static bool write_generation(const struct weights_export *export, const json_t *config,
+static bool write_generation(const struct model_config *source, const char *folder,
                              const struct end_tokens *tokens, struct error *error) {
-    json_t *generation = read_generation(export->source_folder, config, error);
-    if (!generation)
-        return false;
+    json_t *generation = json_copy(source->generation);
     set_end_tokens(generation, tokens);
-    bool ok = write_file(export->folder, "generation_config.json", generation, error);
+    bool ok = write_file(folder, GENERATION_FILE, generation, error);
     json_decref(generation);
     return ok;
 }
 
-bool model_config_write(const struct weights_export *export, struct error *error) {
-    struct end_tokens tokens = export->end_tokens;
-    if (tokens.count == 0 && !end_tokens_read(export->source_folder, &tokens, error))
-        return false;
-    char *path = path_join(export->source_folder, "config.json");
-    json_t *config = settings_read(path, error);
+bool model_config_read(struct model_config *source, const char *folder, const char *adapter_folder,
+                       struct error *error) {
+    bool adapter_has_own = adapter_folder[0] && folder_has(adapter_folder, GENERATION_FILE);
+    char *path = path_join(folder, "config.json");
+    *source = (struct model_config){.config = settings_read(path, error)};
     free(path);
+    if (!source->config || !end_tokens_read(folder, &source->end_tokens, error) ||
+        (adapter_has_own && !end_tokens_add(adapter_folder, &source->end_tokens, error)))
+        return false;
+    source->generation =
+        read_generation(adapter_has_own ? adapter_folder : folder, source->config, error);
+    return source->generation != NULL;
+}
 
-    bool ok = config && (export->shape->head == HEAD_SCALAR ||
-                         write_generation(export, config, &tokens, error));
-    if (ok) {
-        describe_model(config, export);
-        set_end_tokens(config, &export->end_tokens);
-        keep_padding_apart(config, &tokens);
-        ok = write_file(export->folder, "config.json", config, error);
-    }
+void model_config_free(struct model_config *source) {
+    json_decref(source->config);
+    json_decref(source->generation);
+    *source = (struct model_config){0};
+}
+
+bool model_config_write(const struct model_config *source, const struct config_export *export,
+                        struct error *error) {
+    const struct end_tokens *tokens =
+        export->end_tokens.count ? &export->end_tokens : &source->end_tokens;
+    if (export->shape->head == HEAD_LOGITS &&
+        !write_generation(source, export->folder, tokens, error))
+        return false;
+    if (export->is_adapter)
+        return true;
+    json_t *config = json_copy(source->config);
+    describe_model(config, export);
+    set_end_tokens(config, &export->end_tokens);
+    keep_padding_apart(config, tokens);
+    bool ok = write_file(export->folder, "config.json", config, error);
     json_decref(config);
     return ok;
 }

@@ -9,13 +9,7 @@
 #include "common/base/number.h"
 #include "common/base/text.h"
 #include "common/weights/adapter.h"
-#include "common/weights/catalog.h"
-#include "common/weights/slices.h"
-
-// What wraps a model before it is saved: DistributedDataParallel, torch.compile, PEFT, and
-// DeepSpeed-Chat's reward model, whose spelling was mended in 2023.
-static const char *const wrappers[] = {"module.", "_orig_mod.", ADAPTER_PREFIX, "rwtransformer.",
-                                       "rwtranrsformer."};
+#include "common/weights/replacements.h"
 
 // transformers', DeepSpeed-Chat's and OpenRLHF's.
 static const struct {
@@ -36,43 +30,19 @@ struct weights_reader {
     int32_t unit_count;
     struct unit_source *units;
     bool has_scalar_head;
+    const struct stored_tensor *embedding, *logits_head; // a model's own; either may be NULL
+
+    struct replacements replacements; // an adapter's
+    struct weights_reader *adapter;   // whose replacements a model is read with, or NULL
 };
 
-// The catalog's tensors that no slice has taken yet, while a reader is opened.
+// A reader while it is opened.
 struct matching {
     const struct model_shape *shape;
     const struct lora *lora;
-    const struct catalog *catalog;
-    json_t *unclaimed; // from a name as slices spell it to an index in the catalog
+    struct weights_reader *reader;
+    struct tensor_index index;
 };
-
-static const char *after(const char *prefix, const char *name) {
-    return text_starts_with(name, prefix) ? name + strlen(prefix) : name;
-}
-
-static bool index_names(struct matching *matching, struct error *error) {
-    for (size_t i = 0; i < matching->catalog->tensors.count; i++) {
-        const char *name = matching->catalog->tensors.items[i].name;
-        for (size_t w = 0; w < COUNT_OF(wrappers); w++)
-            name = after(wrappers[w], name);
-        name = after(architecture_of(matching->shape)->prefix, name);
-        if (json_object_get(matching->unclaimed, name))
-            return error_set(error, "the weights hold %s twice", name);
-        json_object_set_new_nocheck(matching->unclaimed, name, json_integer((json_int_t)i));
-    }
-    return true;
-}
-
-static const struct stored_tensor *find(const struct matching *matching, const char *name) {
-    const json_t *index = json_object_get(matching->unclaimed, name);
-    return index ? &matching->catalog->tensors.items[json_integer_value(index)] : NULL;
-}
-
-static const struct stored_tensor *claim(struct matching *matching, const char *name) {
-    const struct stored_tensor *tensor = find(matching, name);
-    json_object_del(matching->unclaimed, name);
-    return tensor;
-}
 
 static void print_sizes(struct buffer *text, const int64_t *sizes, int32_t dimensions) {
     buffer_printf(text, "[");
@@ -110,12 +80,30 @@ static bool claim_scalar_head(struct matching *matching, const struct stored_ten
                               struct error *error) {
     *head = NULL;
     for (size_t i = 0; !*head && i < COUNT_OF(scalar_heads); i++) {
-        *head = claim(matching, scalar_heads[i].weight);
-        if (claim(matching, scalar_heads[i].bias) && matching->shape->head == HEAD_SCALAR)
+        *head = tensor_index_claim(&matching->index, scalar_heads[i].weight);
+        if (tensor_index_claim(&matching->index, scalar_heads[i].bias) &&
+            matching->shape->head == HEAD_SCALAR)
             return error_set(error, "the weights hold %s, and Baton's scalar head has no bias",
                              scalar_heads[i].bias);
     }
     return true;
+}
+
+// Of two tied matrices a file needs only one, and that is also so if an adapter has untied them.
+static const struct stored_tensor *claim_slice(struct matching *matching,
+                                               const struct slice *slice) {
+    struct weights_reader *reader = matching->reader;
+    const struct stored_tensor *own = tensor_index_claim(&matching->index, slice->name);
+    bool may_share = matching->shape->tied || reader->adapter;
+    if (slice->tensor == TENSOR_TOKENS) {
+        reader->logits_head = tensor_index_find(&matching->index, LOGITS_HEAD_NAME);
+        own = reader->embedding = own || !may_share ? own : reader->logits_head;
+    } else if (slice->tensor == TENSOR_OUTPUT && !own && may_share) {
+        own = reader->embedding;
+    }
+    const struct stored_tensor *replacement =
+        reader->adapter ? replacements_find(&reader->adapter->replacements, slice) : NULL;
+    return replacement ? replacement : own;
 }
 
 static bool match_unit(struct matching *matching, int32_t unit,
@@ -127,9 +115,7 @@ static bool match_unit(struct matching *matching, int32_t unit,
         struct slice *slice = &source->slices.items[i];
         bool is_scalar_head = slice->tensor == TENSOR_OUTPUT && shape->head == HEAD_SCALAR;
         const struct stored_tensor *tensor =
-            is_scalar_head ? scalar_head : claim(matching, slice->name);
-        if (!tensor && slice->tensor == TENSOR_TOKENS && shape->tied)
-            tensor = claim(matching, LOGITS_HEAD_NAME);
+            is_scalar_head ? scalar_head : claim_slice(matching, slice);
         if (!tensor && is_scalar_head)
             continue;
         if (!tensor) {
@@ -153,11 +139,11 @@ static bool check_unclaimed(const struct matching *matching, struct error *error
     const struct architecture *architecture = architecture_of(matching->shape);
     const char *name;
     json_t *index;
-    json_object_foreach(matching->unclaimed, name, index) {
+    json_object_foreach(matching->index.unclaimed, name, index) {
         if (matching->lora)
             return error_set(error,
                              "the adapter holds %s, and Baton adapts only the same linear "
-                             "modules in every layer, and a scalar head",
+                             "modules in every layer",
                              name);
         bool is_buffer =
             architecture->buffer_suffix && text_ends_with(name, architecture->buffer_suffix);
@@ -169,8 +155,8 @@ static bool check_unclaimed(const struct matching *matching, struct error *error
     return true;
 }
 
-static bool match_units(struct weights_reader *reader, struct matching *matching,
-                        struct error *error) {
+static bool match_units(struct matching *matching, struct error *error) {
+    struct weights_reader *reader = matching->reader;
     const struct stored_tensor *head;
     if (!claim_scalar_head(matching, &head, error))
         return false;
@@ -200,7 +186,7 @@ static bool find_targets(const struct matching *matching, struct lora *lora, str
             continue;
         char *name = text_format("%s%d.%s.lora_A.weight", architecture->layer_prefix,
                                  first_layer_with(&base, module->tensor), module->name);
-        if (find(matching, name))
+        if (tensor_index_find(&matching->index, name))
             lora->targets[lora->target_count++] = module_target(module);
         free(name);
     }
@@ -209,15 +195,24 @@ static bool find_targets(const struct matching *matching, struct lora *lora, str
                      architecture->model_type);
 }
 
+// Takes over `adapter`.
 static struct weights_reader *open_folder(const char *folder, const struct model_shape *shape,
-                                          struct lora *lora, struct error *error) {
+                                          struct lora *lora, struct weights_reader *adapter,
+                                          struct error *error) {
     struct weights_reader *reader = NEW(struct weights_reader, 1);
-    struct matching matching = {shape, lora, &reader->catalog, json_object()};
+    reader->adapter = adapter;
+    struct matching matching = {.shape = shape, .lora = lora, .reader = reader};
+    struct tensor_index *index = &matching.index;
     bool ok = catalog_open(&reader->catalog, folder, lora ? CATALOG_ADAPTER : CATALOG_MODEL, error);
-    if (ok && !(index_names(&matching, error) && (!lora || find_targets(&matching, lora, error)) &&
-                match_units(reader, &matching, error)))
-        ok = error_context(error, "%s", folder);
-    json_decref(matching.unclaimed);
+    if (ok) {
+        ok = tensor_index_open(index, &reader->catalog, shape, error) &&
+             (!lora || (find_targets(&matching, lora, error) &&
+                        replacements_claim(&reader->replacements, index, folder, shape, error))) &&
+             match_units(&matching, error);
+        if (!ok)
+            error_context(error, "%s", folder);
+    }
+    tensor_index_close(index);
     if (ok)
         return reader;
     weights_close(reader);
@@ -226,13 +221,32 @@ static struct weights_reader *open_folder(const char *folder, const struct model
 
 struct weights_reader *weights_open(const char *folder, const struct model_shape *shape,
                                     struct error *error) {
-    return open_folder(folder, shape, NULL, error);
+    return open_folder(folder, shape, NULL, NULL, error);
 }
 
 struct weights_reader *weights_open_adapter(const char *folder, const struct model_shape *shape,
                                             struct lora *lora, struct error *error) {
-    return adapter_read_config(folder, lora, error) ? open_folder(folder, shape, lora, error)
-                                                    : NULL;
+    if (!adapter_read_config(folder, lora, error))
+        return NULL;
+    return open_folder(folder, shape, lora, NULL, error);
+}
+
+struct weights_reader *weights_open_adapted(const char *folder, const char *adapter_folder,
+                                            const struct model_shape *shape, struct error *error) {
+    struct lora lora;
+    struct weights_reader *adapter = weights_open_adapter(adapter_folder, shape, &lora, error);
+    return adapter ? open_folder(folder, shape, NULL, adapter, error) : NULL;
+}
+
+bool weights_adjust_shape(const struct weights_reader *reader, struct model_shape *shape,
+                          struct error *error) {
+    if (reader->logits_head && shape->tied && shape->head == HEAD_LOGITS)
+        return stored_equal(reader->embedding, reader->logits_head, &shape->tied, error);
+    return replacements_adjust_shape(&reader->replacements, shape, error);
+}
+
+module_set weights_replaced_modules(const struct weights_reader *reader) {
+    return (reader->adapter ? reader->adapter : reader)->replacements.modules;
 }
 
 bool weights_have_scalar_head(const struct weights_reader *reader) {
@@ -327,12 +341,21 @@ bool weights_read_unit(const struct weights_reader *reader, const struct layout 
             *error = readings[i].error;
         ok &= readings[i].ok;
     }
+    const struct slices *slices = &reader->units[unit].slices;
+    for (int32_t i = 0; ok && reader->adapter && i < slices->count; i++) {
+        const struct slice *slice = &slices->items[i];
+        ok = replacements_place_rows(&reader->adapter->replacements, slice,
+                                     slice_tensor(slice, wanted).format,
+                                     (char *)to + slice_offset(slice, wanted), error);
+    }
     return ok;
 }
 
 static bool digest_tensor(const struct stored_tensor *tensor, uint64_t *digest,
                           struct error *error) {
     enum { PLACES = 4, PLACE_BYTES = 1 << 16 };
+    if (tensor->dtype == DTYPE_COUNT) // a replacement that no slice has taken
+        return true;
     int64_t bytes = stored_elements(tensor) * dtype_bytes(tensor->dtype);
     int64_t stride = divide_up(bytes, PLACES);
     for (int64_t at = 0; at < bytes; at += stride) {
@@ -345,19 +368,37 @@ static bool digest_tensor(const struct stored_tensor *tensor, uint64_t *digest,
     return true;
 }
 
+static bool digest_replacements(const struct replacements *replacements, uint64_t *digest,
+                                struct error *error) {
+    const struct stored_tensor *rows[] = {replacements->embedding_rows.values,
+                                          replacements->head_rows.values};
+    bool ok = true;
+    for (size_t i = 0; ok && i < replacements->whole.count; i++)
+        ok = digest_tensor(replacements->whole.items[i].tensor, digest, error);
+    for (size_t i = 0; ok && i < COUNT_OF(rows); i++)
+        ok = !rows[i] || digest_tensor(rows[i], digest, error);
+    return ok;
+}
+
 bool weights_digest(const struct weights_reader *reader, uint64_t *digest, struct error *error) {
     for (int32_t unit = 0; unit < reader->unit_count; unit++) {
         const struct unit_source *source = &reader->units[unit];
-        for (int32_t i = 0; i < source->slices.count; i++)
-            if (source->tensors[i] && !digest_tensor(source->tensors[i], digest, error))
+        for (int32_t i = 0; i < source->slices.count; i++) {
+            bool replaced = reader->adapter && replacements_find(&reader->adapter->replacements,
+                                                                 &source->slices.items[i]);
+            if (source->tensors[i] && !replaced &&
+                !digest_tensor(source->tensors[i], digest, error))
                 return false;
+        }
     }
-    return true;
+    return digest_replacements(&reader->replacements, digest, error);
 }
 
 void weights_close(struct weights_reader *reader) {
     if (!reader)
         return;
+    weights_close(reader->adapter);
+    replacements_free(&reader->replacements);
     catalog_close(&reader->catalog);
     free(reader->units);
     free(reader);

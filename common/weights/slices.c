@@ -39,6 +39,15 @@ int64_t slice_offset(const struct slice *slice, const struct unit_layout *unit) 
     return tensor.offset + slice->first * dtype_bytes(tensor.format);
 }
 
+int slice_module_length(const struct slice *slice) {
+    return (int)(strrchr(slice->name, '.') - slice->name);
+}
+
+char *slice_module_path(const struct model_shape *shape, const struct slice *slice) {
+    const char *prefix = slice->module == MODULE_HEAD ? "" : architecture_of(shape)->prefix;
+    return text_format("%s%.*s", prefix, slice_module_length(slice), slice->name);
+}
+
 // The unit that is being listed.
 struct listing {
     const struct model_shape *shape;
@@ -81,11 +90,13 @@ static void add_module(struct listing *listing, const struct module *module) {
     if (id == TENSOR_TOKENS)
         rows.count = listing->shape->vocabulary;
     struct slice weight = {.tensor = id,
+                           .module = (int32_t)(module - architecture_of(listing->shape)->modules),
                            .transposed = module->order == ORDER_TRANSPOSED,
                            .head_size = interleaved_rows(listing, module)};
     add_slice(listing, weight, rows, module->name, ".weight");
     if (layout_bias(listing->layout, id).rows) {
-        struct slice bias = {.tensor = id + 1, .head_size = weight.head_size};
+        struct slice bias = {
+            .tensor = id + 1, .module = weight.module, .head_size = weight.head_size};
         add_slice(listing, bias, rows, module->name, ".bias");
     }
 }
@@ -124,7 +135,7 @@ void slices_of_unit(const struct model_shape *shape, const struct lora *lora, in
         add_adapter(&listing, i, lora->rank);
     if (listing.layout->tensors[TENSOR_OUTPUT].rows) {
         bool scalar = shape->head == HEAD_SCALAR;
-        add_slice(&listing, (struct slice){.tensor = TENSOR_OUTPUT},
+        add_slice(&listing, (struct slice){.tensor = TENSOR_OUTPUT, .module = MODULE_HEAD},
                   (struct row_range){0, scalar ? 1 : shape->vocabulary},
                   scalar ? SCALAR_HEAD_NAME : LOGITS_HEAD_NAME, "");
     }

@@ -7,15 +7,24 @@
 #define SCALAR_HEAD_NAME "score.weight"
 #define ADAPTER_PREFIX "base_model.model."
 
-enum { MAX_SLICES = 32 }; // in a unit
+enum { MAX_SLICES = 32, SLICE_NAME_BYTES = 96 }; // the first in a unit
+
+// Bit m stands for the architecture's module m, in every layer that has it.
+typedef uint64_t module_set;
+enum { MODULE_HEAD = 63 };
+
+static inline module_set module_bit(int32_t module) {
+    return (module_set)1 << module;
+}
 
 enum slice_kind { SLICE_OF_TENSOR, SLICE_OF_LORA_A, SLICE_OF_LORA_B };
 
 // A vector of n values is n rows of one column, so a bias is sliced and ordered as its matrix is.
 // A slice is counted in elements, so it holds for a layout in any format.
 struct slice {
-    char name[96]; // without ADAPTER_PREFIX and the architecture's prefix
+    char name[SLICE_NAME_BYTES]; // without ADAPTER_PREFIX and the architecture's prefix
     enum slice_kind kind;
+    int32_t module; // of a tensor's slice: a place in the architecture's list, or MODULE_HEAD
     enum tensor_id tensor; // for an adapter, the one that it adapts
     int32_t adapter;       // and its number in the unit
     bool is_vector;
@@ -38,6 +47,11 @@ void slices_of_unit(const struct model_shape *shape, const struct lora *lora, in
 // The tensor that a slice is part of, and the slice's offset in bytes from the start of the unit.
 struct tensor slice_tensor(const struct slice *slice, const struct unit_layout *unit);
 int64_t slice_offset(const struct slice *slice, const struct unit_layout *unit);
+
+// The length of a tensor's slice's name without ".weight" or ".bias".
+int slice_module_length(const struct slice *slice);
+// That module's name within the PyTorch model. The caller frees it.
+char *slice_module_path(const struct model_shape *shape, const struct slice *slice);
 
 bool module_takes_adapter(const struct module *module);
 struct adapter_target module_target(const struct module *module);

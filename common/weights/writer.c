@@ -4,14 +4,14 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdio.h>
 #include <unistd.h>
 
 #include "common/base/file.h"
 #include "common/base/number.h"
+#include "common/base/text.h"
 #include "common/weights/adapter.h"
-#include "common/weights/model_config.h"
 #include "common/weights/safetensors.h"
-#include "common/weights/slices.h"
 
 #define HUB_SHARD_BYTES INT64_C(5000000000)
 
@@ -21,6 +21,8 @@ struct shard {
     struct buffer encoded; // the header
     char *name, *path;
     int descriptor;
+    int64_t flushed_bytes;
+    int flush_errno; // or 0
 };
 
 struct unit_plan {
@@ -36,7 +38,7 @@ struct weights_writer {
     char *folder;
     enum dtype dtype;
     int32_t unit_count;
-    struct unit_plan *units;
+    struct unit_plan *units, *replaced; // the second from the base's units
     ARRAY(struct shard) shards;
 };
 
@@ -49,11 +51,9 @@ static size_t choose_shard(struct weights_writer *writer, int64_t bytes, int64_t
     return writer->shards.count - 1;
 }
 
-static void plan_unit(struct weights_writer *writer, const struct weights_export *export,
-                      int32_t unit) {
-    struct unit_plan *plan = &writer->units[unit];
+static void plan_slices(struct weights_writer *writer, const struct weights_export *export,
+                        struct unit_plan *plan) {
     int64_t limit = export->shard_bytes ? export->shard_bytes : HUB_SHARD_BYTES;
-    slices_of_unit(export->shape, export->lora, unit, &plan->slices);
     for (int32_t i = 0; i < plan->slices.count; i++) {
         const struct slice *slice = &plan->slices.items[i];
         struct slice_form form = slice_form(slice);
@@ -65,12 +65,37 @@ static void plan_unit(struct weights_writer *writer, const struct weights_export
 
         const char *prefix = architecture_of(export->shape)->prefix;
         char *name = text_format("%s%s%s", export->lora ? ADAPTER_PREFIX : "",
-                                 slice->tensor == TENSOR_OUTPUT ? "" : prefix, slice->name);
+                                 slice->module == MODULE_HEAD ? "" : prefix, slice->name);
         json_t *sizes = json_pack(slice->is_vector ? "[I]" : "[II]", (json_int_t)form.lines,
                                   (json_int_t)form.length);
         safetensors_describe(shard->header, name, export->dtype, sizes, shard->data_bytes, bytes);
         shard->data_bytes += bytes;
         free(name);
+    }
+}
+
+// PEFT unties a module that it is told to save. So tied embeddings are not listed, and are written
+// under both names, as PEFT writes resized ones.
+static void list_replaced(const struct weights_export *export, int32_t unit, struct slices *slices,
+                          json_t *saved_modules) {
+    const struct model_shape *shape = export->shape;
+    struct slices all;
+    slices_of_unit(shape, NULL, unit, &all);
+    for (const struct slice *slice = all.items; slice < all.items + all.count; slice++) {
+        if (!(export->replaced & module_bit(slice->module)) ||
+            (slice->module == MODULE_HEAD && shape->head == HEAD_SCALAR))
+            continue;
+        slices->items[slices->count++] = *slice;
+        if (slice->tensor == TENSOR_TOKENS && shape->tied && shape->head == HEAD_LOGITS) {
+            struct slice *head = &slices->items[slices->count++];
+            *head = *slice;
+            head->module = MODULE_HEAD;
+            snprintf(head->name, sizeof head->name, LOGITS_HEAD_NAME);
+        } else if (text_ends_with(slice->name, ".weight")) {
+            char *path = slice_module_path(shape, slice);
+            json_array_append_new(saved_modules, json_string(path));
+            free(path);
+        }
     }
 }
 
@@ -111,13 +136,19 @@ struct weights_writer *weights_create(const struct weights_export *export, struc
     writer->dtype = export->dtype;
     writer->unit_count = export->shape->layers + 2;
     writer->units = NEW(struct unit_plan, writer->unit_count);
-    for (int32_t unit = 0; unit < writer->unit_count; unit++)
-        plan_unit(writer, export, unit);
+    writer->replaced = NEW(struct unit_plan, writer->unit_count);
+    json_t *saved_modules = json_array();
+    for (int32_t unit = 0; unit < writer->unit_count; unit++) {
+        slices_of_unit(export->shape, export->lora, unit, &writer->units[unit].slices);
+        list_replaced(export, unit, &writer->replaced[unit].slices, saved_modules);
+        plan_slices(writer, export, &writer->units[unit]);
+        plan_slices(writer, export, &writer->replaced[unit]);
+    }
 
     bool ok = folder_make(export->folder, error) &&
-              (export->lora ? adapter_write_config(export->folder, export->shape, export->lora,
-                                                   export->base_model, error)
-                            : model_config_write(export, error));
+              (!export->lora || adapter_write_config(export->folder, export->shape, export->lora,
+                                                     export->base_model, saved_modules, error));
+    json_decref(saved_modules);
     for (size_t i = 0; ok && i < writer->shards.count; i++)
         ok = create_shard(writer, i, export->lora != NULL, error);
     if (ok)
@@ -168,15 +199,43 @@ static bool write_slice(const struct weights_writer *writer, const struct unit_p
     return ok;
 }
 
-bool weights_write_unit(struct weights_writer *writer, const struct layout *layout, int32_t unit,
-                        const void *from, struct error *error) {
-    INVARIANT(unit >= 0 && unit < writer->unit_count);
-    struct unit_plan *plan = &writer->units[unit];
+static bool write_slices(const struct weights_writer *writer, struct unit_plan *plan,
+                         const struct unit_layout *layout, const void *from, struct error *error) {
     for (int32_t i = 0; i < plan->slices.count; i++)
-        if (!write_slice(writer, plan, i, layout_unit(layout, unit), from, error))
+        if (!write_slice(writer, plan, i, layout, from, error))
             return false;
     plan->written = true;
     return true;
+}
+
+bool weights_write_unit(struct weights_writer *writer, const struct layout *layout, int32_t unit,
+                        const void *from, struct error *error) {
+    INVARIANT(unit >= 0 && unit < writer->unit_count);
+    return write_slices(writer, &writer->units[unit], layout_unit(layout, unit), from, error);
+}
+
+bool weights_write_replaced(struct weights_writer *writer, const struct layout *base, int32_t unit,
+                            const void *from, struct error *error) {
+    INVARIANT(unit >= 0 && unit < writer->unit_count);
+    return write_slices(writer, &writer->replaced[unit], layout_unit(base, unit), from, error);
+}
+
+bool weights_flush_some(struct weights_writer *writer) {
+    enum { FLUSH_BYTES = 64 << 20 };
+    for (size_t i = 0; i < writer->shards.count; i++) {
+        struct shard *shard = &writer->shards.items[i];
+        if (shard->flushed_bytes >= (int64_t)shard->encoded.bytes + shard->data_bytes)
+            continue;
+        // The kernel reports a failed write only once, so it is kept for weights_finish.
+        if (sync_file_range(shard->descriptor, shard->flushed_bytes, FLUSH_BYTES,
+                            SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE |
+                                SYNC_FILE_RANGE_WAIT_AFTER) != 0 &&
+            (errno == EIO || errno == ENOSPC || errno == EDQUOT))
+            shard->flush_errno = errno;
+        shard->flushed_bytes += FLUSH_BYTES;
+        return true;
+    }
+    return false;
 }
 
 static bool write_index(const struct weights_writer *writer, struct error *error) {
@@ -200,13 +259,16 @@ static bool write_index(const struct weights_writer *writer, struct error *error
 }
 
 bool weights_finish(struct weights_writer *writer, struct error *error) {
-    for (int32_t unit = 0; unit < writer->unit_count; unit++)
+    for (int32_t unit = 0; unit < writer->unit_count; unit++) {
         INVARIANT(writer->units[unit].written || writer->units[unit].slices.count == 0);
+        INVARIANT(writer->replaced[unit].written || writer->replaced[unit].slices.count == 0);
+    }
     for (size_t i = 0; i < writer->shards.count; i++) {
         const struct shard *shard = &writer->shards.items[i];
         if (!write_at(shard, 0, shard->encoded.data, (int64_t)shard->encoded.bytes, error))
             return false;
-        if (fsync(shard->descriptor) != 0)
+        errno = shard->flush_errno;
+        if (errno || fsync(shard->descriptor) != 0)
             return fail_to_write(shard, error);
     }
     return writer->shards.count == 1 || write_index(writer, error);
@@ -226,6 +288,7 @@ void weights_writer_close(struct weights_writer *writer) {
     }
     ARRAY_FREE(&writer->shards);
     free(writer->units);
+    free(writer->replaced);
     free(writer->folder);
     free(writer);
 }

@@ -14,6 +14,7 @@ static const char *const small_files[] = {
     "config.json",
     "adapter_config.json",
     "generation_config.json",
+    "reward_config.json",
     "tokenizer_config.json",
     "tokenizer.json",
     "vocab.json",

@@ -2,9 +2,11 @@
 #include "coordinator/job/inputs.h"
 
 #include <inttypes.h>
+#include <string.h>
 #include <xxhash.h>
 
 #include "common/base/file.h"
+#include "common/base/glob.h"
 #include "common/checkpoint/weight_source.h"
 
 static void set_digest(json_t *inputs, const char *section, const char *key, uint64_t digest) {
@@ -13,21 +15,44 @@ static void set_digest(json_t *inputs, const char *section, const char *key, uin
     free(name);
 }
 
+static bool digest_file(const char *path, uint64_t *digest, struct error *error) {
+    struct buffer contents = {0};
+    bool ok = !path_exists(path) || file_read(path, SIZE_MAX, &contents, error);
+    if (contents.bytes)
+        *digest = XXH3_64bits_withSeed(contents.data, contents.bytes, *digest);
+    buffer_free(&contents);
+    return ok;
+}
+
+static bool digest_files(const char *folder, const char *const *patterns, size_t count,
+                         uint64_t *digest, struct error *error) {
+    bool ok = true;
+    for (size_t i = 0; ok && folder[0] && i < count; i++) {
+        char *pattern = path_join(folder, patterns[i]);
+        struct path_list files = {0};
+        ok = strchr(patterns[i], '*') ? glob_find(pattern, &files, error)
+                                      : digest_file(pattern, digest, error);
+        for (size_t j = 0; ok && j < files.count; j++)
+            ok = digest_file(files.items[j], digest, error);
+        path_list_free(&files);
+        free(pattern);
+    }
+    return ok;
+}
+
 static bool digest_settings(const char *folder, uint64_t *digest, struct error *error) {
     static const char *const names[] = {
         "config.json", "generation_config.json", "adapter_config.json", "tokenizer.json",
         "vocab.json",  "tokenizer_config.json",  "chat_template.jinja", "merges.txt"};
-    bool ok = true;
-    for (size_t i = 0; ok && i < COUNT_OF(names); i++) {
-        char *path = path_join(folder, names[i]);
-        struct buffer contents = {0};
-        ok = !path_exists(path) || file_read(path, SIZE_MAX, &contents, error);
-        if (contents.bytes)
-            *digest = XXH3_64bits_withSeed(contents.data, contents.bytes, *digest);
-        buffer_free(&contents);
-        free(path);
-    }
-    return ok;
+    return digest_files(folder, names, COUNT_OF(names), digest, error);
+}
+
+// These have a digest of their own, since stored digests of the others must go on matching.
+static bool digest_other_files(const char *folder, uint64_t *digest, struct error *error) {
+    static const char *const names[] = {"chat_template.json", "additional_chat_templates/*.jinja",
+                                        "special_tokens_map.json", "added_tokens.json",
+                                        SCORE_AT_FILE};
+    return digest_files(folder, names, COUNT_OF(names), digest, error);
 }
 
 // Closes `source`, which is NULL if it could not be opened.
@@ -37,14 +62,16 @@ static bool digest_weights(struct weight_source *source, uint64_t *digest, struc
     return ok;
 }
 
-static bool digest_base(const struct store *store, uint64_t *digest, struct error *error) {
+static bool digest_base(const struct store *store, const char *base_adapter, uint64_t *digest,
+                        struct error *error) {
     return digest_settings(store->folder, digest, error) &&
            (store->random ||
-            digest_weights(weight_source_open(store->folder, &store->shape, error), digest, error));
+            digest_weights(weight_source_open(store->folder, base_adapter, &store->shape, error),
+                           digest, error));
 }
 
-static bool digest_adapter(const struct store *store, uint64_t *digest, struct error *error) {
-    const char *folder = store->adapter_folder;
+static bool digest_adapter(const struct store *store, const char *folder, uint64_t *digest,
+                           struct error *error) {
     struct lora lora;
     return !folder[0] ||
            (digest_settings(folder, digest, error) &&
@@ -60,13 +87,24 @@ static bool add_model(json_t *inputs, const char *key, const struct config_model
         return true;
     const struct job_model *model = &job->models[index];
     const struct store *top = &job->stores[model->adapters == NONE ? model->base : model->adapters];
+    const char *base_adapter = job->stores[model->base].adapter_folder;
+    const char *adapter_folder = top->lora.rank ? top->adapter_folder : "";
     bool has_tokenizer = config->tokenizer && config->tokenizer[0] == '/';
-    uint64_t path = 0, adapter = 0, tokenizer = 0;
-    if ((config->path && !digest_base(top, &path, error)) ||
-        ((config->path || config->adapter) &&
-         !digest_adapter(top, config->adapter ? &adapter : &path, error)) ||
-        (has_tokenizer && !digest_settings(config->tokenizer, &tokenizer, error)))
+    uint64_t path = 0, adapter = 0, tokenizer = 0, others = 0;
+    uint64_t *of_adapter = config->adapter ? &adapter : &path;
+    bool ok = !config->path || (digest_base(top, base_adapter, &path, error) &&
+                                digest_other_files(top->folder, &others, error));
+    if (ok && (config->path || config->adapter))
+        ok = digest_adapter(top, adapter_folder, of_adapter, error) &&
+             digest_other_files(adapter_folder, &others, error) &&
+             (strcmp(base_adapter, adapter_folder) == 0 ||
+              digest_adapter(top, base_adapter, of_adapter, error));
+    if (ok && has_tokenizer)
+        ok = digest_settings(config->tokenizer, &tokenizer, error) &&
+             digest_other_files(config->tokenizer, &others, error);
+    if (!ok)
         return error_context(error, "%s", key);
+    set_digest(inputs, key, "templates_or_tokens", others);
     if (config->path)
         set_digest(inputs, key, "path", path);
     if (config->adapter)

@@ -1,10 +1,12 @@
-// The shardds write a folder's weights and the coordinator its tokenizer; then it is renamed.
+// The shardds write a folder's weights and the coordinator its other files; then it is renamed.
 #include "coordinator/job/results.h"
 
 #include <stdio.h>
 #include <string.h>
 
 #include "common/base/file.h"
+#include "common/weights/catalog.h"
+#include "common/weights/settings.h"
 
 // As the user named it, unless that was a checkpoint of the adapters.
 static const char *base_model(const struct run *run) {
@@ -15,10 +17,18 @@ static const char *base_model(const struct run *run) {
     return is_adapter ? job->stores[adapters].folder : path;
 }
 
+static bool save_settings(const struct run *run, const struct export_request *request,
+                          struct error *error) {
+    const struct job *job = &run->setup->job;
+    if (request->form == EXPORT_ADAPTERS)
+        return models_save_adapter_settings(run->models, job, request->model, request->folder,
+                                            error);
+    return models_save_settings(run->models, job, request->model, request->folder, error);
+}
+
 static bool write_folder(struct run *run, const char *name, int32_t model, enum export_form form,
                          struct error *error) {
-    struct export_request request = {
-        .model = model, .form = form, .end_tokens = run->models->end_tokens};
+    struct export_request request = {.model = model, .form = form};
     char *folder = path_join(run->config->output_dir, name);
     snprintf(request.folder, sizeof request.folder, "%s.partial", folder);
     snprintf(request.base_model, sizeof request.base_model, "%s", base_model(run));
@@ -27,8 +37,7 @@ static bool write_folder(struct run *run, const char *name, int32_t model, enum 
         engine_write_files(run->engine,
                            (struct message){.type = MESSAGE_EXPORT, .export = &request},
                            (struct event_handler){0});
-    ok = ok && engine_await_files(run->engine, error) &&
-         tokenizer_save(run->models->tokenizer, request.folder, error) &&
+    ok = ok && engine_await_files(run->engine, error) && save_settings(run, &request, error) &&
          folder_remove(folder, error) && path_commit(request.folder, folder, error);
     if (!ok)
         folder_remove(request.folder, &(struct error){0});
@@ -58,4 +67,36 @@ bool results_write(struct run *run, struct error *error) {
             !write_folder(run, folders[i].name, folders[i].model, folders[i].form, error))
             return false;
     return true;
+}
+
+static bool check_folder(const char *folder, enum catalog_kind kind, struct error *error) {
+    struct catalog catalog = {0};
+    char *path = path_join(folder, kind == CATALOG_ADAPTER ? "adapter_config.json" : "config.json");
+    json_t *config = settings_read(path, error);
+    struct tokenizer *tokenizer = NULL;
+    if (config && catalog_open(&catalog, folder, kind, error))
+        tokenizer = tokenizer_open(folder, NULL, error);
+    bool ok = tokenizer != NULL;
+    tokenizer_close(tokenizer);
+    catalog_close(&catalog);
+    json_decref(config);
+    free(path);
+    return ok;
+}
+
+bool results_check(const char *output_dir, struct error *error) {
+    static const struct {
+        const char *name;
+        enum catalog_kind kind;
+    } folders[] = {{"final", CATALOG_MODEL},
+                   {"final-adapter", CATALOG_ADAPTER},
+                   {"final-critic", CATALOG_MODEL},
+                   {"final-ema", CATALOG_MODEL}};
+    bool ok = true;
+    for (size_t i = 0; ok && i < COUNT_OF(folders); i++) {
+        char *folder = path_join(output_dir, folders[i].name);
+        ok = !path_exists(folder) || check_folder(folder, folders[i].kind, error);
+        free(folder);
+    }
+    return ok;
 }

@@ -5,11 +5,13 @@
 
 #include "common/base/file.h"
 #include "common/checkpoint/checkpoint.h"
+#include "common/terminal/terminal.h"
 #include "coordinator/events/signals.h"
 #include "coordinator/job/changed_rows.h"
 #include "coordinator/job/checkpoints.h"
 #include "coordinator/job/inputs.h"
 #include "coordinator/job/lookahead_file.h"
+#include "coordinator/job/results.h"
 #include "coordinator/job/steps.h"
 
 enum { RECORD_FORMAT = 1 };
@@ -94,8 +96,16 @@ void resume_close(struct resumption *resumption) {
 
 bool resume_is_finished(const struct resumption *resumption) {
     const struct config *config = &resumption->setup->config;
-    return resumption->finished_steps >= steps_in_all(config) &&
-           (!steps_end_in_a_model(config) || folder_has(config->output_dir, "final"));
+    if (resumption->finished_steps < steps_in_all(config))
+        return false;
+    if (!steps_end_in_a_model(config))
+        return true;
+    struct error damage;
+    if (results_check(config->output_dir, &damage))
+        return folder_has(config->output_dir, "final");
+    terminal_line("warning: the job's result is damaged, so it is written again: %s",
+                  damage.message);
+    return false;
 }
 
 bool resume_check_models(const struct resumption *resumption, struct error *error) {

@@ -26,6 +26,7 @@ bool resume_check_folder(const char *output_dir, struct error *error);
 bool resume_open(struct resumption *resumption, const struct setup *setup, struct error *error);
 void resume_close(struct resumption *resumption);
 
+// Warns of a result that is damaged, which leaves the job unfinished.
 bool resume_is_finished(const struct resumption *resumption);
 
 // Finds the newest whole checkpoint, and sets aside any damaged ones after it. Without any, the job

@@ -4,178 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "common/base/file.h"
-#include "common/base/text.h"
-#include "common/checkpoint/weight_source.h"
-#include "common/weights/architecture.h"
-#include "common/weights/model_config.h"
+#include "coordinator/setup/generation_settings.h"
 #include "coordinator/text/chat.h"
-
-// A model as the configuration asks for it.
-struct model_spec {
-    const char *name, *key;
-    struct config_model model;
-    enum head_kind head;
-    bool trained;
-};
-
-const struct config *models_earlier_job(const struct model_search *search, const char *path) {
-    for (size_t i = 0; i < search->earlier_count; i++) {
-        const char *folder = search->earlier[i].output_dir;
-        if (text_starts_with(path, folder) && path[strlen(folder)] == '/')
-            return &search->earlier[i];
-    }
-    return NULL;
-}
-
-// The earlier job that has yet to write `path`, if there is one.
-static const struct config *writer_of(const struct model_search *search, const char *path) {
-    return path_exists(path) ? NULL : models_earlier_job(search, path);
-}
-
-static bool find_folder(const struct model_search *search, const char *name, bool with_weights,
-                        char folder[PATH_MAX], struct error *error) {
-    char *found = NULL;
-    if (name[0] != '/' &&
-        !hub_model_at(name, with_weights ? HUB_WITH_WEIGHTS : HUB_WITHOUT_WEIGHTS,
-                      &search->first_start->commits, &found, search->progress, error))
-        return false;
-    snprintf(folder, PATH_MAX, "%s", found ? found : name);
-    free(found);
-    if (path_is_folder(folder))
-        return true;
-    error_set(error, "%s is not a folder", folder);
-    return error_hint(error, "give the folder that holds config.json, or a name on the hub");
-}
-
-// Replaces a model that is still to be written with the one that it will be made from.
-static bool substitute_source(const struct model_search *search, struct config_model *model) {
-    const struct config *writer = writer_of(search, model->path);
-    if (!writer)
-        return false;
-    struct config_model source = writer->model;
-    substitute_source(search, &source);
-    model->path = source.path;
-    model->tokenizer = model->tokenizer ? model->tokenizer : source.tokenizer;
-    model->eos_token = model->eos_token ? model->eos_token : source.eos_token;
-    model->chat_template = model->chat_template ? model->chat_template : source.chat_template;
-    return true;
-}
-
-static struct tokenizer *open_tokenizer(const struct model_search *search,
-                                        struct config_model model, struct error *error) {
-    substitute_source(search, &model);
-    struct config_model source = {.path = model.tokenizer ? model.tokenizer : model.path};
-    substitute_source(search, &source);
-    struct tokenizer_overrides overrides = {model.eos_token, model.chat_template,
-                                            model.chat_template_kwargs};
-    char folder[PATH_MAX];
-    if (!find_folder(search, source.tokenizer ? source.tokenizer : source.path, false, folder,
-                     error))
-        return NULL;
-    struct tokenizer *tokenizer = tokenizer_open(folder, &overrides, error);
-    if (tokenizer)
-        chat_set_clock(tokenizer, search->first_start->clock);
-    return tokenizer;
-}
-
-// Opening a reader checks every tensor. It is closed again at once: the weights are shardd's to
-// read.
-static bool check_files(struct weight_source *reader, bool *has_head) {
-    *has_head |= weight_source_has_scalar_head(reader);
-    weight_source_close(reader);
-    return reader != NULL;
-}
-
-static bool describe_adapters(const struct model_search *search, const struct config_model *model,
-                              struct store *store, bool *has_head, struct error *error) {
-    const struct config_lora *lora = &model->lora;
-    if (!model->adapter || writer_of(search, model->adapter))
-        return !lora->rank ||
-               lora_resolve(&store->shape, (int32_t)lora->rank, (float)lora->alpha,
-                            lora->targets.items, lora->targets.count, &store->lora, error);
-    if (!find_folder(search, model->adapter, true, store->adapter_folder, error) ||
-        !check_files(
-            weight_source_open_adapter(store->adapter_folder, &store->shape, &store->lora, error),
-            has_head))
-        return false;
-    if (!lora->rank || lora->rank == store->lora.rank)
-        return true;
-    error_set(error, "the adapter has rank %d, and lora.rank is %lld", store->lora.rank,
-              (long long)lora->rank);
-    return error_hint(error, "leave lora out to go on training the adapter as it is");
-}
-
-// A checkpoint of a LoRA job stands for its base model, with the checkpoint as the adapter. The
-// texts in `spec` then last until `checkpoint` is closed.
-static bool unfold_checkpoint(const struct model_search *search,
-                              const struct checkpoint *checkpoint, struct model_spec *spec,
-                              struct error *error) {
-    const struct saved_model *saved = &checkpoint->models[0];
-    if (search->config->task == TASK_EXPORT)
-        spec->head = saved->head;
-    if (!saved->lora)
-        return true;
-    const char *base = json_string_value(json_object_get(saved->lora, "base"));
-    const json_t *seed = json_object_get(saved->lora, "base_seed");
-    if (spec->model.adapter) {
-        error_set(error, "%s holds an adapter already", checkpoint->folder);
-        return error_hint(error, "merge that one first, with the task \"export\"");
-    }
-    if (!base || !path_is_folder(base)) {
-        error_set(error, "%s holds adapters for %s, which is not there", checkpoint->folder,
-                  base ? base : "a model");
-        return error_hint(error, "give the base model as path, and the checkpoint as adapter");
-    }
-    if (seed && json_integer_value(seed) != search->config->seed) {
-        error_set(error, "%s holds adapters for random weights of another seed",
-                  checkpoint->folder);
-        return error_hint(error, "set seed to %lld", json_integer_value(seed));
-    }
-    spec->model.adapter = spec->model.path;
-    spec->model.path = base;
-    spec->model.init = seed ? INIT_RANDOM : INIT_PRETRAINED;
-    return true;
-}
-
-static bool describe_folder(const struct model_search *search, struct model_spec spec,
-                            struct store *store, struct error *error) {
-    bool pending = substitute_source(search, &spec.model), has_head = false;
-    store->random = spec.model.init == INIT_RANDOM;
-    bool with_weights = !store->random && !pending && !search->without_weights;
-    // The shape comes first, so that no weights are downloaded for a model that is then refused.
-    if (!find_folder(search, spec.model.path, false, store->folder, error) ||
-        !shape_read(store->folder, spec.head, &store->shape, error) ||
-        (with_weights &&
-         !(find_folder(search, spec.model.path, true, store->folder, error) &&
-           check_files(weight_source_open(store->folder, &store->shape, error), &has_head))) ||
-        !describe_adapters(search, &spec.model, store, &has_head, error))
-        return false;
-    if (spec.head == HEAD_LOGITS || spec.trained || has_head || !with_weights)
-        return true;
-    error_set(error, "%s has no score head, so it is not a reward model", store->folder);
-    return error_hint(error, "train one first with the task \"reward\"");
-}
-
-static bool is_reward_model(const struct model_search *search, struct model_spec spec) {
-    spec.head = HEAD_SCALAR;
-    return spec.model.init != INIT_RANDOM && !search->without_weights &&
-           !writer_of(search, spec.model.path) &&
-           describe_folder(search, spec, &(struct store){0}, &(struct error){0});
-}
-
-static bool describe(const struct model_search *search, struct model_spec spec, struct store *store,
-                     struct error *error) {
-    if (search->config->task == TASK_EXPORT && is_reward_model(search, spec))
-        spec.head = HEAD_SCALAR;
-    if (spec.model.init == INIT_RANDOM || !checkpoint_is_in(spec.model.path))
-        return describe_folder(search, spec, store, error);
-    struct checkpoint *checkpoint = checkpoint_open(spec.model.path, error);
-    bool ok = checkpoint && unfold_checkpoint(search, checkpoint, &spec, error) &&
-              describe_folder(search, spec, store, error);
-    checkpoint_close(checkpoint);
-    return ok;
-}
 
 // Adapters bring a scalar head of their own, so a base with any head will do for them.
 static int32_t add_store(struct job *job, const struct store *store, bool any_head) {
@@ -183,6 +13,7 @@ static int32_t add_store(struct job *job, const struct store *store, bool any_he
         const struct store *other = &job->stores[i];
         if (!other->trainable && !other->lora.rank && other->random == store->random &&
             strcmp(other->folder, store->folder) == 0 &&
+            strcmp(other->adapter_folder, store->adapter_folder) == 0 &&
             (any_head || other->shape.head == store->shape.head))
             return i;
     }
@@ -191,61 +22,79 @@ static int32_t add_store(struct job *job, const struct store *store, bool any_he
 }
 
 static bool add_model(const struct model_search *search, struct model_spec spec, struct job *job,
-                      int32_t *index, struct error *error) {
-    struct store top = {.trainable = spec.trained};
+                      struct model_files *files, int32_t *index, struct error *error) {
     if (job->model_count == MAX_MODELS) {
         error_set(error,
                   "%s: a job can have %d models at most, policy, reference and critic included",
                   spec.key, MAX_MODELS);
         return error_hint(error, "serve some of the reward models by url or command");
     }
-    if (!describe(search, spec, &top, error))
+    if (!model_files_find(search, spec, files, error))
         return error_context(error, "%s", spec.key);
+    struct store top = files->top;
     top.averaged = spec.trained && job->model_count == 0 && search->config->training.ema > 0;
+    struct store base = top;
+    if (top.lora.rank) {
+        base = (struct store){.shape = top.shape, .random = top.random};
+        memcpy(base.folder, top.folder, sizeof base.folder);
+    }
+    memcpy(base.adapter_folder, files->base_adapter, sizeof base.adapter_folder);
 
     *index = job->model_count++;
     struct job_model *model = &job->models[*index];
     snprintf(model->name, sizeof model->name, "%s", spec.name);
-    model->adapters = NONE;
-    if (!top.lora.rank) {
-        model->base = add_store(job, &top, false);
-        return true;
-    }
-    struct store base = {.shape = top.shape, .random = top.random};
-    memcpy(base.folder, top.folder, sizeof base.folder);
-    model->base = add_store(job, &base, spec.head == HEAD_SCALAR);
-    model->adapters = add_store(job, &top, false);
+    model->base = add_store(job, &base, top.lora.rank && spec.head == HEAD_SCALAR);
+    model->adapters = top.lora.rank ? add_store(job, &top, false) : NONE;
     return true;
+}
+
+static bool read_origin(struct model_origin *origin, const struct store *top, struct error *error) {
+    bool scalar = top->shape.head == HEAD_SCALAR;
+    origin->score_at = scalar ? SCORE_AT_END_TOKEN : SCORE_AT_AUTO;
+    return model_config_read(&origin->config, top->folder, top->adapter_folder, error) &&
+           (!scalar || top->trainable || score_at_read(top, &origin->score_at, error));
 }
 
 static int32_t vocabulary_of(const struct job *job, int32_t model) {
     return job->stores[job->models[model].base].shape.vocabulary;
 }
 
-static void add_end_token(struct models *models, const struct job *job, int32_t token) {
+static void add_end_token(struct models *models, const struct model_search *search,
+                          const struct job *job, int32_t token) {
     struct end_tokens *tokens = &models->end_tokens;
-    if (!end_tokens_include(tokens, token) && token >= 0 &&
-        token < vocabulary_of(job, models->primary) && tokens->count < MAX_END_TOKENS)
+    if (end_tokens_include(tokens, token) || token < 0 ||
+        token >= vocabulary_of(job, models->primary))
+        return;
+    if (tokens->count < MAX_END_TOKENS)
         tokens->ids[tokens->count++] = token;
+    else
+        models_warn(search, "model: the end token %d is left out, being past the limit of %d",
+                    token, MAX_END_TOKENS);
 }
 
 static bool add_primary(struct models *models, const struct model_search *search, struct job *job,
                         struct error *error) {
     const struct config *config = search->config;
     bool reward = config->task == TASK_REWARD;
-    struct model_spec spec = {reward ? "reward" : "policy", "model", config->model,
-                              reward ? HEAD_SCALAR : HEAD_LOGITS, task_trains(config->task)};
-    if (!add_model(search, spec, job, &models->primary, error))
+    struct model_spec spec = {.name = reward ? "reward" : "policy",
+                              .key = "model",
+                              .model = config->model,
+                              .head = reward ? HEAD_SCALAR : HEAD_LOGITS,
+                              .trained = task_trains(config->task)};
+    struct model_files files;
+    if (!add_model(search, spec, job, &files, &models->primary, error))
         return false;
-    models->tokenizer = open_tokenizer(search, config->model, error);
-    struct end_tokens listed;
-    if (!models->tokenizer || !end_tokens_read(job->stores[0].folder, &listed, error))
+    struct model_origin *origin = &models->origins[models->primary];
+    models->tokenizer = model_files_tokenizer(search, spec, error);
+    if (!models->tokenizer || !read_origin(origin, &files.top, error))
         return error_context(error, "model");
-    add_end_token(models, job, tokenizer_end_token(models->tokenizer));
-    for (int32_t i = 0; i < listed.count; i++)
-        add_end_token(models, job, listed.ids[i]);
-    if (task_is_rl(config->task) || config->task == TASK_GENERATE)
+    add_end_token(models, search, job, tokenizer_end_token(models->tokenizer));
+    for (int32_t i = 0; i < origin->config.end_tokens.count; i++)
+        add_end_token(models, search, job, origin->config.end_tokens.ids[i]);
+    if (task_is_rl(config->task) || config->task == TASK_GENERATE) {
         job->generator = models->primary;
+        generation_settings_check(search, origin->config.generation);
+    }
     return true;
 }
 
@@ -266,15 +115,19 @@ static bool same_vocabulary(const struct tokenizer *one, const struct tokenizer 
 }
 
 // The reference and the critic read the policy's own ids, position for position.
-static bool add_sharing_tokens(const struct models *models, const struct model_search *search,
+static bool add_sharing_tokens(struct models *models, const struct model_search *search,
                                struct model_spec spec, struct job *job, int32_t *index,
                                struct error *error) {
-    if (!add_model(search, spec, job, index, error))
+    struct model_files files;
+    if (!add_model(search, spec, job, &files, index, error))
         return false;
+    if (spec.trained && !read_origin(&models->origins[*index], &files.top, error))
+        return error_context(error, "%s", spec.key);
     INVARIANT(spec.model.path && search->config->model.path);
-    if (strcmp(spec.model.path, search->config->model.path) == 0)
+    if (strcmp(spec.model.path, search->config->model.path) == 0 &&
+        vocabulary_of(job, *index) >= vocabulary_of(job, models->primary))
         return true;
-    struct tokenizer *tokenizer = open_tokenizer(search, spec.model, error);
+    struct tokenizer *tokenizer = model_files_tokenizer(search, spec, error);
     if (!tokenizer)
         return error_context(error, "%s", spec.key);
     bool same = same_vocabulary(tokenizer, models->tokenizer);
@@ -293,11 +146,39 @@ static bool add_reference(struct models *models, const struct model_search *sear
     const struct config *config = search->config;
     if (config->task != TASK_DPO && !(task_is_rl(config->task) && config->algorithm.kl_coef > 0))
         return true;
-    struct model_spec spec = {"reference", "reference",
-                              config->reference.path ? config->reference : config->model,
-                              HEAD_LOGITS, false};
+    struct model_spec spec = {.name = "reference",
+                              .key = "reference",
+                              .model = config->reference.path ? config->reference : config->model,
+                              .head = HEAD_LOGITS};
     spec.model.lora.rank = 0; // fresh adapters change nothing
     return add_sharing_tokens(models, search, spec, job, &models->reference, error);
+}
+
+static bool add_reward_model(struct models *models, const struct model_search *search, int reward,
+                             struct job *job, struct error *error) {
+    char name[NAME_BYTES] = "reward", key[NAME_BYTES];
+    if (models->reward_model_count)
+        snprintf(name, sizeof name, "reward.%d", models->reward_model_count);
+    snprintf(key, sizeof key, "rewards.%d.model", reward);
+    struct model_spec spec = {.name = name,
+                              .key = key,
+                              .model = search->config->rewards.items[reward].model,
+                              .head = HEAD_SCALAR};
+    struct model_files files;
+    int32_t index;
+    if (!add_model(search, spec, job, &files, &index, error))
+        return false;
+    struct reward_model *added = &models->reward_models[models->reward_model_count++];
+    *added = (struct reward_model){
+        .reward = reward, .model = index, .tokenizer = model_files_tokenizer(search, spec, error)};
+    if (!added->tokenizer ||
+        !scoring_position_choose(&added->position, search, &spec, &files, added->tokenizer, error))
+        return error_context(error, "%s", key);
+    added->same_tokens =
+        models->tokenizer && !added->position.at_last_token &&
+        tokenizer_digest(added->tokenizer) == tokenizer_digest(models->tokenizer) &&
+        chat_digest(added->tokenizer) == chat_digest(models->tokenizer);
+    return true;
 }
 
 static bool add_reward_models(struct models *models, const struct model_search *search,
@@ -305,26 +186,10 @@ static bool add_reward_models(struct models *models, const struct model_search *
     const struct config_rewards *rewards = &search->config->rewards;
     enum task task = search->config->task;
     bool rewarded = task_is_rl(task) || task == TASK_GENERATE || task == TASK_SCORE;
-    for (size_t i = 0; rewarded && i < rewards->count; i++) {
-        if (rewards->items[i].form != FORM_MODEL)
-            continue;
-        char name[NAME_BYTES] = "reward", key[NAME_BYTES];
-        if (models->reward_model_count)
-            snprintf(name, sizeof name, "reward.%d", models->reward_model_count);
-        snprintf(key, sizeof key, "rewards.%zu.model", i);
-        struct reward_model reward_model = {.reward = (int)i};
-        struct model_spec spec = {name, key, rewards->items[i].model, HEAD_SCALAR, false};
-        if (!add_model(search, spec, job, &reward_model.model, error))
+    for (size_t i = 0; rewarded && i < rewards->count; i++)
+        if (rewards->items[i].form == FORM_MODEL &&
+            !add_reward_model(models, search, (int)i, job, error))
             return false;
-        reward_model.tokenizer = open_tokenizer(search, spec.model, error);
-        if (!reward_model.tokenizer)
-            return error_context(error, "%s", key);
-        reward_model.same_tokens =
-            models->tokenizer &&
-            tokenizer_digest(reward_model.tokenizer) == tokenizer_digest(models->tokenizer) &&
-            chat_digest(reward_model.tokenizer) == chat_digest(models->tokenizer);
-        models->reward_models[models->reward_model_count++] = reward_model;
-    }
     return true;
 }
 
@@ -333,12 +198,17 @@ static bool add_critic(struct models *models, const struct model_search *search,
     const struct config *config = search->config;
     if (!task_is_rl(config->task) || config->algorithm.advantage != ADVANTAGE_GAE)
         return true;
-    struct model_spec spec = {"critic", "critic", config->critic.model, HEAD_SCALAR, true};
+    struct model_spec spec = {.name = "critic",
+                              .key = "critic",
+                              .model = config->critic.model,
+                              .head = HEAD_SCALAR,
+                              .trained = true};
     if (!spec.model.path && models->reward_model_count) {
         spec.model = config->rewards.items[models->reward_models[0].reward].model;
     } else if (!spec.model.path) {
         spec.model = config->model;
         spec.model.adapter = NULL;
+        spec.base_adapter = config->critic.model.init == INIT_RANDOM ? NULL : config->model.adapter;
     }
     if (config->critic.model.init == INIT_RANDOM)
         spec.model.init = INIT_RANDOM;
@@ -359,18 +229,66 @@ bool models_open(struct models *models, const struct model_search *search, struc
 
 void models_close(struct models *models) {
     tokenizer_close(models->tokenizer);
-    for (int i = 0; i < models->reward_model_count; i++)
+    for (int i = 0; i < models->reward_model_count; i++) {
         tokenizer_close(models->reward_models[i].tokenizer);
+        scoring_position_free(&models->reward_models[i].position);
+    }
+    for (int i = 0; i < MAX_MODELS; i++)
+        model_config_free(&models->origins[i].config);
     *models = (struct models){0};
+}
+
+static bool trains_token(const struct example *example, int32_t token) {
+    for (const struct sample *sample = example->samples;
+         sample < example->samples + example->sample_count; sample++)
+        for (size_t i = 0; i < sample->spans.count; i++) {
+            struct span span = sample->spans.items[i];
+            for (int32_t at = span.start; span.trained && at < span.end; at++)
+                if (sample->tokens.items[at] == token)
+                    return true;
+        }
+    return false;
+}
+
+bool models_learn_end_of_turn(struct models *models, const struct model_search *search,
+                              const struct job *job, const struct dataset *rows,
+                              struct error *error) {
+    int32_t token = chat_end_of_turn(models->tokenizer);
+    if (token == TOKEN_NONE || end_tokens_include(&models->end_tokens, token))
+        return true;
+    bool found = false;
+    for (int64_t i = 0; !found && i < dataset_counts(rows)->kept; i++) {
+        struct example example;
+        if (!dataset_example(rows, i, &example, error))
+            return false;
+        found = trains_token(&example, token);
+        example_free(&example);
+    }
+    if (found)
+        add_end_token(models, search, job, token);
+    return true;
+}
+
+static bool save_settings(const struct models *models, const struct job *job, int32_t model,
+                          const char *folder, bool is_adapter, struct error *error) {
+    const struct model_origin *origin = &models->origins[model];
+    struct model described = job_model(job, model);
+    struct config_export export = {.folder = folder,
+                                   .shape = &described.shape,
+                                   .dtype = job->dtype,
+                                   .end_tokens = models->end_tokens,
+                                   .is_adapter = is_adapter};
+    return model_config_write(&origin->config, &export, error) &&
+           score_at_write(folder, origin->score_at, error) &&
+           tokenizer_save(models->tokenizer, folder, error);
 }
 
 bool models_save_settings(const struct models *models, const struct job *job, int32_t model,
                           const char *folder, struct error *error) {
-    const struct store *store = job_trained_store(job, model);
-    struct weights_export export = {.folder = folder,
-                                    .shape = &store->shape,
-                                    .dtype = job->dtype,
-                                    .source_folder = store->folder,
-                                    .end_tokens = models->end_tokens};
-    return model_config_write(&export, error) && tokenizer_save(models->tokenizer, folder, error);
+    return save_settings(models, job, model, folder, false, error);
+}
+
+bool models_save_adapter_settings(const struct models *models, const struct job *job, int32_t model,
+                                  const char *folder, struct error *error) {
+    return save_settings(models, job, model, folder, true, error);
 }

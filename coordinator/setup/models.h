@@ -2,9 +2,9 @@
 #pragma once
 
 #include "common/job/requests.h"
-#include "coordinator/config/config.h"
-#include "coordinator/setup/first_start.h"
-#include "coordinator/text/tokenizer.h"
+#include "common/weights/model_config.h"
+#include "coordinator/data/dataset.h"
+#include "coordinator/setup/scoring_position.h"
 
 // A `{"model": ...}` reward.
 struct reward_model {
@@ -12,6 +12,13 @@ struct reward_model {
     int32_t model;
     struct tokenizer *tokenizer;
     bool same_tokens; // it reads the policy's ids as they are
+    struct scoring_position position;
+};
+
+// What goes into an export of a model from the files that it started as.
+struct model_origin {
+    struct model_config config;
+    enum config_score_at score_at; // to be recorded, unless it is auto
 };
 
 struct models {
@@ -22,29 +29,24 @@ struct models {
 
     struct tokenizer *tokenizer; // the primary's
     struct end_tokens end_tokens;
+    struct model_origin origins[MAX_MODELS]; // of the primary and the critic
 };
-
-struct model_search {
-    const struct config *config;
-    // The jobs before this one in its pipeline, when it is only being checked. Until one has run,
-    // its starting model stands in for its result, which has the same shape and tokenizer.
-    const struct config *earlier;
-    size_t earlier_count;
-    bool without_weights; // only configuration and tokenizer files are needed
-    const struct hub_progress *progress;
-    struct first_start *first_start; // gains the commits of the names that are looked up
-    json_t *warnings;                // an array of texts, to add to
-};
-
-// The earlier job whose folder holds `path`, or NULL.
-const struct config *models_earlier_job(const struct model_search *search, const char *path);
 
 // Adds the models and stores to `job`. Whatever it returns, call models_close.
 bool models_open(struct models *models, const struct model_search *search, struct job *job,
                  struct error *error);
 void models_close(struct models *models);
 
-// Writes into an existing folder all of a trained model but its weights: its configuration and its
-// tokenizer.
+// If these rows train the token that ends a turn, makes it an end token, so that a model which had
+// no chat training before stops there.
+bool models_learn_end_of_turn(struct models *models, const struct model_search *search,
+                              const struct job *job, const struct dataset *rows,
+                              struct error *error);
+
+// Writes into an existing folder all of the primary or the critic but its weights: its
+// configuration and its tokenizer, as they were when the job was prepared.
 bool models_save_settings(const struct models *models, const struct job *job, int32_t model,
                           const char *folder, struct error *error);
+// The same for a folder of its adapters.
+bool models_save_adapter_settings(const struct models *models, const struct job *job, int32_t model,
+                                  const char *folder, struct error *error);

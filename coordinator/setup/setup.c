@@ -82,7 +82,9 @@ static bool open_data(struct setup *setup, const struct model_search *search, st
         return false;
     setup->local_data = &local->data;
     json_array_extend(setup->warnings, setup->data.warnings);
-    return true;
+    enum task task = setup->config.task;
+    return (task != TASK_SFT && task != TASK_DPO) ||
+           models_learn_end_of_turn(&setup->models, search, job, setup->data.train, error);
 }
 
 static int64_t steps_in_epoch(const struct setup *setup) {

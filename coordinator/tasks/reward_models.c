@@ -12,8 +12,8 @@ bool reward_model_input(const struct setup *setup, const struct reward_model *mo
     if (!model->same_tokens) {
         struct buffer text = {0};
         trajectory_text(trajectory, setup->models.tokenizer, &text);
-        bool ok = dataset_reward_sample(model->tokenizer, trajectory->text.prompt, text.data,
-                                        text.bytes, limit, input, error);
+        bool ok = scoring_position_sample(&model->position, model->tokenizer,
+                                          trajectory->text.prompt, &text, limit, input, error);
         buffer_free(&text);
         return ok || error_context(error, "row %lld", (long long)trajectory->row);
     }

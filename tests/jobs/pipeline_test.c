@@ -92,3 +92,18 @@ Test(pipeline, planning_refuses_a_folder_that_the_job_would) {
     scratch_file("all/judge/metrics.jsonl", "{\"mine\": true}\n");
     job_fails(job_argument(pipeline_from("models/llama", ""), "--plan"), 2, "metrics.jsonl");
 }
+
+Test(pipeline, an_adapter_that_is_yet_to_be_written_is_planned_as_one) {
+    struct job *job = job_new(
+        "all",
+        "{" SHARED ", 'pipeline': ["
+        " {'name': 'sft', 'task': 'sft', 'model': {'path': 'models/llama', 'lora': {'rank': 2}}},"
+        " {'name': 'judge', 'task': 'reward',"
+        "  'model': {'path': 'models/llama', 'lora': {'rank': 4}}},"
+        " {'name': 'grpo', 'task': 'grpo',"
+        "  'model': {'path': 'models/llama', 'adapter': '@sft/final-adapter'},"
+        "  'rewards': [{'model': {'path': 'models/llama', 'adapter': '@judge/final-adapter'}}]}]}");
+    job_set(job, "memory_gb=1");
+    const char *before = job_plan(job);
+    cr_assert_str_eq(job_plan(job_run(job)), before);
+}

@@ -4,22 +4,38 @@
 
 #include "common/base/number.h"
 #include "common/base/random.h"
+#include "common/weights/model_config.h"
 #include "common/weights/slices.h"
 #include "tests/weights/units.h"
 
+struct request {
+    enum dtype dtype;
+    int64_t shard_bytes;
+    const char *source_folder; // of the configuration files; NULL for the model's own
+    struct end_tokens end_tokens;
+};
+
 // Exports the model to "out", which it returns.
-static const char *export_model(const char *name, struct weights_export export, enum dtype via) {
+static const char *export_model(const char *name, struct request request, enum dtype via) {
     struct error error;
     struct model_shape shape = model_shape(name);
-    export.shape = &shape;
-    export.folder = scratch_path("out");
-    assert_ok(folder_remove(export.folder, &error));
-    if (!export.source_folder)
-        export.source_folder = model_folder(name);
+    const char *folder = scratch_path("out");
+    assert_ok(folder_remove(folder, &error));
     struct weights_reader *reader = weights_open(model_folder(name), &shape, &error);
     assert_ok(reader);
+    struct weights_export export = {.folder = folder,
+                                    .shape = &shape,
+                                    .dtype = request.dtype,
+                                    .shard_bytes = request.shard_bytes};
     export_units(reader, &export, via);
-    return export.folder;
+
+    struct model_config config;
+    struct config_export changes = {folder, &shape, request.dtype, request.end_tokens, false};
+    const char *source = request.source_folder ? request.source_folder : model_folder(name);
+    assert_ok(model_config_read(&config, source, "", &error));
+    assert_ok(model_config_write(&config, &changes, &error));
+    model_config_free(&config);
+    return folder;
 }
 
 Test(writer, every_architecture_comes_back_byte_for_byte) {
@@ -27,7 +43,7 @@ Test(writer, every_architecture_comes_back_byte_for_byte) {
                                         "llama", "mistral",  "qwen2", "qwen3"};
     for (size_t i = 0; i < 2 * COUNT_OF(names); i++) {
         const char *name = formatted("%s%s", names[i / 2], i % 2 ? "-reward" : "");
-        const char *folder = export_model(name, (struct weights_export){.dtype = DTYPE_BF16},
+        const char *folder = export_model(name, (struct request){.dtype = DTYPE_BF16},
                                           i % 2 ? DTYPE_FP32 : DTYPE_BF16);
         assert_same_tensors(folder, model_folder(name), CATALOG_MODEL);
 
@@ -45,7 +61,7 @@ Test(writer, every_architecture_comes_back_byte_for_byte) {
 
 Test(writer, a_large_model_is_sharded) {
     const char *folder = export_model(
-        "llama", (struct weights_export){.dtype = DTYPE_BF16, .shard_bytes = 30000}, DTYPE_BF16);
+        "llama", (struct request){.dtype = DTYPE_BF16, .shard_bytes = 30000}, DTYPE_BF16);
     cr_assert(path_exists(formatted("%s/model-00001-of-00003.safetensors", folder)));
     cr_assert(!path_exists(formatted("%s/model.safetensors", folder)));
     assert_same_tensors(folder, model_folder("llama"), CATALOG_MODEL);
@@ -66,10 +82,8 @@ Test(writer, tensors_of_many_blocks_come_back) {
         for (int64_t at = 0; at < layout_elements(&layout); at++)
             values[at] = (float)(random_bits(1, at) % 256); // exact in bf16
 
-        struct weights_export export = {.folder = scratch_path(names[i]),
-                                        .shape = &shape,
-                                        .dtype = DTYPE_BF16,
-                                        .source_folder = scratch_path("")};
+        struct weights_export export = {
+            .folder = scratch_path(names[i]), .shape = &shape, .dtype = DTYPE_BF16};
         struct weights_writer *writer = weights_create(&export, &error);
         assert_ok(writer);
         for (int32_t unit = 0; unit < layout.units; unit++)
@@ -91,7 +105,7 @@ Test(writer, tensors_of_many_blocks_come_back) {
 Test(writer, a_language_model_becomes_a_classifier_that_scores_the_end_token) {
     copy_with_changes(model_folder("llama"), "config.json",
                       "{'eos_token_id': 7, 'pad_token_id': 7, 'num_labels': 2}");
-    struct weights_export export = {.dtype = DTYPE_FP16, .source_folder = scratch_path("")};
+    struct request export = {.dtype = DTYPE_FP16, .source_folder = scratch_path("")};
     const char *folder = export_model("llama-reward", export, DTYPE_FP32);
     assert_setting(folder, "config.json", "architectures", "['LlamaForSequenceClassification']");
     assert_setting(folder, "config.json", "id2label", "{'0':'LABEL_0'}");
@@ -108,7 +122,7 @@ Test(writer, a_language_model_becomes_a_classifier_that_scores_the_end_token) {
 
 Test(writer, generation_settings_are_made_or_carried_over) {
     copy_with_changes(model_folder("opt"), "config.json", "{'bos_token_id': 3, 'eos_token_id': 4}");
-    struct weights_export export = {.source_folder = scratch_path("")};
+    struct request export = {.source_folder = scratch_path("")};
     const char *folder = export_model("opt", export, DTYPE_FP32);
     assert_setting(folder, "generation_config.json", "bos_token_id", "3");
     assert_setting(folder, "generation_config.json", "eos_token_id", "4");
@@ -123,8 +137,7 @@ Test(writer, generation_settings_are_made_or_carried_over) {
 Test(writer, lack_of_space_is_an_error_that_names_the_file) {
     struct error error;
     struct model_shape shape = model_shape("llama");
-    struct weights_export export = {
-        .folder = scratch_path("out"), .shape = &shape, .source_folder = model_folder("llama")};
+    struct weights_export export = {.folder = scratch_path("out"), .shape = &shape};
     struct rlimit before;
     cr_assert(getrlimit(RLIMIT_FSIZE, &before) == 0 && signal(SIGXFSZ, SIG_IGN) != SIG_ERR);
     cr_assert(setrlimit(RLIMIT_FSIZE, &(struct rlimit){8 * KIB, before.rlim_max}) == 0);

@@ -1,0 +1,48 @@
+// Finds the files of one model, and checks them: its weights, its adapter and its tokenizer.
+#pragma once
+
+#include "common/job/job.h"
+#include "coordinator/config/config.h"
+#include "coordinator/setup/first_start.h"
+#include "coordinator/text/tokenizer.h"
+
+struct model_search {
+    const struct config *config;
+    // The jobs before this one in its pipeline, when it is only being checked. Until one has run,
+    // its starting model stands in for its result, which has the same shape and tokenizer.
+    const struct config *earlier;
+    size_t earlier_count;
+    bool without_weights; // only configuration and tokenizer files are needed
+    const struct hub_progress *progress;
+    struct first_start *first_start; // gains the commits of the names that are looked up
+    json_t *warnings;                // an array of texts, to add to
+};
+
+// The earlier job whose folder holds `path`, or NULL.
+const struct config *models_earlier_job(const struct model_search *search, const char *path);
+
+// Adds a warning, unless it is there already.
+void models_warn(const struct model_search *search, const char *format, ...) PRINTF_LIKE(2);
+
+// A model as the configuration asks for it.
+struct model_spec {
+    const char *name, *key;
+    struct config_model model;
+    enum head_kind head;
+    bool trained;
+    // An adapter from which only the tokenizer and the replaced tensors are taken, or NULL.
+    const char *base_adapter;
+};
+
+struct model_files {
+    struct store top;            // the adapters if there are any, or else the model
+    char base_adapter[PATH_MAX]; // the folder that replaces some of the base's tensors, or empty
+    bool pending;                // an earlier job has yet to write some of the files
+};
+
+bool model_files_find(const struct model_search *search, struct model_spec spec,
+                      struct model_files *files, struct error *error);
+
+// The one that the configuration names, or else the adapter's own, or else the model's.
+struct tokenizer *model_files_tokenizer(const struct model_search *search, struct model_spec spec,
+                                        struct error *error);
