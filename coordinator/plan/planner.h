@@ -1,5 +1,6 @@
 // Chooses where everything goes, and how large each pass may be, so that the job's worst case fits
-// in memory that is allocated before it starts. A pure function of its request.
+// in memory that is allocated before it starts, and a step is as short as it can be. A pure
+// function of its request.
 #pragma once
 
 #include "common/job/job.h"
@@ -15,7 +16,7 @@ struct demand {
     int32_t group;                     // of them that share a prompt
     int32_t prompt_tokens, new_tokens; // in each
 
-    int32_t minibatches, updates; // in a step, which sizes nothing but its traffic
+    int32_t minibatches, updates; // in a step, which sets its time and its traffic
 };
 
 enum { PLAN_FREE = -1 }; // a choice that the user has left to the planner

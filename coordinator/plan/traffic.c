@@ -21,16 +21,18 @@ static struct gathered others_weights(const struct job *job, int32_t store) {
     return gathered;
 }
 
+// The generator gave its log-probs as it sampled; under RL every other model scores each sample.
+bool traffic_model_scores(const struct job *job, int32_t model) {
+    return model != job->generator && (!job_trained_store(job, model) || job->generator != NONE);
+}
+
 static void add_model(struct traffic *traffic, const struct job *job, const struct demand *demand,
                       int32_t model) {
     const struct job_model *view = &job->models[model];
     const struct store *trained = job_trained_store(job, model);
     int64_t passes =
         demand->passes ? divide_up(demand->update_tokens, job->plan.micro_batch_tokens) : 0;
-    // The generator gave its log-probs as it sampled; under RL every other model scores each
-    // sample.
-    bool scores = model != job->generator && (!trained || job->generator != NONE);
-    int64_t forward = scores ? demand->minibatches * passes : 0;
+    int64_t forward = traffic_model_scores(job, model) ? demand->minibatches * passes : 0;
     int64_t backward = trained ? demand->updates * passes : 0;
 
     if (job->stores[view->base].weights.sharded) {

@@ -13,5 +13,8 @@ struct traffic {
 
 struct traffic traffic_of_step(const struct job *job, const struct demand *demand);
 
+// Whether a step takes its samples through the model in a pass that has no backward.
+bool traffic_model_scores(const struct job *job, int32_t model);
+
 // What an attachment is sent: at first, and then for each version.
 int64_t traffic_of_attachment(const struct job *job, bool first);

@@ -132,6 +132,8 @@ struct demand extent_demand(const struct config *config, const struct job *job,
         longest = job->generator == NONE ? config->data.max_tokens : config->data.max_prompt_tokens;
     int64_t together = config->task == TASK_REWARD || config->task == TASK_DPO ? 2 : 1;
     int64_t sequences = together * (trains ? smaller(rows, config->training.batch_size) : rows);
+    if (config->task == TASK_SFT && data->train) // a row may have several samples
+        sequences *= divide_up(dataset_counts(data->train)->samples, rows);
 
     struct demand demand = {.passes = config->task != TASK_GENERATE || models->reward_model_count};
     bool reinforces = task_is_rl(config->task);

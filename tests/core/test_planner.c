@@ -5,6 +5,8 @@
 #include "common/base/memory.h"
 #include "common/job/partition.h"
 #include "common/job/workspace.h"
+#include "coordinator/plan/cache.h"
+#include "coordinator/plan/estimate.h"
 #include "coordinator/plan/traffic.h"
 #include "tests/core/dice.h"
 #include "tests/core/sample_jobs.h"
@@ -39,7 +41,9 @@ static struct demand rl_demand(int32_t prompts, int32_t group, int32_t prompt, i
                            .sequences = sequences,
                            .group = group,
                            .prompt_tokens = prompt,
-                           .new_tokens = fresh};
+                           .new_tokens = fresh,
+                           .minibatches = 1,
+                           .updates = 1};
 }
 
 static int32_t perhaps(struct dice *dice, int32_t low, int32_t high) {
@@ -277,4 +281,178 @@ Test(planner, a_step_moves_what_zero_predicts) {
                            stage);
         free(job);
     }
+}
+
+// ---- Speed, on one H100.
+
+static const int64_t H100_BYTES = 776 * GIB / 10, HOST_BYTES = 128 * GIB / 10 * 9;
+
+enum size { QWEN_1_5B, QWEN_4B, QWEN_8B, QWEN_32B };
+
+static struct model_shape qwen(enum size size) {
+    static const struct {
+        const char *type;
+        int hidden, layers, heads, kv_heads, feed_forward;
+        const char *tied;
+    } sizes[] = {[QWEN_1_5B] = {"qwen2", 1536, 28, 12, 2, 8960, "true"},
+                 [QWEN_4B] = {"qwen3", 2560, 36, 32, 8, 9728, "true"},
+                 [QWEN_8B] = {"qwen3", 4096, 36, 32, 8, 12288, "false"},
+                 [QWEN_32B] = {"qwen3", 5120, 64, 64, 8, 25600, "false"}};
+    scratch_file(
+        "qwen/config.json",
+        formatted("{\"model_type\": \"%s\", \"hidden_size\": %d, \"num_hidden_layers\": %d,"
+                  " \"num_attention_heads\": %d, \"num_key_value_heads\": %d,"
+                  " \"intermediate_size\": %d, \"tie_word_embeddings\": %s,"
+                  " \"head_dim\": 128, \"vocab_size\": 151936, \"hidden_act\": \"silu\"}",
+                  sizes[size].type, sizes[size].hidden, sizes[size].layers, sizes[size].heads,
+                  sizes[size].kv_heads, sizes[size].feed_forward, sizes[size].tied));
+    return shape_of(scratch_path("qwen"));
+}
+
+struct outcome {
+    struct plan plan;
+    double seconds; // infinite if the job does not fit
+    double running; // samples of full length that are decoded at once
+};
+
+static struct outcome outcome_of(struct job *job, struct plan_request request) {
+    const struct demand *demand = &request.demand;
+    job->generator = demand->sequences ? 0 : NONE;
+    if (!plan_job(job, &request, &(struct error){0}))
+        return (struct outcome){.seconds = INFINITY};
+    double held = demand->sequences ? cache_samples_in(demand, job->plan.cache_pages) : 0;
+    return (struct outcome){job->plan, estimate_step_seconds(job, demand),
+                            fmin(held, job->plan.decode_rows)};
+}
+
+static struct plan_request on_h100(struct demand demand) {
+    return free_request(demand, H100_BYTES, HOST_BYTES);
+}
+
+static struct demand sft_demand(int32_t rows, int32_t tokens) {
+    return (struct demand){.max_positions = tokens,
+                           .passes = true,
+                           .unit_tokens = tokens,
+                           .update_tokens = (int64_t)rows * tokens,
+                           .minibatches = 1,
+                           .updates = 1};
+}
+
+// The second job is `growth` times the first, in its length or in its batch. Time can go with the
+// cube of the length: more tokens, each of which reads more keys, in fewer samples at once. Beyond
+// that, an RL step may lose a tenth where it has to begin recomputing or offloading.
+static void assert_no_cliff(struct outcome small, struct outcome large, double growth,
+                            const char *where) {
+    if (isinf(large.seconds))
+        return;
+    double ratio = large.seconds / small.seconds;
+    cr_assert(ratio > 0.95 && ratio < 1.1 * pow(growth, 3), "%s: %.1f s, then %.1f s", where,
+              small.seconds, large.seconds);
+    cr_assert_gt(large.running, 0.85 * small.running / growth, "%s: %.1f samples, then %.1f", where,
+                 small.running, large.running);
+}
+
+static void a_slightly_larger_job_is_slightly_slower(enum size size, int32_t lora_rank) {
+    struct job *job = gpu_job(qwen(size), lora_rank, 1);
+    int planned = 0;
+    for (int32_t prompts = 1; prompts <= 64; prompts *= 8) {
+        struct outcome last = outcome_of(job, on_h100(rl_demand(prompts, 8, 256, 512)));
+        for (int32_t tokens = 512; tokens < 32768 && isfinite(last.seconds); planned++) {
+            tokens += tokens / 16;
+            struct outcome next = outcome_of(job, on_h100(rl_demand(prompts, 8, 256, tokens)));
+            assert_no_cliff(last, next, 17.0 / 16,
+                            formatted("%d prompts, %d tokens", prompts, tokens));
+            last = next;
+        }
+    }
+    for (int32_t tokens = 1024; tokens <= 8192; tokens *= 8) {
+        struct outcome last = outcome_of(job, on_h100(rl_demand(4, 8, 256, tokens)));
+        for (int32_t prompts = 4; prompts < 256; planned++) {
+            int32_t added = 1 + prompts / 8;
+            prompts += added;
+            struct outcome next = outcome_of(job, on_h100(rl_demand(prompts, 8, 256, tokens)));
+            // Time is at most proportional to the batch.
+            assert_no_cliff(last, next, cbrt((double)prompts / (prompts - added)),
+                            formatted("%d prompts, %d tokens", prompts, tokens));
+            last = next;
+        }
+    }
+    cr_assert_gt(planned, 200);
+    free(job);
+}
+TEST_WITH(a_slightly_larger_job_is_slightly_slower, qwen_1_5b, QWEN_1_5B, 0)
+TEST_WITH(a_slightly_larger_job_is_slightly_slower, qwen_1_5b_lora, QWEN_1_5B, 16)
+TEST_WITH(a_slightly_larger_job_is_slightly_slower, qwen_4b, QWEN_4B, 0)
+TEST_WITH(a_slightly_larger_job_is_slightly_slower, qwen_4b_lora, QWEN_4B, 16)
+TEST_WITH(a_slightly_larger_job_is_slightly_slower, qwen_8b, QWEN_8B, 0)
+TEST_WITH(a_slightly_larger_job_is_slightly_slower, qwen_8b_lora, QWEN_8B, 16)
+TEST_WITH(a_slightly_larger_job_is_slightly_slower, qwen_32b_lora, QWEN_32B, 16)
+
+// With no generation to dilute it, the step to recomputation shows in full: one more forward pass
+// for every three, or under LoRA for every two.
+Test(planner, longer_supervised_rows_cost_at_most_a_recomputation_more) {
+    for (enum size size = QWEN_1_5B; size <= QWEN_32B; size++) {
+        for (int32_t lora_rank = 0; lora_rank <= 16; lora_rank += 16) {
+            struct job *job = gpu_job(qwen(size), lora_rank, 1);
+            double last = outcome_of(job, on_h100(sft_demand(32, 512))).seconds;
+            for (int32_t tokens = 512; tokens < 32768;) {
+                tokens += tokens / 8;
+                double next = outcome_of(job, on_h100(sft_demand(32, tokens))).seconds;
+                cr_assert(isinf(next) || (next > last && next < 1.5 * pow(9.0 / 8, 2) * last),
+                          "size %d, %d tokens: %.1f s, then %.1f s", size, tokens, last, next);
+                last = next;
+            }
+            free(job);
+        }
+    }
+}
+
+// The seconds are those of tools/bench on an H100, for commit 95df5d4, which offloaded nothing
+// here.
+Test(planner, estimates_are_near_measured_steps) {
+    const struct {
+        enum size size;
+        struct demand demand;
+        int32_t recompute;
+        double seconds;
+    } steps[] = {{QWEN_1_5B, rl_demand(32, 8, 256, 768), false, 6.48},
+                 {QWEN_4B, rl_demand(8, 8, 256, 4096), true, 68.5},
+                 {QWEN_1_5B, sft_demand(128, 1024), false, 2.29},
+                 {QWEN_1_5B, sft_demand(8, 16384), false, 3.66}};
+    for (size_t i = 0; i < COUNT_OF(steps); i++) {
+        struct job *job = gpu_job(qwen(steps[i].size), 0, 1);
+        struct plan_request request = on_h100(steps[i].demand);
+        request.recompute = steps[i].recompute;
+        request.offload_optimizer = request.offload_parameters = false;
+        double seconds = outcome_of(job, request).seconds;
+        cr_assert_float_eq(seconds / steps[i].seconds, 1, 0.1, "%zu: %.2f s", i, seconds);
+        free(job);
+    }
+}
+
+Test(planner, long_samples_get_the_optimizers_memory_for_their_cache) {
+    struct job *job = gpu_job(qwen(QWEN_4B), 0, 1);
+    struct outcome outcome = outcome_of(job, on_h100(rl_demand(64, 8, 256, 8192)));
+    cr_assert(outcome.plan.offload_optimizer && !outcome.plan.recompute);
+    cr_assert_gt(outcome.running, 55);
+    free(job);
+}
+
+Test(planner, logits_stop_growing_unless_a_stored_plan_had_more) {
+    struct job *job = gpu_job(qwen(QWEN_1_5B), 0, 1);
+    cr_assert_eq(outcome_of(job, on_h100(sft_demand(8, 16384))).plan.logit_rows, 4096);
+    struct plan_request request = on_h100(sft_demand(8, 32768));
+    cr_assert_eq(outcome_of(job, request).plan.logit_rows, 4096);
+    request.logit_rows = 8192;
+    cr_assert_eq(outcome_of(job, request).plan.logit_rows, 8192);
+    free(job);
+}
+
+// A prompt of 200 tokens has three whole pages to share, and each sample two pages of its own.
+Test(planner, a_cache_holds_a_groups_prompt_once) {
+    struct demand demand = rl_demand(4, 4, 200, 100);
+    cr_assert_eq(cache_pages_for(&demand, 5), 2 * 3 + 5 * 2);
+    cr_assert_eq(cache_samples_in(&demand, 6), 1.5);
+    for (int64_t samples = 1; samples <= 16; samples++)
+        cr_assert_eq(cache_samples_in(&demand, cache_pages_for(&demand, samples)), (double)samples);
 }

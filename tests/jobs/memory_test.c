@@ -149,3 +149,24 @@ Test(memory, the_switch_between_phases_stays_inside_a_budget_that_fits_only_one)
               plan);
     stop(job);
 }
+
+// Each token of this model takes 48 KiB of cache, so a sample of 1,024 takes 48 MiB.
+Test(memory, a_cache_of_a_few_samples_is_warned_of) {
+    struct job *job =
+        deep_job("job", "'task': 'generate', 'memory_gb': 2,"
+                        "'generation': {'max_new_tokens': 1000, 'stop': ['e', 'a', 'i'],"
+                        "               'samples_per_prompt': 16}");
+    const char *plan = job_plan(job);
+    cr_assert_eq(number_after(plan, "the cache holds"), 16, "%s", plan);
+    cr_assert_null(strstr(plan, "warning"), "%s", plan);
+
+    job_set(job, "memory_gb=%.9f", (number_after(plan, "device total") + 1 - 13 * 48) / 1024);
+    plan = job_plan(job);
+    cr_assert_float_eq(number_after(plan, "the cache holds"), 3, 0.2, "%s", plan);
+    cr_assert(strstr(plan, "warning: the KV cache holds only 3."), "%s", plan);
+}
+
+Test(memory, the_plan_gives_the_steps) {
+    struct job *job = deep_job("job", "'task': 'sft', 'training': {'epochs': 7}");
+    cr_assert(strstr(job_plan(job), "\n  7 steps\n"), "%s", job_plan(job));
+}

@@ -1,0 +1,161 @@
+// Counts a step's products and bytes, and divides each by its rate. Nothing is taken to overlap.
+#include "coordinator/plan/estimate.h"
+
+#include <math.h>
+
+#include "common/base/number.h"
+#include "common/job/partition.h"
+#include "coordinator/plan/cache.h"
+#include "coordinator/plan/traffic.h"
+
+// Each second. The first three are fitted to the times in docs/performance.md, of an H100 and of
+// two cores. The links' are nominal.
+static const struct rates {
+    double flops;
+    double memory_bytes;
+    double layers;        // that a pass of no rows would get through
+    double offload_bytes; // to and from the host's memory
+    double node_bytes;    // from the ranks of the same host
+    double network_bytes; // from other hosts
+} device_rates[] = {
+    [DEVICE_CPU] = {200e9, 20e9, 50e3, 20e9, 5e9, 1e9},
+    [DEVICE_CUDA] = {550e12, 3.1e12, 60e3, 40e9, 450e9, 50e9},
+};
+
+// What one forward pass of a model takes.
+struct forward_cost {
+    double pass_seconds;              // whatever its rows: the weights are read, the kernels start
+    double layer_seconds;             // for each row, in the layers' products and attention
+    double head_seconds;              // for each output
+    double attention_seconds;         // the part of `layer_seconds` that has no weights
+    double offloaded_weights_seconds; // to bring them all to the device; 0 if they are there
+};
+
+static double keys_seen(const struct attention_shape *attention, double context) {
+    return attention->window ? fmin(context, attention->window) : context;
+}
+
+// `context` is the mean number of tokens before a row.
+static struct forward_cost forward_cost(const struct job *job, int32_t index, double context) {
+    const struct rates *rates = &device_rates[job->device];
+    struct model model = job_model(job, index);
+    const struct model_shape *shape = &model.shape;
+    double weights = 0, attended = 0;
+    for (int32_t layer = 0; layer < shape->layers; layer++) {
+        const struct attention_shape *attention = &shape_of_layer(shape, layer)->attention;
+        weights += (double)layout_unit(&model.base, 1 + layer)->elements;
+        attended += 2.0 * attention->heads * attention->head_size * keys_seen(attention, context);
+    }
+    double head = shape->head == HEAD_LOGITS ? 1.0 * shape->vocabulary * shape->embedding_width : 0;
+    double read_bytes = (weights + head) * dtype_bytes(job->dtype);
+    double held_bytes = (double)layout_bytes(&model.base);
+    if (job->stores[job->models[index].base].weights.sharded)
+        held_bytes /= job->ranks;
+    return (struct forward_cost){
+        .pass_seconds = read_bytes / rates->memory_bytes + shape->layers / rates->layers,
+        .layer_seconds = 2 * (weights + attended) / rates->flops,
+        .head_seconds = 2 * head / rates->flops,
+        .attention_seconds = 2 * attended / rates->flops,
+        .offloaded_weights_seconds =
+            job->plan.offload_parameters ? held_bytes / rates->offload_bytes : 0};
+}
+
+static double prefill_seconds(const struct job *job, const struct demand *demand) {
+    struct forward_cost cost = forward_cost(job, job->generator, demand->prompt_tokens / 2.0);
+    double rows = (double)divide_up(demand->sequences, demand->group) * demand->prompt_tokens;
+    return cost.offloaded_weights_seconds + rows * cost.layer_seconds +
+           ceil(rows / job->plan.prefill_rows) * cost.pass_seconds;
+}
+
+// A pass draws a token for each sample that the cache holds, and reads a group's prompt once.
+static double decode_seconds(const struct job *job, const struct demand *demand) {
+    struct forward_cost cost = forward_cost(job, job->generator, 0);
+    struct model model = job_model(job, job->generator);
+    double running = fmin(job->plan.decode_rows, cache_samples_in(demand, job->plan.cache_pages));
+    double context =
+        demand->prompt_tokens / fmin(demand->group, running) + demand->new_tokens / 2.0;
+    double cache_bytes =
+        context * (double)model_page_bytes(&model, model.shape.layers) / PAGE_TOKENS;
+    double token_seconds = cost.pass_seconds / running + cost.layer_seconds + cost.head_seconds +
+                           cache_bytes / device_rates[job->device].memory_bytes;
+    return (double)demand->sequences * demand->new_tokens * token_seconds;
+}
+
+double estimate_generation_seconds(const struct job *job, const struct demand *demand) {
+    return prefill_seconds(job, demand) + decode_seconds(job, demand);
+}
+
+// Of one update. The samples of a group that are in one micro-batch have its prompt's rows in
+// common.
+static double update_rows(const struct job *job, const struct demand *demand) {
+    if (job->generator == NONE)
+        return (double)demand->update_tokens;
+    double prompt = demand->prompt_tokens, fresh = demand->new_tokens;
+    double room = ((double)job->plan.micro_batch_tokens - prompt) / fresh;
+    double sharing = fmin(fmax(room, 1), demand->group);
+    return (double)demand->update_tokens * (prompt / sharing + fresh) / (prompt + fresh);
+}
+
+static double micro_batches(const struct job *job, const struct demand *demand) {
+    return ceil(update_rows(job, demand) / (double)job->plan.micro_batch_tokens);
+}
+
+static double scoring_seconds(const struct job *job, const struct demand *demand,
+                              const struct forward_cost *cost) {
+    return micro_batches(job, demand) * (cost->pass_seconds + cost->offloaded_weights_seconds) +
+           update_rows(job, demand) * (cost->layer_seconds + cost->head_seconds);
+}
+
+// Forward and backward. A matrix has a product for its inputs' gradient, and one for its own unless
+// it is frozen. Attention's backward pass has five products where its forward pass has two. Each
+// micro-batch reads and writes the fp32 gradients, so a small one is slow.
+static double training_seconds(const struct job *job, const struct demand *demand,
+                               const struct forward_cost *cost, const struct store *trained) {
+    double products = trained->lora.rank ? 2 : 3, again = job->plan.recompute;
+    double matrix_seconds = cost->layer_seconds - cost->attention_seconds + cost->head_seconds;
+    double token_seconds =
+        products * matrix_seconds + 3.5 * cost->attention_seconds + again * cost->layer_seconds;
+    struct layout layout = store_layout(job, trained);
+    double gradient_bytes = 2 * 4 * (double)layout_elements(&layout);
+    double batch_seconds = (products + again) * cost->pass_seconds +
+                           2 * cost->offloaded_weights_seconds +
+                           gradient_bytes / device_rates[job->device].memory_bytes;
+    return micro_batches(job, demand) * batch_seconds + update_rows(job, demand) * token_seconds;
+}
+
+// The optimizer reads and writes its fp32 arrays where they lie.
+static double update_seconds(const struct job *job, const struct store *trained) {
+    const struct rates *rates = &device_rates[job->device];
+    struct partition state = partition_state(job, trained, 0);
+    double bytes = 2.0 * 4 * optimizer_index(trained, job->dtype, OPTIMIZER_ARRAYS) *
+                   (double)partition_held(&state, trained->optimizer.sharded);
+    return bytes / (job->plan.offload_optimizer ? rates->offload_bytes : rates->memory_bytes);
+}
+
+static double model_seconds(const struct job *job, const struct demand *demand, int32_t model) {
+    struct forward_cost cost = forward_cost(job, model, demand->max_positions / 2.0);
+    const struct store *trained = job_trained_store(job, model);
+    double seconds = 0;
+    if (traffic_model_scores(job, model))
+        seconds += demand->minibatches * scoring_seconds(job, demand, &cost);
+    if (trained)
+        seconds += demand->updates *
+                   (training_seconds(job, demand, &cost, trained) + update_seconds(job, trained));
+    return seconds;
+}
+
+static double collective_seconds(const struct job *job, const struct demand *demand) {
+    const struct rates *rates = &device_rates[job->device];
+    struct traffic step = traffic_of_step(job, demand);
+    return (double)(step.generation + step.passes + step.gradients + step.updates) /
+           (job->ranks > job->node_ranks ? rates->network_bytes : rates->node_bytes);
+}
+
+double estimate_step_seconds(const struct job *job, const struct demand *demand) {
+    double seconds = collective_seconds(job, demand);
+    if (job->generator != NONE)
+        seconds += estimate_generation_seconds(job, demand);
+    for (int32_t model = 0; demand->passes && model < job->model_count; model++)
+        seconds += model_seconds(job, demand, model);
+    return seconds;
+}
