@@ -1,7 +1,6 @@
 // The order of preparation: hardware, paths, models, limits, rewards, data, plan.
 #include "coordinator/setup/setup.h"
 
-#include <math.h>
 #include <string.h>
 
 #include "common/base/file.h"
@@ -87,10 +86,6 @@ static bool open_data(struct setup *setup, const struct model_search *search, st
            models_learn_end_of_turn(&setup->models, search, job, setup->data.train, error);
 }
 
-static int64_t steps_in_epoch(const struct setup *setup) {
-    return divide_up(dataset_counts(setup->data.train)->kept, setup->config.training.batch_size);
-}
-
 static int32_t choice_of(enum config_switch value) {
     return value == SWITCH_AUTO ? PLAN_FREE : value == SWITCH_ON;
 }
@@ -126,6 +121,7 @@ static bool plan_as_before(struct setup *setup) {
     for (size_t i = 0; i < COUNT_OF(choices); i++)
         if (choices[i][0] != PLAN_FREE && choices[i][0] != choices[i][1])
             return false;
+    request.logit_rows = plan.logit_rows;
     return plan_job(&setup->job, &request, &(struct error){0});
 }
 
@@ -148,9 +144,9 @@ static bool make_plan(struct setup *setup, struct error *error) {
     config->sharding.offload_parameters = plan->offload_parameters ? SWITCH_ON : SWITCH_OFF;
     config->training.recompute = plan->recompute ? SWITCH_ON : SWITCH_OFF;
     config->training.micro_batch_tokens = plan->micro_batch_tokens;
-    if (task_trains(config->task) && config->training.steps == CONFIG_AUTO && setup->data.train)
-        config->training.steps =
-            (int64_t)ceil(config->training.epochs * (double)steps_in_epoch(setup));
+    request->steps = extent_steps(config, setup->data.train);
+    if (request->steps)
+        config->training.steps = request->steps;
     return true;
 }
 

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "common/base/memory.h"
+#include "common/checkpoint/checkpoint.h"
 #include "common/job/partition.h"
 #include "common/job/workspace.h"
 #include "coordinator/plan/cache.h"
@@ -445,6 +446,19 @@ Test(planner, logits_stop_growing_unless_a_stored_plan_had_more) {
     cr_assert_eq(outcome_of(job, request).plan.logit_rows, 4096);
     request.logit_rows = 8192;
     cr_assert_eq(outcome_of(job, request).plan.logit_rows, 8192);
+    free(job);
+}
+
+Test(planner, a_checkpoint_without_logit_rows_had_a_quarter_of_its_micro_batch) {
+    struct error error;
+    struct plan plan;
+    struct job *job = job_of(qwen(QWEN_1_5B), 0);
+    struct checkpoint *checkpoint = checkpoint_open(
+        source_path("tests/fixtures/releases/95df5d4/stopped/grpo/checkpoints/step-2"), &error);
+    assert_ok(checkpoint);
+    checkpoint_plan(checkpoint, job, &plan);
+    cr_assert(plan.micro_batch_tokens == 780 && plan.logit_rows == 256);
+    checkpoint_close(checkpoint);
     free(job);
 }
 

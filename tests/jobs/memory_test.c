@@ -170,3 +170,13 @@ Test(memory, the_plan_gives_the_steps) {
     struct job *job = deep_job("job", "'task': 'sft', 'training': {'epochs': 7}");
     cr_assert(strstr(job_plan(job), "\n  7 steps\n"), "%s", job_plan(job));
 }
+
+// The chunks of logits set the order of sums, so a resumed job needs to know them.
+Test(memory, a_checkpoint_holds_its_chunk_of_logits) {
+    struct job *job = job_new("job", "{'task': 'sft', 'model': 'models/llama',"
+                                     " 'data': {'train': 'data/answers.jsonl'},"
+                                     " 'training': {'steps': 1, 'micro_batch_tokens': 20480}}");
+    const char *path = job_path(job_run(job), "checkpoints/step-1/checkpoint.json");
+    json_t *plan = json_object_get(kept_json(json_load_file(path, 0, NULL)), "plan");
+    cr_assert_eq(number_at(plan, "logit_rows"), 4096);
+}
