@@ -250,6 +250,12 @@ void journal_event(struct journal *journal, const char *event, json_t *details) 
     json_decref(line);
 }
 
+void journal_start_warning(struct journal *journal, const char *kind, const struct error *warning) {
+    json_t *warnings = json_pack("[{ss si ss ss}]", "kind", kind, "step", 0, "message",
+                                 warning->message, "hint", warning->hint);
+    give_warnings(journal, warnings, journal->first_step > 0);
+}
+
 void journal_warning(struct journal *journal, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);

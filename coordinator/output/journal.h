@@ -30,6 +30,8 @@ void journal_eval(struct journal *journal, json_t *line);
 void journal_sample(struct journal *journal, json_t *line);
 void journal_event(struct journal *journal, const char *event, json_t *details);
 void journal_warning(struct journal *journal, const char *format, ...) PRINTF_LIKE(2);
+// One that follows from how the job is set up. A resumed job only returns it to the report.
+void journal_start_warning(struct journal *journal, const char *kind, const struct error *warning);
 
 // A number for one of these lines: null unless it is finite.
 json_t *journal_number(double value);

@@ -60,6 +60,7 @@ static struct forward_cost forward_cost(const struct job *job, int32_t index, do
             job->plan.offload_parameters ? held_bytes / rates->offload_bytes : 0};
 }
 
+// Every prompt in flight is prefilled under each step's weights.
 static double prefill_seconds(const struct job *job, const struct demand *demand) {
     struct forward_cost cost = forward_cost(job, job->generator, demand->prompt_tokens / 2.0);
     double rows = (double)divide_up(demand->sequences, demand->group) * demand->prompt_tokens;
@@ -78,7 +79,8 @@ static double decode_seconds(const struct job *job, const struct demand *demand)
         context * (double)model_page_bytes(&model, model.shape.layers) / PAGE_TOKENS;
     double token_seconds = cost.pass_seconds / running + cost.layer_seconds + cost.head_seconds +
                            cache_bytes / device_rates[job->device].memory_bytes;
-    return (double)demand->sequences * demand->new_tokens * token_seconds;
+    double finished = (double)demand->sequences / (1 + demand->staleness);
+    return finished * demand->new_tokens * token_seconds;
 }
 
 double estimate_generation_seconds(const struct job *job, const struct demand *demand) {

@@ -17,6 +17,7 @@ struct demand {
     int32_t prompt_tokens, new_tokens; // in each
 
     int32_t minibatches, updates; // in a step, which sets its time and its traffic
+    int32_t staleness;            // a step finishes one in 1 + staleness of the `sequences`
 };
 
 enum { PLAN_FREE = -1 }; // a choice that the user has left to the planner

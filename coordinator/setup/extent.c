@@ -141,7 +141,8 @@ struct demand extent_demand(const struct config *config, const struct job *job,
     demand.updates = reinforces ? demand.minibatches * (int32_t)config->training.passes : 1;
     if (job->generator != NONE) {
         demand.group = (int32_t)config->generation.samples_per_prompt;
-        demand.sequences = divide_up(sequences, job->ranks) * demand.group;
+        demand.staleness = (int32_t)config->generation.max_staleness;
+        demand.sequences = divide_up((1 + demand.staleness) * sequences, job->ranks) * demand.group;
         demand.prompt_tokens = (int32_t)longest;
         demand.new_tokens = (int32_t)larger(config->generation.max_new_tokens,
                                             config->eval.generation.max_new_tokens);

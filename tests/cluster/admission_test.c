@@ -17,8 +17,8 @@ Test(admission, a_job_on_gpus_wants_the_same_model_and_room_for_the_policy) {
     job->dtype = DTYPE_BF16;
     job->generator = 0;
     strcpy(job->device_name, "H100");
-    struct plan_request request =
-        free_request((struct demand){8, true, 8, 8, 1, 1, 4, 4, 1, 1}, 80 * GIB, GIB);
+    struct plan_request request = free_request(
+        (struct demand){8, true, 8, 8, 1, 1, 4, 4, .minibatches = 1, .updates = 1}, 80 * GIB, GIB);
     struct remote_info attachment = {.devices[DEVICE_CPU] = {1, 80 * GIB, "CPU"}};
     snprintf(attachment.build, sizeof attachment.build, "%s", baton_build);
     assert_refused(admit_attachment(job, &request, false, &attachment, replica, &error),

@@ -69,7 +69,7 @@ static int configure(struct rig *rig, bool replica) {
     job_add_reference(job);
     job->generator = 0;
     job->replica = replica;
-    struct demand demand = {8, true, 8, 8, 1, 1, 4, 4, 1, 1};
+    struct demand demand = {8, true, 8, 8, 1, 1, 4, 4, .minibatches = 1, .updates = 1};
     struct plan_request request = free_request(demand, GIB, GIB);
     assert_ok(plan_job(job, &request, &error));
     int reply = ask(

@@ -142,7 +142,7 @@ static struct job *long_generation(const char *name) {
 
 Test(sampling, a_cache_too_small_for_the_batch_gives_the_same_samples) {
     struct job *ample = long_generation("ample"), *small = long_generation("small");
-    job_set(small, "memory_gb=%.9f", (number_after(job_plan(ample), "device total") - 3) / 1024);
+    job_set(small, "memory_gb=%.9f", (number_after(job_plan(ample), "device total") - 5) / 1024);
     const char *plan = job_plan(small);
     cr_assert(strstr(plan, " 60 sequences decoded at once"), "%s", plan);
     cr_assert_lt(number_after(plan, "in a cache of"), 60 * 140, "%s", plan);
