@@ -51,6 +51,9 @@ static void announce(const struct resumption *resumption, struct journal *journa
     if (first)
         warn_of_each(journal, setup->warnings);
     warn_of_each(journal, resumption->warnings);
+    struct error warning;
+    if (first && plan_warning(&setup->job, &setup->request.demand, &warning))
+        journal_start_warning(journal, "small_cache", &warning);
     json_int_t step = resumption->at.step;
     if (step)
         terminal_line("resuming from %s", resumption->job.checkpoint);

@@ -152,10 +152,9 @@ Test(memory, the_switch_between_phases_stays_inside_a_budget_that_fits_only_one)
 
 // Each token of this model takes 48 KiB of cache, so a sample of 1,024 takes 48 MiB.
 Test(memory, a_cache_of_a_few_samples_is_warned_of) {
-    struct job *job =
-        deep_job("job", "'task': 'generate', 'memory_gb': 2,"
-                        "'generation': {'max_new_tokens': 1000, 'stop': ['e', 'a', 'i'],"
-                        "               'samples_per_prompt': 16}");
+    struct job *job = deep_job("job", "'task': 'generate', 'memory_gb': 2,"
+                                      "'generation': {'max_new_tokens': 1000, 'ignore_eos': true,"
+                                      "               'samples_per_prompt': 16}");
     const char *plan = job_plan(job);
     cr_assert_eq(number_after(plan, "the cache holds"), 16, "%s", plan);
     cr_assert_null(strstr(plan, "warning"), "%s", plan);
@@ -164,6 +163,20 @@ Test(memory, a_cache_of_a_few_samples_is_warned_of) {
     plan = job_plan(job);
     cr_assert_float_eq(number_after(plan, "the cache holds"), 3, 0.2, "%s", plan);
     cr_assert(strstr(plan, "warning: the KV cache holds only 3."), "%s", plan);
+
+    job_start(job);
+    await(job_ended(job) || strstr(job_stderr(job), "warning: the KV cache holds only 3."));
+    await(job_ended(job) || strstr(file_text(job_path(job, "events.jsonl")), "\"small_cache\""));
+    stop(job);
+}
+
+Test(memory, the_cache_is_planned_for_every_group_in_flight) {
+    struct job *job =
+        deep_job("job", "'task': 'grpo', 'rewards': [{'builtin': 'length'}],"
+                        "'generation': {'max_new_tokens': 8, 'samples_per_prompt': 4}");
+    cr_assert_eq(number_after(job_plan(job), "the cache holds"), 4);
+    job_set(job, "generation.max_staleness=2");
+    cr_assert_eq(number_after(job_plan(job), "the cache holds"), 3 * 4);
 }
 
 Test(memory, the_plan_gives_the_steps) {
