@@ -32,6 +32,18 @@ bool folder_has(const char *folder, const char *name) {
     return found;
 }
 
+// The descriptor keeps its file's number from being used again. A file system that does not answer
+// tells nothing.
+bool file_is_displaced(int descriptor, const char *folder, const char *name) {
+    char *path = path_join(folder, name);
+    struct stat held, named;
+    bool answered = stat(path, &named) == 0 && fstat(descriptor, &held) == 0;
+    bool displaced = answered ? held.st_dev != named.st_dev || held.st_ino != named.st_ino
+                              : errno == ENOENT || errno == ENOTDIR || errno == ESTALE;
+    free(path);
+    return displaced;
+}
+
 bool file_read(const char *path, size_t limit_bytes, struct buffer *contents, struct error *error) {
     FILE *file = fopen(path, "rbe");
     if (!file)

@@ -12,6 +12,9 @@ bool path_exists(const char *path);
 bool path_is_folder(const char *path);
 bool folder_has(const char *folder, const char *name);
 
+// Whether the file that was opened as `folder`/`name` has since been removed, moved or replaced.
+bool file_is_displaced(int descriptor, const char *folder, const char *name);
+
 // Appends the file to `contents`. A file of more than `limit_bytes` is refused unread.
 bool file_read(const char *path, size_t limit_bytes, struct buffer *contents, struct error *error);
 

@@ -4,7 +4,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/base/file.h"
@@ -40,14 +39,8 @@ int status_lock(const char *output_dir, struct error *error) {
     return -1;
 }
 
-// The descriptor keeps its file's number from being used again.
 bool status_check_lock(int lock, const char *output_dir, struct error *error) {
-    char *path = path_join(output_dir, "lock");
-    struct stat held, named;
-    bool same = fstat(lock, &held) == 0 && stat(path, &named) == 0 && held.st_dev == named.st_dev &&
-                held.st_ino == named.st_ino;
-    free(path);
-    if (same)
+    if (!file_is_displaced(lock, output_dir, "lock"))
         return true;
     error_set(error, "output_dir: %s, or its lock, was removed or replaced while the job ran",
               output_dir);

@@ -1,6 +1,6 @@
 // How an output folder tells who is using it: `lock` is held for as long as a coordinator works in
 // the folder, and `status.json` is the status board as that last wrote it down, with the name of
-// the job's meeting place, where the live board is.
+// the job's rendezvous, where the live board is.
 #pragma once
 
 #include "common/control/board.h"
@@ -26,5 +26,5 @@ bool status_is_finished(const char *output_dir);
 // Where the job's workers meet, or met if they were all killed.
 bool status_find_rendezvous(const char *output_dir, struct rendezvous *rendezvous);
 
-// Removes the meeting place of an earlier job whose every process was killed. Needs the lock.
+// Removes the rendezvous of an earlier job whose every process was killed. Needs the lock.
 void status_clear_remains(const char *output_dir);

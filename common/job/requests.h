@@ -53,7 +53,6 @@ struct export_request {
     enum export_form form;
     char folder[PATH_MAX];
     char base_model[PATH_MAX]; // as the user named it
-    struct end_tokens end_tokens;
 };
 
 struct save_request {
@@ -76,7 +75,7 @@ struct sequence_request {
     struct end_tokens stop_tokens;
     int32_t token_count;
     int32_t limit; // on the tokens in all; more than token_count
-int32_t zero;
+    int32_t zero;
 };
 
 // What a sequence has gained since it was last reported.
@@ -112,10 +111,10 @@ struct loss {
 
 // What the loss knows of an output, apart from the output itself.
 struct term {
-    float weight;    // in the loss of the whole update; a pair's is that of its first term
-    float old;       // the sampler's log-prob, or the critic's value before training
-    float reference; // the reference model's log-prob
-    float target;    // the advantage, or the return
+    float weight;      // in the loss of the whole update; a pair's is that of its first term
+    float old;         // the sampler's log-prob, or the critic's value before training
+    float reference;   // the reference model's log-prob
+    float target;      // the advantage, or the return
     bool32 off_policy; // an earlier version sampled it
 };
 

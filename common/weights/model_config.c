@@ -115,7 +115,8 @@ bool model_config_write(const struct model_config *source, const struct config_e
     json_t *config = json_copy(source->config);
     describe_model(config, export);
     set_end_tokens(config, &export->end_tokens);
-    keep_padding_apart(config, tokens);
+    if (!export->keeps_padding)
+        keep_padding_apart(config, tokens);
     bool ok = write_file(export->folder, "config.json", config, error);
     json_decref(config);
     return ok;

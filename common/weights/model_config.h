@@ -23,7 +23,8 @@ struct config_export {
     const struct model_shape *shape;
     enum dtype dtype;
     struct end_tokens end_tokens; // none keeps the source's
-    bool is_adapter;              // transformers would take a folder with config.json for a model
+    bool keeps_padding; // the score was not trained at the end token, so pad_token_id may matter
+    bool is_adapter;    // transformers would take a folder with config.json for a model
 };
 
 bool model_config_write(const struct model_config *source, const struct config_export *export,

@@ -149,6 +149,8 @@ static bool rename_step(const char *output_dir, int64_t step, const char *from_s
 
 // A checkpoint loses its name before it loses any file.
 static bool prune(const struct checkpoints *checkpoints, struct error *error) {
+    if (!run_check_folder(checkpoints->run, error))
+        return false;
     step_list steps = checkpoint_list(checkpoints->output_dir, "");
     int64_t best = best_step(checkpoints, 0);
     bool ok = true;
@@ -182,6 +184,8 @@ static bool commit(void *context, struct error *error) {
     struct checkpoints *checkpoints = context;
     int64_t step = checkpoints->writing;
     checkpoints->writing = 0;
+    if (!run_check_folder(checkpoints->run, error))
+        return false;
     if (!pass_point(checkpoints, step, "commit", error) ||
         !sync_companions(checkpoints->output_dir, step, error) ||
         !rename_step(checkpoints->output_dir, step, PARTIAL, "", error))
@@ -198,6 +202,8 @@ static bool begin(struct checkpoints *checkpoints, struct error *error) {
     char *partial = checkpoint_path(checkpoints->output_dir, request.step, PARTIAL);
     snprintf(request.folder, sizeof request.folder, "%s", partial);
     free(partial);
+    if (!run_check_folder(checkpoints->run, error))
+        return false;
     if (!write_own_files(checkpoints, &request, error))
         return checkpoint_hint_retry(error);
     checkpoints->writing = request.step;
@@ -248,7 +254,8 @@ struct checkpoints *checkpoints_open(struct run *run, json_t *inputs) {
 
 void checkpoints_close(struct checkpoints *checkpoints) {
     event_loop_remove(checkpoints->run->loop, checkpoints);
-    remove_partials(checkpoints->output_dir);
+    if (run_check_folder(checkpoints->run, &(struct error){0}))
+        remove_partials(checkpoints->output_dir);
     ARRAY_FREE(&checkpoints->evaluations);
     free(checkpoints);
 }

@@ -19,6 +19,7 @@
 enum { AGAIN = -1 }; // in place of an exit status
 
 struct starts {
+    int lock;
     struct remotes *remotes;
     int32_t count;
     int64_t furthest_step, failures; // the latter since a start has got that far
@@ -69,6 +70,8 @@ static enum run_outcome run_engine(struct run *run, struct checkpoints *checkpoi
         outcome = steps_run(run, checkpoints, error);
     else
         outcome = signals_stop() ? RUN_STOPPED : RUN_FAILED;
+    if (!run_check_folder(run, error))
+        return RUN_FAILED;
     if (outcome == RUN_FINISHED)
         return engine_write_status(run->engine, false, error) ? RUN_FINISHED : RUN_FAILED;
     engine_write_status(run->engine, false, &(struct error){0});
@@ -132,17 +135,23 @@ static int run_with_workers(struct run *run, const struct resumption *resumption
     return status;
 }
 
+static bool watch_folder(void *run, struct error *error) {
+    return run_check_folder(run, error);
+}
+
 static int start(const struct resumption *resumption, struct starts *starts, struct error *error) {
     const struct setup *setup = resumption->setup;
     struct run run = {.setup = setup,
                       .config = &setup->config,
                       .models = &setup->models,
+                      .lock = starts->lock,
                       .journal = journal_open(&setup->config, resumption->at.step, error),
                       .at = resumption->at};
     if (!run.journal)
         return EXIT_FAILURE;
     announce(resumption, run.journal, starts->count == 0);
     run.loop = event_loop_new();
+    event_loop_add_hook(run.loop, (struct event_handler){watch_folder, &run});
     int status = run_with_workers(&run, resumption, starts, error);
     event_loop_free(run.loop);
     journal_end(run.journal, status == EXIT_SUCCESS ? NULL : error);
@@ -150,8 +159,8 @@ static int start(const struct resumption *resumption, struct starts *starts, str
     return status;
 }
 
-static int run_job(struct resumption *resumption, const char *config_path, struct remotes *remotes,
-                   struct error *error) {
+static int run_job(struct resumption *resumption, int lock, const char *config_path,
+                   struct remotes *remotes, struct error *error) {
     const struct config *config = &resumption->setup->config;
     if (resume_is_finished(resumption)) {
         terminal_line("%s is finished already", config->output_dir);
@@ -160,9 +169,11 @@ static int run_job(struct resumption *resumption, const char *config_path, struc
     if (!resume_find(resumption, error) || !resume_record(resumption, error) ||
         !write_resolved(config, config_path, error))
         return EXIT_BAD_INPUT;
-    struct starts starts = {.remotes = remotes};
+    struct starts starts = {.lock = lock, .remotes = remotes};
     int status;
     while ((status = start(resumption, &starts, error)) == AGAIN) {
+        if (!status_check_lock(lock, config->output_dir, error))
+            return EXIT_FAILURE;
         if (!resume_check_models(resumption, error))
             return EXIT_BAD_INPUT;
         if (!resume_find(resumption, error))
@@ -171,7 +182,9 @@ static int run_job(struct resumption *resumption, const char *config_path, struc
     if (status != EXIT_SUCCESS)
         return status;
     resumption->finished_steps = steps_in_all(config);
-    return resume_record(resumption, error) ? EXIT_SUCCESS : EXIT_FAILURE;
+    bool ok =
+        status_check_lock(lock, config->output_dir, error) && resume_record(resumption, error);
+    return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
 int lifecycle_run(const struct setup *setup, const char *config_path, struct remotes *remotes,
@@ -183,7 +196,7 @@ int lifecycle_run(const struct setup *setup, const char *config_path, struct rem
     status_clear_remains(output_dir);
     struct resumption resumption;
     int status = resume_open(&resumption, setup, error)
-                     ? run_job(&resumption, config_path, remotes, error)
+                     ? run_job(&resumption, lock, config_path, remotes, error)
                      : EXIT_BAD_INPUT;
     resume_close(&resumption);
     close(lock);

@@ -32,14 +32,15 @@ static bool write_folder(struct run *run, const char *name, int32_t model, enum 
     char *folder = path_join(run->config->output_dir, name);
     snprintf(request.folder, sizeof request.folder, "%s.partial", folder);
     snprintf(request.base_model, sizeof request.base_model, "%s", base_model(run));
-    bool ok = folder_remove(request.folder, error);
+    bool ok = run_check_folder(run, error) && folder_remove(request.folder, error);
     if (ok)
         engine_write_files(run->engine,
                            (struct message){.type = MESSAGE_EXPORT, .export = &request},
                            (struct event_handler){0});
-    ok = ok && engine_await_files(run->engine, error) && save_settings(run, &request, error) &&
-         folder_remove(folder, error) && path_commit(request.folder, folder, error);
-    if (!ok)
+    ok = ok && engine_await_files(run->engine, error) && run_check_folder(run, error) &&
+         save_settings(run, &request, error) && folder_remove(folder, error) &&
+         path_commit(request.folder, folder, error);
+    if (!ok && run_check_folder(run, &(struct error){0}))
         folder_remove(request.folder, &(struct error){0});
     free(folder);
     return ok;

@@ -175,9 +175,16 @@ static void lose_tensorboard(struct journal *journal) {
     journal_warning(journal, "%s; going on without TensorBoard", error.message);
 }
 
+// Unlike the logs, the report is written by its path, and that may have become another job's.
+static bool may_write_report(const struct journal *journal) {
+    return journal->report &&
+           !file_is_displaced(fileno(journal->files[LOG_EVENTS]), journal->config->output_dir,
+                              file_names[LOG_EVENTS]);
+}
+
 static void refresh_report(struct journal *journal) {
     struct error error;
-    if (journal->report && !report_refresh(journal->report, &error))
+    if (may_write_report(journal) && !report_refresh(journal->report, &error))
         lose_report(journal, &error);
 }
 
@@ -197,7 +204,7 @@ void journal_end(struct journal *journal, const struct error *failure) {
     progress_end(&journal->progress);
     if (failure)
         terminal_escape(&cause, failure->message, false);
-    if (journal->report && !report_finish(journal->report, cause.data, &error))
+    if (may_write_report(journal) && !report_finish(journal->report, cause.data, &error))
         lose_report(journal, &error);
     if (!failure)
         synopsis_print_results(journal->config, clock_now() - journal->opened);

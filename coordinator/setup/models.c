@@ -277,6 +277,8 @@ static bool save_settings(const struct models *models, const struct job *job, in
                                    .shape = &described.shape,
                                    .dtype = job->dtype,
                                    .end_tokens = models->end_tokens,
+                                   .keeps_padding = described.shape.head == HEAD_SCALAR &&
+                                                    origin->score_at != SCORE_AT_END_TOKEN,
                                    .is_adapter = is_adapter};
     return model_config_write(&origin->config, &export, error) &&
            score_at_write(folder, origin->score_at, error) &&

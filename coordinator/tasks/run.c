@@ -3,11 +3,16 @@
 
 #include "common/base/clock.h"
 #include "common/base/number.h"
+#include "common/control/status.h"
 
 const char *phase_name(enum phase phase) {
     static const char *const names[PHASE_COUNT] = {
         "gather", "generate", "release", "reward", "score", "train", "start", "export", "finished"};
     return names[phase];
+}
+
+bool run_check_folder(const struct run *run, struct error *error) {
+    return status_check_lock(run->lock, run->config->output_dir, error);
 }
 
 void run_enter(struct run *run, enum phase phase) {

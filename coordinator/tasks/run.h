@@ -38,6 +38,7 @@ struct run {
     const struct setup *setup;
     const struct config *config;
     const struct models *models;
+    int lock; // of `output_dir`; see run_check_folder
     struct journal *journal;
     struct event_loop *loop;
     struct engine *engine;
@@ -65,6 +66,9 @@ struct task_functions {
     bool (*step)(struct run *, struct step_totals *, json_t *line, struct error *);
     bool (*evaluate)(struct run *, json_t *line, struct error *);
 };
+
+// Fails if `output_dir` is no longer this job's. Call it before writing or removing by a path.
+bool run_check_folder(const struct run *run, struct error *error);
 
 // Charges the time since the last call to the phase that was current, and shows the new one.
 void run_enter(struct run *run, enum phase phase);

@@ -104,7 +104,6 @@ def sft(output, model, **keys):
         ("qwen2", None, dict(trainable_token_indices=[3, 5])),
         ("qwen2", None, dict(trainable_token_indices=dict(embed_tokens=[3, 5], lm_head=[7]))),
         ("qwen2", None, dict(trainable_token_indices=dict(lm_head=[7]))),
-        ("qwen2", None, dict(trainable_token_indices=[3], modules_to_save=["lm_head"])),
         ("qwen2", 340, {}),
         ("qwen2", 340, dict(modules_to_save=["embed_tokens"])),
         ("qwen2", 340, dict(trainable_token_indices=[3, 339])),

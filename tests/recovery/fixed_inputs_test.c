@@ -140,6 +140,30 @@ static void exports_the_model_as_it_was(bool removed) {
 TEST_WITH(exports_the_model_as_it_was, edited, false)
 TEST_WITH(exports_the_model_as_it_was, removed, true)
 
+static const char *listing_of(const char *folder) {
+    struct job *find = kept(NEW(struct job, 1));
+    find->name = "find";
+    job_argument(job_argument(find, "/usr/bin/find"), scratch_path(folder));
+    return job_stdout(job_run(job_argument(job_argument(find, "-printf"), "%p %i %s %T@\\n")));
+}
+
+// The first job is stopped at `point`, and wakes to find the second's result.
+static void a_job_whose_folder_was_taken_writes_nothing_there(const char *point) {
+    struct error error;
+    struct job *first =
+        pause_at(job_set(quick_job("job", 2), "log.report=true checkpoint.every=1"), point);
+    assert_ok(folder_remove(scratch_path("job"), &error));
+    job_run(job_set(quick_job("second", 3), "output_dir=job seed=5"));
+    scratch_file("job/checkpoints/step-4.partial/checkpoint.json", "");
+    const char *before = listing_of("job");
+    cr_assert_eq(go_on(first), 1, "%s", job_stderr(first));
+    assert_said(first, "was removed or replaced while the job ran");
+    cr_assert_str_eq(listing_of("job"), before);
+}
+
+TEST_WITH(a_job_whose_folder_was_taken_writes_nothing_there, step, "step-1.begin")
+TEST_WITH(a_job_whose_folder_was_taken_writes_nothing_there, update, "version-1.applied")
+
 Test(fixed_inputs, a_result_that_is_cut_short_is_exported_again) {
     static const char *const files[] = {"final/model.safetensors", "final/tokenizer.json",
                                         "final-adapter/adapter_model.safetensors"};

@@ -30,7 +30,10 @@ static const char *export_model(const char *name, struct request request, enum d
     export_units(reader, &export, via);
 
     struct model_config config;
-    struct config_export changes = {folder, &shape, request.dtype, request.end_tokens, false};
+    struct config_export changes = {.folder = folder,
+                                    .shape = &shape,
+                                    .dtype = request.dtype,
+                                    .end_tokens = request.end_tokens};
     const char *source = request.source_folder ? request.source_folder : model_folder(name);
     assert_ok(model_config_read(&config, source, "", &error));
     assert_ok(model_config_write(&config, &changes, &error));
