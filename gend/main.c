@@ -7,15 +7,15 @@ struct gend {
     struct worker *worker;
     struct runner runner;
     struct scheduler scheduler; // lasts for one lease, as the cache does
-struct prefill prefill;
+    struct prefill prefill;
 };
 
 static void stop(void *state) {
     struct gend *gend = state;
     scheduler_free(&gend->scheduler);
     runner_close(&gend->runner);
-ARRAY_FREE(&gend->prefill.segments);
-ARRAY_FREE(&gend->prefill.copies);
+    ARRAY_FREE(&gend->prefill.segments);
+    ARRAY_FREE(&gend->prefill.copies);
     free(gend);
 }
 
@@ -76,7 +76,8 @@ static bool has_work(const void *state) {
     return gend->scheduler.running.count || gend->scheduler.waiting.count;
 }
 
-// One pass of prefill and one burst. Everything drawn is reported at once, so nothing is lost with this process.
+// One pass of prefill and one burst. Everything drawn is reported at once, so nothing is lost with
+// this process.
 static bool work(void *state, struct error *error) {
     struct gend *gend = state;
     struct worker *worker = gend->worker;

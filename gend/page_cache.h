@@ -1,4 +1,5 @@
-// Keeps account of the KV cache's pages: who holds each, and which prefix each whole one stands for.
+// Keeps account of the KV cache's pages: who holds each, and which prefix each whole one stands
+// for.
 //
 // A page that has been published under its prefix's hash is never written again. It can be found
 // while any sequence holds it, and afterwards until its room is needed, the longest unused first.

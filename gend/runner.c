@@ -17,7 +17,7 @@ bool runner_open(struct runner *runner, struct worker *worker, struct error *err
         .tokens = NEW(int32_t, rows),
         .positions = NEW(int32_t, rows),
         .page_table = NEW(int32_t, sequences * divide_up(plan->max_positions, PAGE_TOKENS)),
-        
+
         .sampling = NEW(struct sampling, sequences),
         .draws = NEW(struct draw, sequences * DRAW_RING)};
     return model_attach(&runner->model, worker->backend, plan->max_positions, error);
@@ -33,7 +33,7 @@ void runner_close(struct runner *runner) {
     free(runner->tokens);
     free(runner->positions);
     free(runner->page_table);
-    
+
     free(runner->sampling);
     free(runner->draws);
 }
@@ -76,7 +76,8 @@ static void upload_page_table(const struct runner *runner, const struct schedule
 }
 
 // Runs the uploaded rows through the embeddings and the layers. Without `prefill` it is decoding.
-static struct pass run_body(const struct runner *runner, int64_t rows, const struct prefill *prefill) {
+static struct pass run_body(const struct runner *runner, int64_t rows,
+                            const struct prefill *prefill) {
     const struct generation_workspace *device = &runner->device;
     struct pass pass = {
         .model = &runner->model,
@@ -191,9 +192,11 @@ static bool step(struct runner *runner, struct step_shape shape, struct error *e
     return graph != NULL;
 }
 
-bool runner_decode(struct runner *runner, const struct scheduler *scheduler, struct burst burst, struct error *error) {
+bool runner_decode(struct runner *runner, const struct scheduler *scheduler, struct burst burst,
+                   struct error *error) {
     struct backend *backend = runner->model.backend;
-    int32_t sequences = burst.rows; struct step_shape shape = {.rows = padded_rows(runner, sequences)};
+    int32_t sequences = burst.rows;
+    struct step_shape shape = {.rows = padded_rows(runner, sequences)};
     for (int32_t row = 0; row < sequences; row++) {
         const struct sequence *sequence = &scheduler->running.items[row];
         struct sampling sampling = sequence->sampling;

@@ -29,7 +29,7 @@ struct runner {
 
     // The host's side of the workspace's arrays.
     int32_t *tokens, *positions, *page_table;
-    
+
     struct sampling *sampling;
     struct draw *draws;
 };
@@ -41,10 +41,12 @@ void runner_close(struct runner *runner);
 void runner_begin_lease(struct runner *runner);
 
 // Queues the pass, and does not wait for it.
-void runner_prefill(struct runner *runner, const struct scheduler *scheduler, const struct prefill *prefill);
+void runner_prefill(struct runner *runner, const struct scheduler *scheduler,
+                    const struct prefill *prefill);
 
 // How many steps are worth running between two looks at the results.
 int32_t runner_burst_steps(const struct runner *runner);
 
 // Leaves each row's ring in `draws`.
-bool runner_decode(struct runner *runner, const struct scheduler *scheduler, struct burst burst, struct error *error);
+bool runner_decode(struct runner *runner, const struct scheduler *scheduler, struct burst burst,
+                   struct error *error);

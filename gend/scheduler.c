@@ -133,7 +133,8 @@ static bool admit_next(struct scheduler *scheduler, struct prefill *prefill) {
     struct sequence *sequence = &scheduler->waiting.items[scheduler->waiting.count - 1];
     int64_t pages = divide_up((int64_t)sequence->tokens.count, PAGE_TOKENS);
     acquire_prefix(scheduler, sequence);
-    if (scheduler->cache.free_count < pages - sequence->hashed_pages + growing_sequences(scheduler)) {
+    if (scheduler->cache.free_count <
+        pages - sequence->hashed_pages + growing_sequences(scheduler)) {
         INVARIANT(scheduler->running.count > 0);
         release_pages(scheduler, sequence);
         return false;

@@ -34,7 +34,7 @@ struct heartbeat {
     struct process_id id;
     int32_t pid;
     model_set leased;
-int32_t zero;
+    int32_t zero;
     uint64_t beats, progress;
     char activity[NOTE_BYTES], waiting_for[NOTE_BYTES];
 };

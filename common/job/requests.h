@@ -99,6 +99,10 @@ enum loss_kind {
     LOSS_KINDS
 };
 
+static inline bool loss_is_pairwise(enum loss_kind kind) {
+    return kind == LOSS_REWARD_PAIR || kind == LOSS_DPO_PAIR;
+}
+
 struct loss {
     enum loss_kind kind;
     float inverse_temperature;

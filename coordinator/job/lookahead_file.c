@@ -1,4 +1,5 @@
-// An array with an object for each trajectory. The prompts are not in it, but come from the data.
+// The digest of the rows, and an object for each trajectory. The prompts come from the data, and
+// the workers are left out, since the same job must write the same checkpoint.
 #include "coordinator/job/lookahead_file.h"
 
 #include <inttypes.h>
@@ -14,6 +15,10 @@
 
 static json_t *digest_of(const char *data, size_t bytes) {
     return json_sprintf("%016" PRIx64, (uint64_t)XXH3_64bits(data, bytes));
+}
+
+static json_t *rows_digest(const struct trajectories *lookahead) {
+    return json_sprintf("%016" PRIx64, dataset_counts(lookahead->dataset)->digest);
 }
 
 // Each trained span is [version, tokens, log-probs].
@@ -44,19 +49,19 @@ bool lookahead_file_write(const char *folder, const struct trajectories *lookahe
     for (size_t i = 0; i < lookahead->count; i++) {
         const struct trajectory *trajectory = &lookahead->items[i];
         json_array_append_new(
-            items, json_pack("{sI sI si ss? so}", "example", (json_int_t)trajectory->example,
-                             "sampling_key", (json_int_t)trajectory->sampling_key, "worker",
-                             trajectory->worker, "finish", finish_name(trajectory->finish), "spans",
-                             spans_to_json(trajectory)));
+            items, json_pack("{sI sI ss? so}", "example", (json_int_t)trajectory->example,
+                             "sampling_key", (json_int_t)trajectory->sampling_key, "finish",
+                             finish_name(trajectory->finish), "spans", spans_to_json(trajectory)));
     }
+    json_t *whole = json_pack("{so so}", "rows", rows_digest(lookahead), "samples", items);
     // Nine digits give back every fp32 value exactly.
-    char *text = json_dumps(items, JSON_COMPACT | JSON_REAL_PRECISION(9));
+    char *text = json_dumps(whole, JSON_COMPACT | JSON_REAL_PRECISION(9));
     char *path = path_join(folder, FILE_NAME);
     json_object_set_new(manifest, DIGEST_KEY, digest_of(text, strlen(text)));
     bool ok = file_write(path, text, strlen(text), error);
     free(path);
     free(text);
-    json_decref(items);
+    json_decref(whole);
     return ok;
 }
 
@@ -86,6 +91,7 @@ static void read_span(const json_t *span, struct trajectory *trajectory) {
     }
     trajectory_extend(
         trajectory, &(struct sample_event){.draws = draws,
+                                           .worker = NONE,
                                            .draw_count = (int32_t)count,
                                            .version = json_integer_value(json_array_get(span, 0))});
     free(draws);
@@ -95,35 +101,35 @@ static void read_trajectory(const json_t *item, struct trajectory *trajectory) {
     const json_t *spans = json_object_get(item, "spans");
     for (size_t i = 0; i < json_array_size(spans); i++)
         read_span(json_array_get(spans, i), trajectory);
-    trajectory->worker = (int32_t)json_integer_value(json_object_get(item, "worker"));
+
     const char *finish = json_string_value(json_object_get(item, "finish"));
     if (finish)
         trajectory->finish =
             strcmp(finish, finish_name(FINISH_STOP)) == 0 ? FINISH_STOP : FINISH_LENGTH;
 }
 
-static bool add_group(const json_t *item, struct trajectories *lookahead, struct error *error) {
-    int64_t example = json_integer_value(json_object_get(item, "example"));
-    if (example < 0 || example >= dataset_counts(lookahead->dataset)->kept)
-        return error_set(error, "its unfinished samples are of rows that the data no longer has");
-    return trajectories_add(lookahead, example,
-                            json_integer_value(json_object_get(item, "sampling_key")), error);
+static bool read_samples(const json_t *items, struct trajectories *lookahead, struct error *error) {
+    for (size_t i = 0; i < json_array_size(items); i++) {
+        const json_t *item = json_array_get(items, i);
+        if (i == lookahead->count &&
+            !trajectories_add(lookahead, json_integer_value(json_object_get(item, "example")),
+                              json_integer_value(json_object_get(item, "sampling_key")), error))
+            return false;
+        read_trajectory(item, &lookahead->items[i]);
+    }
+    return true;
 }
 
 bool lookahead_file_read(const char *folder, struct trajectories *lookahead, struct error *error) {
     if (!folder_has(folder, FILE_NAME))
         return true;
     char *path = path_join(folder, FILE_NAME);
-    json_t *items = file_read_json(path, SIZE_MAX, 0, error);
-    bool ok = items != NULL;
-    for (size_t i = 0; ok && i < json_array_size(items); i++) {
-        const json_t *item = json_array_get(items, i);
-        ok = i < lookahead->count || add_group(item, lookahead, error) ||
-             error_context(error, "%s", folder);
-        if (ok)
-            read_trajectory(item, &lookahead->items[i]);
-    }
-    json_decref(items);
+    json_t *whole = file_read_json(path, SIZE_MAX, 0, error), *rows = rows_digest(lookahead);
+    bool ok = whole != NULL;
+    if (ok && json_equal(json_object_get(whole, "rows"), rows))
+        ok = read_samples(json_object_get(whole, "samples"), lookahead, error);
+    json_decref(rows);
+    json_decref(whole);
     free(path);
     return ok;
 }

@@ -12,4 +12,5 @@ bool lookahead_file_write(const char *folder, const struct trajectories *lookahe
 bool lookahead_file_verify(const struct checkpoint *checkpoint, struct error *error);
 
 // Adds the samples of the checkpoint in `folder` to `lookahead`, whose data set and group are set.
+// If the rows now have other tokens it adds none, and they are sampled afresh.
 bool lookahead_file_read(const char *folder, struct trajectories *lookahead, struct error *error);

@@ -79,7 +79,7 @@ static json_t *line_of(const struct trajectory *trajectory, int64_t step,
                        const struct tokenizer *tokenizer) {
 
     const struct sample *sample = &trajectory->sample;
-    bool sampled = trajectory->worker != NONE;
+    bool sampled = trajectory->finish != FINISH_NONE;
     struct process_name worker = process_name(ROLE_GEND, trajectory->worker);
     struct buffer completion = {0};
     trajectory_text(trajectory, tokenizer, &completion);
@@ -89,7 +89,8 @@ static json_t *line_of(const struct trajectory *trajectory, int64_t step,
     set_count(line, "row", trajectory->row);
     set_count(line, "sample", trajectory->number);
     set_count(line, "version", sampled ? sample->spans.items[sample->spans.count - 1].version : 0);
-    json_object_set_new(line, "worker", sampled ? json_string(worker.text) : json_null());
+    json_object_set_new(line, "worker",
+                        trajectory->worker != NONE ? json_string(worker.text) : json_null());
     json_object_set_new(line, "prompt", prompt_to_json(trajectory, tokenizer));
     json_object_set_new(line, "completion", json_stringn(completion.data, completion.bytes));
     json_object_set_new(line, "prompt_ids", ids_to_json(trajectory_prompt(trajectory)));

@@ -37,7 +37,7 @@ bool supervised_batch_take(struct supervised_batch *batch, struct run *run, enum
             batch->tokens += (int64_t)example->samples[i].tokens.count;
         }
     }
-    bool pairs = kind != LOSS_CROSS_ENTROPY;
+    bool pairs = loss_is_pairwise(kind);
     struct workload workload = {batch->samples.items, (int64_t)batch->samples.count, pairs ? 2 : 1,
                                 kind == LOSS_REWARD_PAIR ? OUTPUT_LAST : OUTPUT_BEFORE_TRAINED};
     int64_t outputs = workload_outputs(&workload);
@@ -81,7 +81,7 @@ static bool step(struct run *run, struct step_totals *totals, json_t *line, stru
               update_start(run, &batch.pass, 1, error) &&
               update_finish(run, &batch.pass, 1, totals, error);
     totals->tokens = batch.tokens;
-    if (loss_of(run) != LOSS_CROSS_ENTROPY)
+    if (loss_is_pairwise(loss_of(run)))
         set_number(line, "accuracy", batch.pass.result.totals.correct / (double)batch.count);
     supervised_batch_free(&batch);
     return ok;
@@ -107,7 +107,7 @@ static bool evaluate(struct run *run, json_t *line, struct error *error) {
         supervised_batch_free(&batch);
     }
     set_number(line, "loss", loss / count);
-    if (loss_of(run) == LOSS_CROSS_ENTROPY)
+    if (!loss_is_pairwise(loss_of(run)))
         set_number(line, "perplexity", exp(loss / count));
     else
         set_number(line, "accuracy", correct / count);

@@ -44,7 +44,8 @@ static void assign(struct simulation *run, struct balancer *balancer, int rank) 
     cr_assert_leq(balancer->workers[rank].attempts, quota);
     for (size_t i = 0; i < balancer->started.count; i++) {
         struct work *work;
-        struct attempt *attempt = balancer_find_attempt(balancer, balancer->started.items[i], &work);
+        struct attempt *attempt =
+            balancer_find_attempt(balancer, balancer->started.items[i], &work);
         attempt->start = run->drawn[work->id];
     }
     run->attempts += balancer->started.count;
@@ -85,16 +86,17 @@ static void simulate(struct simulation *run) {
 
 static struct simulation two_workers(struct worker first, struct worker second, int decode_rows) {
     struct simulation run = {.workers = {first, second},
-                        .expected = second.arrives ? 1 : 2,
-                        .decode_rows = decode_rows,
-                        .requests = MOST_REQUESTS};
+                             .expected = second.arrives ? 1 : 2,
+                             .decode_rows = decode_rows,
+                             .requests = MOST_REQUESTS};
     for (size_t i = 0; i < run.requests; i++)
         run.lengths[i] = 100;
     return run;
 }
 
 Test(balancer, equals_share_evenly_and_do_not_back_up_a_long_sample) {
-    struct simulation run = two_workers((struct worker){.ticks = 1}, (struct worker){.ticks = 1}, 64);
+    struct simulation run =
+        two_workers((struct worker){.ticks = 1}, (struct worker){.ticks = 1}, 64);
     run.lengths[0] = 1000;
     simulate(&run);
     cr_assert(run.finished_by[0] == 32 && run.finished_by[1] == 32);
@@ -103,7 +105,8 @@ Test(balancer, equals_share_evenly_and_do_not_back_up_a_long_sample) {
 }
 
 Test(balancer, one_too_slow_for_an_even_share_is_known_even_if_it_is_not_backed_up) {
-    struct simulation run = two_workers((struct worker){.ticks = 3}, (struct worker){.ticks = 4}, 64);
+    struct simulation run =
+        two_workers((struct worker){.ticks = 3}, (struct worker){.ticks = 4}, 64);
     simulate(&run);
     cr_assert(run.finished_by[1] == 32 && !run.second_kept_pace);
 }
@@ -116,7 +119,8 @@ Test(balancer, what_does_not_fit_in_a_batch_is_left_for_a_latecomer) {
 }
 
 Test(balancer, a_faster_worker_takes_more) {
-    struct simulation run = two_workers((struct worker){.ticks = 3}, (struct worker){.ticks = 1}, 2);
+    struct simulation run =
+        two_workers((struct worker){.ticks = 3}, (struct worker){.ticks = 1}, 2);
     simulate(&run);
     cr_assert_geq(run.finished_by[1], 3 * run.finished_by[0]);
 }
@@ -144,9 +148,9 @@ Test(balancer, a_newcomer_keeps_half_if_it_is_faster_and_costs_nothing_if_it_is_
 Test(balancer, every_request_is_finished_once_whatever_the_workers_do) {
     for (struct dice dice = {0}; dice.seed < 300; dice.seed++) {
         struct simulation run = {.workers = {{.ticks = roll(&dice, 1, 5)}},
-                            .expected = roll(&dice, 1, WORKERS),
-                            .decode_rows = roll(&dice, 1, 32),
-                            .requests = (size_t)GROUP * roll(&dice, 1, MOST_REQUESTS / GROUP)};
+                                 .expected = roll(&dice, 1, WORKERS),
+                                 .decode_rows = roll(&dice, 1, 32),
+                                 .requests = (size_t)GROUP * roll(&dice, 1, MOST_REQUESTS / GROUP)};
         for (int rank = 1; rank < WORKERS; rank++) {
             struct worker *worker = &run.workers[rank];
             *worker = (struct worker){roll(&dice, 0, 5), roll(&dice, 0, 50), 0, 0};

@@ -1,5 +1,6 @@
 // Runs the scheduler against a pretended device, whose cache holds for each position a digest of
-// the tokens up to it. Any page that is lost, stale or written by another sequence shows as a wrong one.
+// the tokens up to it. Any page that is lost, stale or written by another sequence shows as a wrong
+// one.
 #include "gend/scheduler.h"
 #include "tests/core/dice.h"
 #include "tests/support/support.h"
@@ -111,14 +112,17 @@ static void check_pages(struct device *device) {
     free(owners);
 }
 
-static void decode(struct device *device, struct burst burst, struct draw *rings) { const struct scheduler *scheduler = &device->scheduler; for (int64_t row = 0; row < burst.rows; row++) {
+static void decode(struct device *device, struct burst burst, struct draw *rings) {
+    const struct scheduler *scheduler = &device->scheduler;
+    for (int64_t row = 0; row < burst.rows; row++) {
         const struct sequence *sequence = &scheduler->running.items[row];
         INVARIANT((size_t)sequence->cached + 1 == sequence->tokens.count);
         int32_t token = sequence->tokens.items[sequence->cached];
         for (int32_t at = sequence->cached; at < sequence->cached + burst.steps; at++) {
             token = draw_after(compute(device, sequence, at, token), sequence->id);
-            const struct page *page = &scheduler->cache.pages[sequence->pages.items[at / PAGE_TOKENS]];
-INVARIANT(page->references == 1 && !page->published);
+            const struct page *page =
+                &scheduler->cache.pages[sequence->pages.items[at / PAGE_TOKENS]];
+            INVARIANT(page->references == 1 && !page->published);
             rings[row * DRAW_RING + at % DRAW_RING] = (struct draw){.token = token};
         }
     }
@@ -230,8 +234,8 @@ Test(scheduler, a_shared_prompt_is_prefilled_and_stored_once) {
         struct device *device = device_new(group, pages, 50, DRAW_RING);
         add_group(device, group, prompt, count, count + 1);
         finish(device);
-cr_assert_eq(device->bursts, 1, "%d tokens take a second burst", count);
-cr_assert_eq(device->prefilled, count - 1);
+        cr_assert_eq(device->bursts, 1, "%d tokens take a second burst", count);
+        cr_assert_eq(device->prefilled, count - 1);
         device_free(device);
     }
 }

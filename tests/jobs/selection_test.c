@@ -15,7 +15,8 @@ static struct job *job_of(const char *name, const char *task, const char *reward
     scratch_file("rows.jsonl", kept(rows.data));
     return job_new(name,
                    "{'task': '%s', 'model': 'models/gpt2', 'rewards': %s,"
-                   " 'data': {'train': 'rows.jsonl'}, 'training': {'batch_size': %d, 'steps': 1, 'minibatches': 1},"
+                   " 'data': {'train': 'rows.jsonl'}, 'training': {'batch_size': %d, 'steps': 1, "
+                   "'minibatches': 1},"
                    " 'generation': {'max_new_tokens': 12, 'samples_per_prompt': %d},"
                    " 'log': {'samples': 'all'}}",
                    task, rewards, BATCH, GROUP);

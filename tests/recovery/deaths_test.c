@@ -33,8 +33,8 @@ TEST_WITH(a_lost_shardd_restarts_the_job, from_its_checkpoint, SIGKILL, 2, "agai
 TEST_WITH(a_lost_shardd_restarts_the_job, from_the_start, SIGKILL, 0, "again from step 0")
 TEST_WITH(a_lost_shardd_restarts_the_job, after_silence, SIGSTOP, 2, "again from step 2")
 
-// A supervised step is one cycle. An aborted cycle is followed by another, and a new start counts its
-// cycles from 1.
+// A supervised step is one cycle. An aborted cycle is followed by another, and a new start counts
+// its cycles from 1.
 Test(deaths, only_repeated_failure_at_one_place_ends_the_job) {
     arm("turn-2.grant", SIGKILL);
     arm("turn-5.grant", SIGKILL);

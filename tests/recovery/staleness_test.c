@@ -92,14 +92,18 @@ Test(staleness, a_cut_changes_no_token) {
     }
 }
 
-static void the_result_is_the_same(const char *settings, const char *point, int signal_number) {
+static void the_result_is_the_same(const char *own, const char *point, int signal_number) {
+    const char *settings = formatted("checkpoint.every=2 checkpoint.keep=all %s", own);
     struct job *whole = job_run(job_set(stale_job("whole", STALENESS), "%s", settings));
-    struct job *job = job_set(stale_job("job", STALENESS), "%s checkpoint.every=2", settings);
+    struct job *job = job_set(stale_job("job", STALENESS), "%s", settings);
     arm(point, signal_number);
     if (signal_number == SIGTERM)
         job_fails(job, 128 + SIGTERM, "resumes from");
     assert_same_result(whole, job_run(job));
     cr_assert(!is_armed(point));
+    const char *saved = "checkpoints/step-4/lookahead.json";
+    cr_assert(path_exists(job_path(job, saved)));
+    cr_assert_str_eq(file_text(job_path(job, saved)), file_text(job_path(whole, saved)));
 }
 
 TEST_WITH(the_result_is_the_same, after_a_stop, "", "step-2.begin", SIGTERM)
