@@ -1,22 +1,25 @@
-// coordinator: reads run.json, and runs or plans each of its jobs in turn.
+// coordinator: reads run.json, and runs, plans or previews each of its jobs in turn.
 #include <getopt.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "common/terminal/terminal.h"
 #include "coordinator/events/signals.h"
 #include "coordinator/job/cluster.h"
 #include "coordinator/job/lifecycle.h"
+#include "coordinator/job/preview.h"
 #include "coordinator/job/resume.h"
 #include "coordinator/plan/describe.h"
 
 static const char usage[] =
-    "usage: coordinator --config run.json [--set KEY.PATH=VALUE]... [--plan]\n"
+    "usage: coordinator --config run.json [--set KEY.PATH=VALUE]... [--plan | --preview [N]]\n"
     "\n"
     "Trains a language model with Baton. The same command again resumes the job.\n"
     "\n"
     "  --config FILE   the job, or a pipeline of jobs, in JSON or YAML\n"
     "  --set KEY=VALUE overrides one key; VALUE is JSON, or else text\n"
     "  --plan          checks everything, prints the memory plan and exits\n"
+    "  --preview [N]   prints the first N rows (3) as the model will see them, and exits\n"
     "  --reference     prints every key, in Markdown\n"
     "  --schema        prints the JSON Schema of run.json\n"
     "  --version\n";
@@ -25,6 +28,7 @@ struct arguments {
     const char *path;
     ARRAY(const char *) settings;
     bool only_plan;
+    int64_t preview_rows; // 0 without --preview
 };
 
 static int print_and_free(char *text) {
@@ -33,13 +37,35 @@ static int print_and_free(char *text) {
     return EXIT_SUCCESS;
 }
 
+static int refuse_arguments(const struct error *error) {
+    terminal_error(error);
+    return EXIT_BAD_INPUT;
+}
+
+// getopt takes an optional value only after "=", so one that follows a space is taken here.
+static bool parse_preview(char **argv, int64_t *rows, struct error *error) {
+    const char *text = optarg;
+    if (!text && argv[optind] && argv[optind][0] != '-')
+        text = argv[optind++];
+    *rows = text ? strtoll(text, NULL, 10) : PREVIEW_USUAL_ROWS;
+    if (!text || (*rows > 0 && !text[strspn(text, "0123456789")]))
+        return true;
+    error_set(error, "--preview takes a number of rows from 1, not \"%s\"", text);
+    return error_hint(error, "write: coordinator --config run.json --preview 10");
+}
+
 // Returns the exit status if there is nothing more to do, and else NONE.
 static int parse_arguments(int argc, char **argv, struct arguments *arguments) {
-    static const struct option options[] = {
-        {"config", required_argument, NULL, 'c'}, {"set", required_argument, NULL, 's'},
-        {"plan", no_argument, NULL, 'p'},         {"reference", no_argument, NULL, 'r'},
-        {"schema", no_argument, NULL, 'j'},       {"help", no_argument, NULL, 'h'},
-        {"version", no_argument, NULL, 'v'},      {0}};
+    static const struct option options[] = {{"config", required_argument, NULL, 'c'},
+                                            {"set", required_argument, NULL, 's'},
+                                            {"plan", no_argument, NULL, 'p'},
+                                            {"reference", no_argument, NULL, 'r'},
+                                            {"schema", no_argument, NULL, 'j'},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {"version", no_argument, NULL, 'v'},
+                                            {"preview", optional_argument, NULL, 'w'},
+                                            {0}};
+    struct error error;
     for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
         switch (option) {
         case 'c':
@@ -50,6 +76,10 @@ static int parse_arguments(int argc, char **argv, struct arguments *arguments) {
             break;
         case 'p':
             arguments->only_plan = true;
+            break;
+        case 'w':
+            if (!parse_preview(argv, &arguments->preview_rows, &error))
+                return refuse_arguments(&error);
             break;
         case 'r':
             return print_and_free(config_reference());
@@ -64,16 +94,18 @@ static int parse_arguments(int argc, char **argv, struct arguments *arguments) {
             return EXIT_BAD_INPUT;
         }
     }
+    if (arguments->only_plan && arguments->preview_rows) {
+        error_set(&error, "give one of --plan and --preview");
+        return refuse_arguments(&error);
+    }
     if (arguments->path && optind == argc)
         return NONE;
-    struct error error;
     if (optind < argc)
         error_set(&error, "%s has no option before it", argv[optind]);
     else
         error_set(&error, "--config is missing");
     error_hint(&error, "write: coordinator --config run.json --set KEY.PATH=VALUE; see --help");
-    terminal_error(&error);
-    return EXIT_BAD_INPUT;
+    return refuse_arguments(&error);
 }
 
 static bool check_job(const struct config_jobs *jobs, size_t index, bool only_plan,
@@ -96,6 +128,13 @@ static bool check_jobs(const struct config_jobs *jobs, bool only_plan, struct er
         if (!check_job(jobs, i, only_plan, error))
             return false;
     return true;
+}
+
+static int preview_jobs(const struct config_jobs *jobs, int64_t rows, struct error *error) {
+    for (size_t i = 0; i < jobs->count; i++)
+        if (!preview_print(jobs, i, rows, error))
+            return EXIT_BAD_INPUT;
+    return EXIT_SUCCESS;
 }
 
 static int run_jobs(const struct config_jobs *jobs, const char *config_path,
@@ -138,7 +177,8 @@ int main(int argc, char **argv) {
         if (config_load(arguments.path, arguments.settings.items, arguments.settings.count, &jobs,
                         &error)) {
             terminal_text(jobs.notices.data ? jobs.notices.data : "");
-            status = run_node(&jobs, &arguments, &remotes, &error);
+            status = arguments.preview_rows ? preview_jobs(&jobs, arguments.preview_rows, &error)
+                                            : run_node(&jobs, &arguments, &remotes, &error);
             config_jobs_free(&jobs);
         }
         if (status != EXIT_SUCCESS)

@@ -104,6 +104,12 @@ static void add_data(json_t *synopsis, const char *label, const struct dataset *
     add(synopsis, label, &text);
 }
 
+void synopsis_add_data(json_t *synopsis, const struct datasets *data) {
+    add_data(synopsis, "data", data->train);
+    add_data(synopsis, "held out", data->eval);
+    add_data(synopsis, "pretrain", data->pretrain);
+}
+
 static void add_text(json_t *synopsis, const char *label, const char *words) {
     struct buffer text = {0};
     buffer_printf(&text, "%s", words);
@@ -118,9 +124,7 @@ json_t *synopsis_new(const struct config *config, const struct job *job,
         add_model(synopsis, config, job, model);
     if (task_is_rl(config->task) || !task_trains(config->task))
         add_rewards(synopsis, &config->rewards);
-    add_data(synopsis, "data", data->train);
-    add_data(synopsis, "held out", data->eval);
-    add_data(synopsis, "pretrain", data->pretrain);
+    synopsis_add_data(synopsis, data);
     add_text(synopsis, "plan", plan);
     add_text(synopsis, "output", config->output_dir);
     return synopsis;

@@ -170,6 +170,39 @@ static bool open_rewards(struct setup *setup, struct error *error) {
     return setup->rewards != NULL;
 }
 
+// Adapters are weights, and change no token.
+static void drop_adapters(struct setup *setup) {
+    struct config *config = &setup->config;
+    struct config_rewards *rewards = &config->rewards;
+    config->model.adapter = config->reference.adapter = config->critic.model.adapter = NULL;
+    if (rewards->count)
+        rewards->items =
+            keep(setup, memory_copy(rewards->items, rewards->count * sizeof *rewards->items));
+    for (size_t i = 0; i < rewards->count; i++)
+        rewards->items[i].model.adapter = NULL;
+}
+
+static bool prepare_preview(struct setup *setup, const struct model_search *search,
+                            struct error *error) {
+    drop_adapters(setup);
+    return check_paths(search, true, error) &&
+           models_open(&setup->models, search, &setup->job, error) &&
+           extent_settle_limits(&setup->config, &setup->job, &setup->models, error) &&
+           open_data(setup, search, error);
+}
+
+static bool prepare_job(struct setup *setup, const struct model_search *search, bool hypothetical,
+                        struct error *error) {
+    struct config *config = &setup->config;
+    return hardware_choose(config, hypothetical, &setup->job, &setup->request, error) &&
+           check_paths(search, hypothetical, error) &&
+           models_open(&setup->models, search, &setup->job, error) &&
+           extent_settle_limits(config, &setup->job, &setup->models, error) &&
+           open_rewards(setup, error) && open_data(setup, search, error) &&
+           check_columns(setup, setup->data.train, error) &&
+           check_columns(setup, setup->data.eval, error) && make_plan(setup, error);
+}
+
 struct setup *setup_open(const struct config_jobs *jobs, size_t index, enum setup_aim aim,
                          struct error *error) {
     struct setup *setup = NEW(struct setup, 1);
@@ -183,18 +216,13 @@ struct setup *setup_open(const struct config_jobs *jobs, size_t index, enum setu
     struct model_search search = {.config = config,
                                   .earlier = jobs->items,
                                   .earlier_count = aim == SETUP_TO_RUN ? 0 : index,
-                                  .without_weights = hypothetical,
+                                  .without_weights = hypothetical || aim == SETUP_TO_PREVIEW,
                                   .progress = &hub_progress,
                                   .first_start = &setup->first_start,
                                   .warnings = setup->warnings};
 
-    if (hardware_choose(config, hypothetical, &setup->job, &setup->request, error) &&
-        check_paths(&search, hypothetical, error) &&
-        models_open(&setup->models, &search, &setup->job, error) &&
-        extent_settle_limits(config, &setup->job, &setup->models, error) &&
-        open_rewards(setup, error) && open_data(setup, &search, error) &&
-        check_columns(setup, setup->data.train, error) &&
-        check_columns(setup, setup->data.eval, error) && make_plan(setup, error)) {
+    if (aim == SETUP_TO_PREVIEW ? prepare_preview(setup, &search, error)
+                                : prepare_job(setup, &search, hypothetical, error)) {
         if (aim == SETUP_TO_PLAN)
             print_warnings(setup->warnings);
         return setup;

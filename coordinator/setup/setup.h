@@ -26,6 +26,7 @@ enum setup_aim {
     SETUP_TO_RUN,
     SETUP_TO_CHECK, // what earlier jobs of the pipeline will write need not be there
     SETUP_TO_PLAN,  // nor need hardware that the configuration describes, and then nor the weights
+    SETUP_TO_PREVIEW, // only the tokenizer, the limits and the data: no hardware, rewards or plan
 };
 
 // Prepares jobs->items[index]. To plan, it also prints the warnings.
