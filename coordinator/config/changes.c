@@ -30,14 +30,17 @@ static bool is_typed_anew(const struct comparison *comparison, const char *path)
 
 static void blame_contents(struct comparison *comparison, const struct key *key, const char *path,
                            const json_t *now) {
-    enum suspect suspect = key->type == KEY_FILES ? SUSPECT_ROWS : SUSPECT_OTHER;
+    enum suspect suspect =
+        key->type == KEY_FILES || key->type == KEY_ROWS ? SUSPECT_ROWS : SUSPECT_OTHER;
     if (suspect >= comparison->suspect)
         return;
     comparison->suspect = suspect;
     comparison->is_default = false;
     error_set(comparison->error, "%s has changed since the job ran: %s holds other %s", path,
               json_is_string(now) ? json_string_value(now) : "it",
-              suspect == SUSPECT_ROWS ? "rows, or they give other tokens" : "weights or settings");
+              json_is_object(json_array_get(now, 0)) ? "rows or weights, or they give other tokens"
+              : suspect == SUSPECT_ROWS              ? "rows, or they give other tokens"
+                                                     : "weights or settings");
     error_hint(comparison->error, "that would be another experiment; restore the files to resume, "
                                   "or choose another output_dir");
 }

@@ -177,8 +177,21 @@ struct config_episodes {
     const char *interpreter, *directory;
 };
 
+struct config_part {
+    struct config_texts path;
+    double weight;
+    const char *config, *split; // NULL for those of `data`
+};
+
+struct config_mixture {
+    struct config_part *items;
+    size_t count;
+};
+
 struct config_data {
     struct config_texts train, eval, pretrain; // paths, globs and hf:// addresses
+    struct config_mixture mixture; // if `train` has weights; that then lists the parts' paths
+    const char *config, *split, *eval_split; // of the data sets that are named
     double eval_fraction;
     double slice[2];
     int64_t limit;               // or CONFIG_ALL
@@ -357,6 +370,9 @@ struct config_start {
 // it.
 bool config_check_resume(const struct config_start *before, const struct config_start *now,
                          struct error *error);
+
+// The paths of one part after another. The caller frees `items`.
+struct config_texts config_mixture_paths(const struct config_mixture *mixture);
 
 // Whether the job trains on how each sample compares with the others of its prompt.
 bool config_compares_groups(const struct config *config);

@@ -136,11 +136,30 @@ static const struct key reward_keys[] = {
     {0},
 };
 
+static const struct key part_keys[] = {
+    {KEY(config_part, path, FILES, NULL, "One part of a mixture."), .required = true},
+    {KEY(config_part, weight, REAL, NULL,
+         "Its share of the rows that are drawn is in proportion to this."),
+     POSITIVE, .required = true, .aliases = "probability prob ratio"},
+    {KEY(config_part, config, TEXT, NULL, "The part's own config."), .usual = "`data.config`",
+     .aliases = "name subset"},
+    {KEY(config_part, split, TEXT, NULL, "The part's own split."), .usual = "`data.split`"},
+    {0},
+};
+
+_Static_assert(offsetof(struct config_data, train) == 0, "KEY_ROWS reaches all of `data`");
 static const struct key data_keys[] = {
-    {KEY(config_data, train, FILES, NULL, "The rows to train on, generate from or score."),
-     .usual = "required", .aliases = "dataset train_files train_file"},
+    {KEY(config_data, train, ROWS, NULL, "The rows to train on, generate from or score."),
+     .keys = part_keys, .usual = "required",
+     .aliases = "dataset dataset_name train_files train_file"},
     {KEY(config_data, eval, FILES, NULL, "Held-out rows."), .tasks = TRAINING, FREE,
      .aliases = "val_files validation test"},
+    {KEY(config_data, config, TEXT, NULL, "The config of a data set that `train` or `eval` names."),
+     .usual = "its default", .aliases = "dataset_config subset"},
+    {KEY(config_data, split, TEXT, "train", "The split of a data set that `train` names."),
+     .aliases = "dataset_train_split"},
+    {KEY(config_data, eval_split, TEXT, "test", "The split of a data set that `eval` names."),
+     .tasks = TRAINING, FREE, .aliases = "dataset_test_split"},
     {KEY(config_data, eval_fraction, REAL, "0",
          "The share of rows held out when there is no `eval`."),
      BELOW_ONE, .tasks = TRAINING},

@@ -21,6 +21,7 @@ enum key_type {
     KEY_TEMPLATE, // ... Jinja text, or the contents of the file that it names
     KEY_TEXTS,    // struct config_texts, from a list or from one string
     KEY_FILES,    // ... of paths and hub addresses
+    KEY_ROWS,     // ... or a list of objects of `keys`, for the whole struct config_data
     KEY_WORDS,    // ... from a list only
     KEY_OBJECT,   // json_t *
     KEY_NAMES,    // ... whose values are strings

@@ -56,7 +56,8 @@ static bool load_job(struct loader *loader, json_t *inherited, json_t *own, cons
     loader->own = own;
     if (!deepspeed_translate(loader, document, error))
         return loader_locate(loader, document, "deepspeed", error);
-    if (!read_job(loader, document, error) || !settle_job(loader, error))
+    if (!read_job(loader, document, error) || !settle_job(loader, error) ||
+        !settle_data(loader, error))
         return loader_locate(loader, document, "", error);
     jobs->output_dir = config->output_dir;
     config->name = name;

@@ -55,6 +55,9 @@ bool deepspeed_translate(struct loader *loader, json_t *document, struct error *
 // read.c. Fills loader->config with the defaults, the task's preset and then `document`.
 bool read_job(struct loader *loader, json_t *document, struct error *error);
 
+// data_keys.c. Checks the keys of mixtures and of named data sets against the others.
+bool settle_data(struct loader *loader, struct error *error);
+
 // settle.c. Works out the defaults that depend on other keys, and checks keys against each other.
 bool settle_job(struct loader *loader, struct error *error);
 bool settle_batches(const struct config *config, struct error *error);

@@ -56,6 +56,8 @@ void key_describe(const struct key *key, struct buffer *text) {
         [KEY_TEMPLATE] = "Jinja text, or the path of a file of it",
         [KEY_TEXTS] = "a string or a list of strings",
         [KEY_FILES] = "a path, a glob, an hf://datasets/ address or a list of them",
+        [KEY_ROWS] =
+            "a path, a glob, an hf://datasets/ address, a list of them or a list of objects",
         [KEY_WORDS] = "a list of strings",
         [KEY_OBJECT] = "an object",
         [KEY_NAMES] = "an object of strings",
@@ -135,7 +137,7 @@ static void search_keys(struct search *search, const struct key *keys, const cha
             search->best = text_copy(path);
             search->best_cost = cost;
         }
-        if (key->type == KEY_REWARDS) {
+        if (key->type == KEY_ROWS || key->type == KEY_REWARDS) {
             bool inside = text_starts_with(search->section, path);
             char *item =
                 inside

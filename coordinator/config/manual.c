@@ -80,6 +80,9 @@ static json_t *shapes_of(const struct key *key) {
     case KEY_TEXTS:
     case KEY_FILES:
         return json_pack("[oo]", typed("string"), list_schema(typed("string")));
+    case KEY_ROWS:
+        return json_pack("[ooo]", typed("string"), list_schema(typed("string")),
+                         list_schema(section_schema(key->keys)));
     case KEY_WORDS:
         return json_pack("[o]", list_schema(typed("string")));
     case KEY_OBJECT:
@@ -203,8 +206,10 @@ static void write_rows(struct reference *reference, const struct key *keys, cons
         ARRAY_PUSH(&reference->listed, (struct listed){key, text_copy(section)});
         char *path = key_join(section, key->name);
         write_row(&reference->text, key, path, free_section);
+        char *inner = text_format(key->type == KEY_ROWS ? "%s.N" : "%s", path);
         if (key->keys)
-            write_rows(reference, key->keys, path, free_section);
+            write_rows(reference, key->keys, inner, free_section);
+        free(inner);
         free(path);
     }
 }

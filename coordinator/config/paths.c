@@ -148,12 +148,14 @@ bool paths_resolve(struct loader *loader, enum key_type type, const json_t *valu
     case KEY_TEMPLATE:
         return resolve_template(loader, folder, given, text, error);
     case KEY_FILES:
+    case KEY_ROWS:
         if (!strstr(given, "://"))
             return resolve_path(loader, folder, given, text, error);
         if (text_starts_with(given, HUB_DATA_PREFIX))
             return true;
         error_set(error, "%s is neither a path nor a hub address", given);
-        return error_hint(error, "download the file, or write " HUB_DATA_PREFIX "OWNER/NAME/FILE");
+        return error_hint(error, "download the file, or write " HUB_DATA_PREFIX
+                                 "OWNER/NAME, or OWNER/NAME/FILE");
     default:
         return true;
     }

@@ -267,6 +267,37 @@ static bool read_model(struct loader *loader, const struct slot *slot, struct er
     return read_value(loader, &path, error);
 }
 
+static bool has_object(const json_t *list) {
+    for (size_t i = 0; i < json_array_size(list); i++)
+        if (json_is_object(json_array_get(list, i)))
+            return true;
+    return false;
+}
+
+static bool read_rows(struct loader *loader, const struct slot *slot, struct error *error) {
+    if (!has_object(slot->value))
+        return read_texts(loader, slot, error);
+    struct config_data *data = slot->field;
+    size_t count = json_array_size(slot->value);
+    data->mixture =
+        (struct config_mixture){loader_keep(loader, NEW(struct config_part, count)), count};
+    struct key key = *slot->key;
+    key.type = KEY_SECTION;
+    for (size_t i = 0; i < count; i++) {
+        struct slot part = {&key, loader_keep(loader, text_format("%s.%zu", slot->path, i)),
+                            json_array_get(slot->value, i), &data->mixture.items[i]};
+        if (!read_section(loader, &part, error))
+            return false;
+        if (!data->mixture.items[i].path.count) {
+            error_set(error, "%s.path is empty", part.path);
+            return error_hint(error, "name the part's files, or remove it");
+        }
+    }
+    data->train = config_mixture_paths(&data->mixture);
+    loader_keep(loader, (void *)data->train.items);
+    return true;
+}
+
 static const char *list_forms(struct loader *loader) {
     struct buffer list = {0};
     for (const char *const *form = reward_form_names; *form; form++)
@@ -364,6 +395,8 @@ static bool read_value(struct loader *loader, const struct slot *slot, struct er
     case KEY_FILES:
     case KEY_WORDS:
         return read_texts(loader, slot, error);
+    case KEY_ROWS:
+        return read_rows(loader, slot, error);
     case KEY_SECTION:
         return read_section(loader, slot, error);
     case KEY_MODEL:

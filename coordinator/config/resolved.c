@@ -18,6 +18,10 @@ static json_t *list_to_json(const struct key *key, const void *field, enum task 
         const struct config_counts *counts = field;
         for (size_t i = 0; i < counts->count; i++)
             json_array_append_new(list, json_integer(counts->items[i]));
+    } else if (key->type == KEY_ROWS && ((const struct config_data *)field)->mixture.count) {
+        const struct config_mixture *mixture = &((const struct config_data *)field)->mixture;
+        for (size_t i = 0; i < mixture->count; i++)
+            json_array_append_new(list, section_to_json(key->keys, &mixture->items[i], task, NULL));
     } else if (key->type == KEY_REWARDS) {
         const struct config_rewards *rewards = field;
         for (const struct config_reward *item = rewards->items;
@@ -64,6 +68,7 @@ static json_t *value_to_json(const struct key *key, const void *field, enum task
     case KEY_COUNTS:
     case KEY_TEXTS:
     case KEY_FILES:
+    case KEY_ROWS:
     case KEY_WORDS:
     case KEY_REWARDS:
         return list_to_json(key, field, task);

@@ -21,6 +21,7 @@ enum { BLOCK_ROWS = 512, BLOCK_BYTES = 16 << 20, MAX_THREADS = 16 };
 struct recipe {
     const char *key;
     struct config_texts patterns;
+    struct config_mixture mixture; // the same patterns in parts, or no parts
     struct row_rules rules;
     const json_t *renames;
     const char *prompt_template;
@@ -32,6 +33,7 @@ struct recipe {
 struct found_row {
     int64_t row, place;
     const char *path;
+    size_t part;
     struct extent json;
 };
 
@@ -42,6 +44,8 @@ struct builder {
     struct dataset *main, *held_out;
     struct source_paths paths;
     ARRAY(struct found_row) rows;
+    size_t part; // the one being read
+    int64_t part_first_row;
     int64_t held_out_rows;
     struct error first_too_long;
     json_t *notices; // their tally
@@ -74,35 +78,49 @@ static bool take_row(struct source *source, const char *json, size_t bytes, int6
                      struct error *error) {
     struct builder *builder = source->context;
     const struct recipe *recipe = builder->recipe;
-    struct found_row found = {(int64_t)builder->rows.count, place, source->path, {0}};
+    struct found_row found = {
+        (int64_t)builder->rows.count, place, source->path, builder->part, {0}};
+    int64_t in_part = found.row - builder->part_first_row;
     if (!spool_append(&builder->corpus->spool, json, bytes, &found.json, error) ||
-        (found.row == 0 && !check_first_row(builder, &found, json, error)))
+        (in_part == 0 && !check_first_row(builder, &found, json, error)))
         return false;
     ARRAY_PUSH(&builder->rows, found);
     // A slice is a share of all the rows, so it needs them counted to the end.
     source->satisfied =
-        found.row + 1 == recipe->limit && recipe->slice[0] == 0 && recipe->slice[1] == 1;
+        in_part + 1 == recipe->limit && recipe->slice[0] == 0 && recipe->slice[1] == 1;
     return found.row % BLOCK_ROWS != 0 || report(builder, found.row, 0, error);
 }
 
-static bool read_files(struct builder *builder, struct error *error) {
+static bool read_part(struct builder *builder, struct config_texts patterns, struct error *error) {
     const struct recipe *recipe = builder->recipe;
-    for (size_t i = 0; i < recipe->patterns.count; i++)
-        if (!source_find(recipe->patterns.items[i], &builder->paths, error))
+    size_t first_path = builder->paths.count;
+    builder->part_first_row = (int64_t)builder->rows.count;
+    for (size_t i = 0; i < patterns.count; i++)
+        if (!source_find(patterns.items[i], &builder->paths, error))
             return error_context(error, "%s", recipe->key);
     json_t *known = columns_known(recipe->renames, builder->corpus->prompt_template);
     struct source source = {.known_columns = known, .take = take_row, .context = builder};
     bool ok = true;
-    for (size_t i = 0; ok && !source.satisfied && i < builder->paths.count; i++) {
+    for (size_t i = first_path; ok && !source.satisfied && i < builder->paths.count; i++) {
         source.path = builder->paths.items[i];
         ok = source_read(&source, error);
     }
     json_decref(known);
-    if (ok && builder->rows.count == 0) {
+    if (ok && (int64_t)builder->rows.count == builder->part_first_row) {
         error_set(error, "%s: %s has no rows", recipe->key, source.path);
         return error_hint(error, "check that it is the right file, and was written to its end");
     }
     return ok && spool_flush(&builder->corpus->spool, error);
+}
+
+static bool read_files(struct builder *builder, struct error *error) {
+    const struct config_mixture *mixture = &builder->recipe->mixture;
+    if (!mixture->count)
+        return read_part(builder, builder->recipe->patterns, error);
+    for (; builder->part < mixture->count; builder->part++)
+        if (!read_part(builder, mixture->items[builder->part].path, error))
+            return false;
+    return true;
 }
 
 // The choice depends on the seed and the number of rows alone, so the slices of a pipeline's jobs
@@ -111,11 +129,14 @@ static bool choose_rows(struct builder *builder, struct error *error) {
     const struct recipe *recipe = builder->recipe;
     int64_t total = (int64_t)builder->rows.count, chosen = 0;
     int64_t first = llround(recipe->slice[0] * total), end = llround(recipe->slice[1] * total);
-    for (int64_t row = 0; row < total && chosen < recipe->limit; row++) {
+    int64_t *chosen_in_part = NEW(int64_t, recipe->mixture.count + 1);
+    for (int64_t row = 0; row < total; row++) {
         int64_t position = shuffle_index(split_key(builder, 0), total, row);
-        if (position >= first && position < end)
+        if (position >= first && position < end &&
+            chosen_in_part[builder->rows.items[row].part]++ < recipe->limit)
             builder->rows.items[chosen++] = builder->rows.items[row];
     }
+    free(chosen_in_part);
     builder->rows.count = chosen;
     if (recipe->held_out_fraction > 0) {
         builder->held_out_rows = larger(1, llround(recipe->held_out_fraction * chosen));
@@ -193,6 +214,8 @@ static bool file_row(struct builder *builder, int64_t index, const struct prepar
                           &entry.tokens, error))
             return false;
         ARRAY_PUSH(&dataset->entries, entry);
+        if (dataset->parts.count)
+            dataset->parts.items[found->part].rows++;
         add_columns(dataset->columns, prepared->columns);
         add_counts(counts, &prepared->counts);
         return true;
@@ -254,6 +277,26 @@ static bool check_losses(const struct builder *builder, struct error *error) {
                          too_many ? "is over a tenth" : "leaves none", too_many ? "" : which);
 }
 
+// The shares are in the digests, since other shares are another experiment.
+static bool share_epoch(struct dataset *dataset, struct error *error) {
+    for (size_t i = 0; i < dataset->parts.count; i++) {
+        if (dataset->parts.items[i].rows == 0) {
+            error_set(error,
+                      "data.train.%zu has no rows left: all are too long, empty, held out or "
+                      "outside data.slice",
+                      i);
+            return error_hint(error, "raise the limit on tokens, give it more rows, or remove it");
+        }
+    }
+    mixture_share_draws(dataset->parts.items, dataset->parts.count);
+    for (size_t i = 0; i < dataset->parts.count; i++) {
+        uint64_t share = random_bits(dataset->parts.items[i].rows, dataset->parts.items[i].draws);
+        dataset->counts.digest = random_bits(dataset->counts.digest, share);
+        dataset->counts.rows_digest = random_bits(dataset->counts.rows_digest, share);
+    }
+    return true;
+}
+
 // Leaves what it has made in `main` and `held_out`, even on failure.
 static bool build(const struct dataset_request *request, const struct recipe *recipe,
                   struct dataset **main, struct dataset **held_out, json_t *warnings,
@@ -267,10 +310,14 @@ static bool build(const struct dataset_request *request, const struct recipe *re
                               .notices = json_object()};
     builder.main->shuffled = recipe->shuffled;
     builder.main->order_key = random_bits(request->config->seed, RANDOM_ORDER);
+    for (size_t i = 0; recipe->shuffled && i < recipe->mixture.count; i++)
+        ARRAY_PUSH(&builder.main->parts,
+                   (struct mixture_part){.weight = recipe->mixture.items[i].weight});
     bool ok = spool_open(&corpus->spool, error) &&
               prompt_template_parse(recipe->prompt_template, &corpus->prompt_template, error) &&
               read_files(&builder, error) && choose_rows(&builder, error) &&
-              prepare_rows(&builder, error) && check_losses(&builder, error);
+              prepare_rows(&builder, error) && check_losses(&builder, error) &&
+              share_epoch(builder.main, error);
     *main = builder.main;
     if (held_out)
         *held_out = builder.held_out;
@@ -302,6 +349,7 @@ bool datasets_open(const struct dataset_request *request, struct datasets *datas
     struct recipe train = eval;
     train.key = "data.train";
     train.patterns = data->train;
+    train.mixture = data->mixture;
     memcpy(train.slice, data->slice, sizeof train.slice);
     train.limit = data->limit;
     train.held_out_fraction = data->eval.count ? 0 : data->eval_fraction;

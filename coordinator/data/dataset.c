@@ -25,6 +25,7 @@ static void dataset_close(struct dataset *dataset) {
         free(dataset->corpus);
     }
     ARRAY_FREE(&dataset->entries);
+    ARRAY_FREE(&dataset->parts);
     json_decref(dataset->columns);
     free(dataset);
 }
@@ -45,11 +46,21 @@ const json_t *dataset_columns(const struct dataset *dataset) {
     return dataset->columns;
 }
 
+const struct mixture_part *dataset_parts(const struct dataset *dataset, size_t *count) {
+    *count = dataset->parts.count;
+    return dataset->parts.items;
+}
+
 int64_t dataset_order(const struct dataset *dataset, int64_t epoch, int64_t position) {
     INVARIANT(position >= 0 && position < dataset->counts.kept);
     if (!dataset->shuffled)
         return position;
-    return shuffle_index(random_bits(dataset->order_key, epoch), dataset->counts.kept, position);
+    int64_t index =
+        shuffle_index(random_bits(dataset->order_key, epoch), dataset->counts.kept, position);
+    if (!dataset->parts.count)
+        return index;
+    uint64_t parts_key = random_bits(dataset->order_key, UINT64_MAX); // no epoch's
+    return mixture_example(dataset->parts.items, parts_key, epoch, index);
 }
 
 // A record is 32-bit words: the number of samples, then for each its number of spans, then for each

@@ -7,6 +7,7 @@
 #include <jansson.h>
 
 #include "coordinator/config/config.h"
+#include "coordinator/data/mixture.h"
 #include "coordinator/data/sample.h"
 #include "coordinator/text/tokenizer.h"
 
@@ -67,6 +68,9 @@ const struct dataset_counts *dataset_counts(const struct dataset *dataset);
 // One object for all the kept rows: each column that any has, with its first value that is not
 // null.
 const json_t *dataset_columns(const struct dataset *dataset);
+
+// Those of a mixture that is trained on. Any other data set has none.
+const struct mixture_part *dataset_parts(const struct dataset *dataset, size_t *count);
 
 // The example at `position` of `epoch`; both count from 0, and position < kept. It depends on
 // nothing but these and the seed, so a cursor is all that resuming needs. File order when

@@ -25,6 +25,7 @@ struct dataset {
     ARRAY(struct entry) entries;
     struct dataset_counts counts;
     json_t *columns;
+    ARRAY(struct mixture_part) parts;
     bool shuffled;
     uint64_t order_key;
 };

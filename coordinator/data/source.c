@@ -19,7 +19,7 @@ bool source_find(const char *pattern, struct source_paths *paths, struct error *
         return ok;
     error_set(error, "no file matches %s", pattern);
     return error_hint(error, "a relative path starts at the folder of the configuration file; a "
-                             "file on the hub is hf://datasets/OWNER/NAME/FILE");
+                             "data set on the hub is hf://datasets/OWNER/NAME");
 }
 
 void source_paths_free(struct source_paths *paths) {

@@ -108,6 +108,30 @@ static bool print_row(const struct setup *setup, int64_t index, struct error *er
     return true;
 }
 
+static bool print_rows(const struct setup *setup, int64_t first, int64_t count,
+                       struct error *error) {
+    for (int64_t i = 0; i < count; i++)
+        if (!print_row(setup, first + i, error))
+            return false;
+    return true;
+}
+
+// Of a mixture, the first rows of each part.
+static bool print_first_rows(const struct setup *setup, int64_t rows, struct error *error) {
+    size_t count;
+    const struct mixture_part *parts = dataset_parts(setup->data.train, &count);
+    if (!count)
+        return print_rows(setup, 0, smaller(rows, dataset_counts(setup->data.train)->kept), error);
+    int64_t first = 0;
+    for (size_t i = 0; i < count; first += parts[i++].rows) {
+        printf("\ndata.train.%zu: an epoch draws %s from its %s\n", i,
+               phrase_count(parts[i].draws).text, phrase_count(parts[i].rows).text);
+        if (!print_rows(setup, first, smaller(rows, parts[i].rows), error))
+            return false;
+    }
+    return true;
+}
+
 // NULL if there are rows to show.
 static const char *why_no_rows(const struct setup *setup) {
     if (setup->config.task == TASK_EXPORT)
@@ -139,10 +163,7 @@ bool preview_print(const struct config_jobs *jobs, size_t index, int64_t rows,
     const char *reason = why_no_rows(setup);
     if (reason)
         printf("nothing to show: %s\n", reason);
-    int64_t shown = reason ? 0 : smaller(rows, dataset_counts(setup->data.train)->kept);
-    bool ok = true;
-    for (int64_t i = 0; ok && i < shown; i++)
-        ok = print_row(setup, i, error);
+    bool ok = reason || print_first_rows(setup, rows, error);
     fflush(stdout); // the warnings come last, where they are seen
     for (size_t i = 0; i < json_array_size(setup->warnings); i++)
         terminal_line("warning: %s", json_string_value(json_array_get(setup->warnings, i)));

@@ -8,6 +8,7 @@
 #include "common/base/text.h"
 #include "common/checkpoint/checkpoint.h"
 #include "common/terminal/terminal.h"
+#include "coordinator/data/hub_split.h"
 #include "coordinator/events/signals.h"
 #include "coordinator/setup/extent.h"
 #include "coordinator/setup/hardware.h"
@@ -27,19 +28,55 @@ static void *keep(struct setup *setup, void *block) {
     return block;
 }
 
-static bool fetch_files(struct setup *setup, struct config_texts *files, struct error *error) {
-    struct hub_progress hub_progress = {report_download, &setup->meter};
-    const char **paths = keep(setup, NEW(const char *, files->count + 1));
-    for (size_t i = 0; i < files->count; i++) {
-        char *fetched = NULL;
-        if (text_starts_with(files->items[i], HUB_DATA_PREFIX) &&
-            !hub_data_at(files->items[i], &setup->first_start.commits, &fetched, &hub_progress,
-                         error))
-            return false;
-        paths[i] = fetched ? keep(setup, fetched) : files->items[i];
+// Replaces each address with its files. `named` has the config and split for a whole data set.
+static bool fetch_files(struct setup *setup, struct config_texts *files, struct hub_split named,
+                        struct error *error) {
+    struct hub_progress progress = {report_download, &setup->meter};
+    struct hub_commits *commits = &setup->first_start.commits;
+    struct path_list paths = {0};
+    bool ok = true;
+    for (size_t i = 0; ok && i < files->count; i++) {
+        char *fetched;
+        named.address = files->items[i];
+        if (!text_starts_with(named.address, HUB_DATA_PREFIX))
+            ARRAY_PUSH(&paths, text_copy(named.address));
+        else if (hub_names_data_set(named.address))
+            ok = hub_split_fetch(named, commits, &paths, &progress, error);
+        else if ((ok = hub_data_at(named.address, commits, &fetched, &progress, error)))
+            ARRAY_PUSH(&paths, fetched);
     }
-    files->items = paths;
+    for (size_t i = 0; i < paths.count; i++)
+        keep(setup, paths.items[i]);
+    ARRAY_PUSH(&paths, NULL);
+    *files = (struct config_texts){keep(setup, paths.items), paths.count - 1};
+    return ok;
+}
+
+static bool fetch_train(struct setup *setup, struct config_data *data, struct error *error) {
+    struct config_mixture *mixture = &data->mixture;
+    if (!mixture->count)
+        return fetch_files(setup, &data->train,
+                           (struct hub_split){.config = data->config, .split = data->split}, error);
+    mixture->items =
+        keep(setup, memory_copy(mixture->items, mixture->count * sizeof *mixture->items));
+    for (struct config_part *part = mixture->items; part < mixture->items + mixture->count;
+         part++) {
+        struct hub_split named = {.config = part->config ? part->config : data->config,
+                                  .split = part->split ? part->split : data->split};
+        if (!fetch_files(setup, &part->path, named, error))
+            return false;
+    }
+    data->train = config_mixture_paths(mixture);
+    keep(setup, (void *)data->train.items);
     return true;
+}
+
+static bool fetch_data(struct setup *setup, struct config_data *data, struct error *error) {
+    return fetch_train(setup, data, error) &&
+           fetch_files(setup, &data->eval,
+                       (struct hub_split){.config = data->config, .split = data->eval_split},
+                       error) &&
+           fetch_files(setup, &data->pretrain, (struct hub_split){.split = "train"}, error);
 }
 
 // Whether an earlier job writes any of the files. One that is there already may be half written.
@@ -74,10 +111,7 @@ static bool open_data(struct setup *setup, const struct model_search *search, st
         .lenient = setup->first_start.lenient,
         .progress = report_rows,
         .context = &setup->meter};
-    if (!fetch_files(setup, &local->data.train, error) ||
-        !fetch_files(setup, &local->data.eval, error) ||
-        !fetch_files(setup, &local->data.pretrain, error) ||
-        !datasets_open(&request, &setup->data, error))
+    if (!fetch_data(setup, &local->data, error) || !datasets_open(&request, &setup->data, error))
         return false;
     setup->local_data = &local->data;
     json_array_extend(setup->warnings, setup->data.warnings);

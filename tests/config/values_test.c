@@ -235,6 +235,18 @@ Test(values, a_warmup_ratio_is_rounded_up_to_steps) {
         "are both set");
 }
 
+Test(values, a_split_or_weight_that_has_no_effect_is_noticed) {
+    cr_assert(strstr(load_jobs("{" SFT "}", SETTINGS("data.split=test"))->notices.data,
+                     "data.split has no effect"));
+    cr_assert_null(load_jobs("{" SFT "}", SETTINGS("data.split=train"))->notices.data);
+    cr_assert_null(
+        load_jobs("{" SFT "}", SETTINGS("data.split=test", "data.train=hf://datasets/a/b"))
+            ->notices.data);
+    const char *mixture = "data.train=[{\"path\": \"a\", \"weight\": 1}]";
+    cr_assert(strstr(load_jobs("{" SFT "}", SETTINGS(mixture, "task=score"))->notices.data,
+                     "the weights in data.train have no effect"));
+}
+
 Test(values, pass_at_over_several_rewards_says_what_decides) {
     const char *job = "{'task': 'generate', " BASE ", 'eval': {'pass_at': [2]}, 'rewards':"
                       " [{'builtin': 'number'}, {'python': 'r.py:format', 'weight': 0.1}]}";

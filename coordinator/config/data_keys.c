@@ -1,0 +1,51 @@
+// Relates the keys that say where the rows come from.
+#include "coordinator/config/loader.h"
+#include "coordinator/hub/data_set.h"
+
+struct config_texts config_mixture_paths(const struct config_mixture *mixture) {
+    ARRAY(const char *) paths = {0};
+    for (size_t i = 0; i < mixture->count; i++)
+        ARRAY_APPEND(&paths, mixture->items[i].path.items, mixture->items[i].path.count);
+    ARRAY_PUSH(&paths, NULL);
+    return (struct config_texts){paths.items, paths.count - 1};
+}
+
+static bool names_data_set(struct config_texts files) {
+    for (size_t i = 0; i < files.count; i++)
+        if (hub_names_data_set(files.items[i]))
+            return true;
+    return false;
+}
+
+// A resolved run.json spells out the defaults, which are worth no notice.
+static void notice_unused(struct loader *loader, const char *name, bool used) {
+    const char *usual = key_find(key_find(config_keys, "data")->keys, name)->fallback;
+    const json_t *value = document_get(document_get(loader->own, "data"), name);
+    if (value && !used && !(usual && document_is_word(value, usual)))
+        loader_notice(loader,
+                      "data.%s has no effect, as it is for a data set named " HUB_DATA_PREFIX
+                      "OWNER/NAME",
+                      name);
+}
+
+bool settle_data(struct loader *loader, struct error *error) {
+    const struct config *config = loader->config;
+    const struct config_data *data = &config->data;
+    notice_unused(loader, "config", names_data_set(data->train) || names_data_set(data->eval));
+    notice_unused(loader, "split", names_data_set(data->train));
+    notice_unused(loader, "eval_split", names_data_set(data->eval) || !task_trains(config->task));
+    for (size_t i = 0; i < data->mixture.count; i++) {
+        const struct config_part *part = &data->mixture.items[i];
+        if ((part->config || part->split) && !names_data_set(part->path))
+            loader_notice(
+                loader, "data.train.%zu names no data set, so its config and split have no effect",
+                i);
+    }
+    if (data->mixture.count && !task_trains(config->task))
+        loader_notice(loader, "the weights in data.train have no effect in the task %s",
+                      task_name(config->task));
+    if (!data->mixture.count || !task_trains(config->task) || data->shuffle)
+        return true;
+    error_set(error, "data.shuffle is false, and a mixture is drawn at random");
+    return error_hint(error, "remove data.shuffle, or list the files without weights");
+}
