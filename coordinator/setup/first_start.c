@@ -5,18 +5,24 @@
 #include "common/checkpoint/checkpoint.h"
 #include "coordinator/text/chat.h"
 
-static bool has_checkpoint(const char *output_dir) {
-    step_list steps = checkpoint_list(output_dir, "");
-    bool found = steps.count > 0;
-    ARRAY_FREE(&steps);
-    return found;
+// A checkpoint may have been taken to a folder without its record. Only the releases that kept no
+// first start kept no digest of the rows alone.
+static bool is_from_a_lenient_release(const char *output_dir, int64_t step) {
+    char *folder = checkpoint_path(output_dir, step, "");
+    struct checkpoint *checkpoint = checkpoint_open(folder, &(struct error){0});
+    const json_t *inputs = checkpoint ? json_object_get(checkpoint->manifest, "inputs") : NULL;
+    bool lenient = !json_object_get(inputs, "data.train.rows");
+    checkpoint_close(checkpoint);
+    free(folder);
+    return lenient;
 }
 
 struct first_start first_start_read(const char *output_dir) {
     char *path = path_join(output_dir, RESUME_FILE);
     json_t *record = file_read_json(path, MAX_RESUME_BYTES, 0, &(struct error){0});
     const json_t *own = json_object_get(record, "resume");
-    bool bound = json_object_get(own, "finished_steps") || has_checkpoint(output_dir);
+    step_list steps = checkpoint_list(output_dir, "");
+    bool bound = json_object_get(own, "finished_steps") || steps.count > 0;
     struct first_start first = {chat_clock_now(), {json_object(), bound}, bound};
 
     json_int_t clock;
@@ -27,7 +33,10 @@ struct first_start first_start_read(const char *output_dir) {
         first.clock = clock;
         first.lenient = lenient;
         json_object_update(first.commits.by_name, commits);
+    } else if (!record && steps.count > 0) {
+        first.lenient = is_from_a_lenient_release(output_dir, steps.items[0]);
     }
+    ARRAY_FREE(&steps);
     json_decref(record);
     free(path);
     return first;

@@ -128,6 +128,17 @@ def test_an_adapters_own_modules_load_train_on_and_export(tmp_path, name, vocabu
     assert_samples_as(tmp_path / "checkpoint", output / "checkpoints/step-2", after)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "cause"),
+    [([3, 271], "item 2 of trainable_token_indices"), ([3], "a row of 32 for each")],
+)
+def test_token_rows_that_do_not_fit_are_refused(tmp_path, tokens, cause):
+    adapter = make_adapter(tmp_path / "adapter", MODELS / "qwen2", trainable_token_indices=[3, 5])
+    edit_json(adapter / "adapter_config.json", trainable_token_indices=tokens)
+    with pytest.raises(AssertionError, match=cause):
+        sft(tmp_path / "sft", dict(path=MODELS / "qwen2", adapter=adapter))
+
+
 def test_a_reference_without_the_adapter_has_the_bases_own_modules(tmp_path):
     base = MODELS / "qwen2"
     adapter = make_adapter(tmp_path / "adapter", base, modules_to_save=["embed_tokens"])

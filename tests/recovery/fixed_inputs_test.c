@@ -63,7 +63,7 @@ Test(fixed_inputs, the_same_rows_with_other_tokens_are_named_and_other_rows_refu
 
 // A copy of a job that a release which stored no digest of rows alone has stopped. Other rows stand
 // for the same ones read in another way, if their file is older than the job.
-static struct job *released_job(const char *rows, time_t modified) {
+static struct job *released_job(const char *pattern, const char *rows, time_t modified) {
     const char *stored = source_path("tests/fixtures/releases/95df5d4");
     struct job *copy = kept(NEW(struct job, 1));
     copy->name = "copy";
@@ -75,11 +75,12 @@ static struct job *released_job(const char *rows, time_t modified) {
 
     const char *record_path = scratch_path("stopped/grpo/resume.json");
     json_t *record = read_json(record_path);
-    json_object_set_new(json_object_get(record, "data"), "train", json_pack("[s]", path));
+    json_object_set_new(json_object_get(record, "data"), "train",
+                        json_pack("[s]", scratch_path(pattern)));
     cr_assert(json_dump_file(record, record_path, 0) == 0);
     struct job *job = job_from_json("grpo", json_load_file(scratch_path("grpo.json"), 0, NULL));
     job->name = "stopped/grpo";
-    return job_set(job, "output_dir=stopped/grpo");
+    return job_set(job, "output_dir=stopped/grpo data.train=%s", pattern);
 }
 
 #define PLAIN_ROW "{\"prompt\": [{\"role\": \"user\", \"content\": \"Hi:\"}]}\n"
@@ -88,15 +89,29 @@ static struct job *released_job(const char *rows, time_t modified) {
     "\"Hi:\"}]}]}\n"
 
 Test(fixed_inputs, a_released_job_goes_on_with_rows_that_now_read_differently) {
-    struct job *job = job_run(released_job(ROW_OF_PARTS, 1));
+    struct job *job = job_run(released_job("inputs/chats.jsonl", ROW_OF_PARTS, 1));
     assert_said(job, "tokenizes some rows differently");
     assert_said(job, "resuming");
     assert_said(job_run(job_set(job, "training.steps=6")), "resuming");
 }
 
+Test(fixed_inputs, a_released_job_goes_on_with_a_glob_that_now_matches_more) {
+    struct job *job = job_run(released_job("inputs/**/chats.jsonl", PLAIN_ROW, 1));
+    assert_said(job, "tokenizes some rows differently");
+}
+
+Test(fixed_inputs, a_checkpoint_without_its_record_is_not_taken_for_an_earlier_releases) {
+    job_run(quick_job("job", 1));
+    model_copy("job/checkpoints/step-1", "bare/checkpoints/step-1");
+    struct job *bare = job_run(quick_job("bare", 2));
+    const json_t *own = json_object_get(read_json(job_path(bare, "resume.json")), "resume");
+    cr_assert(json_is_false(json_object_get(json_object_get(own, "first_start"), "lenient")));
+}
+
 Test(fixed_inputs, a_released_job_refuses_rows_that_it_can_tell_were_changed) {
-    assert_refused_unharmed(released_job(PLAIN_ROW, 1), "data.train has changed");
-    assert_refused_unharmed(released_job(ROW_OF_PARTS, time(NULL) + 3600),
+    assert_refused_unharmed(released_job("inputs/chats.jsonl", PLAIN_ROW, 1),
+                            "data.train has changed");
+    assert_refused_unharmed(released_job("inputs/chats.jsonl", ROW_OF_PARTS, time(NULL) + 3600),
                             "data.train has changed");
 }
 
