@@ -17,10 +17,15 @@ subdir('output')
 subdir('recovery')
 subdir('releases')
 subdir('cluster')
+subdir('serve')
 subdir('fuzz')
 
-# It starts workers itself, so it must lie as deep in the build tree as they do.
+# These start workers themselves, so they must lie as deep in the build tree as those do.
 test('sampler',
   executable('sampler_test', 'sampler/sampler_test.c', dependencies: [support, tasks],
+    build_rpath: program_build_rpath),
+  depends: programs, timeout: 300)
+test('episodes',
+  executable('episodes_test', 'serve/episodes_test.c', dependencies: [support, tasks],
     build_rpath: program_build_rpath),
   depends: programs, timeout: 300)

@@ -17,6 +17,7 @@
 
 // What the token limits become, where the model has the positions for them.
 enum { DEFAULT_PROMPT_TOKENS = 512, DEFAULT_ROW_TOKENS = 1024, DEFAULT_NEW_TOKENS = 1024 };
+enum { DEFAULT_SERVED_TOKENS = 8192 };
 
 enum task {
     TASK_SFT,
@@ -32,6 +33,7 @@ enum task {
     TASK_GENERATE,
     TASK_SCORE,
     TASK_EXPORT,
+    TASK_SERVE,
     TASK_COUNT
 };
 
@@ -39,6 +41,10 @@ const char *task_name(enum task task);
 
 static inline bool task_trains(enum task task) {
     return task <= TASK_REINFORCE;
+}
+
+static inline bool task_has_data(enum task task) {
+    return task < TASK_EXPORT;
 }
 
 static inline bool task_is_rl(enum task task) {
@@ -280,6 +286,11 @@ struct config_log {
     bool tensorboard, report;
 };
 
+struct config_serve {
+    const char *listen;
+    int64_t max_sequences; // auto
+};
+
 struct config_cluster {
     const char *listen, *leader, *key_file; // NULL unless given
     int64_t nodes, node;
@@ -319,6 +330,7 @@ struct config {
     struct config_checkpoint checkpoint;
     struct config_eval eval;
     struct config_log log;
+    struct config_serve serve;
     struct config_cluster cluster;
 
     const char *name; // in a pipeline; otherwise NULL

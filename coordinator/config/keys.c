@@ -12,11 +12,12 @@
 #define TRAINING (BIT(TASK_REINFORCE + 1) - 1)
 #define RL (TRAINING & ~(BIT(TASK_PPO) - 1))
 #define SAMPLING (RL | BIT(TASK_GENERATE))
+#define DECODING (SAMPLING | BIT(TASK_SERVE))
 #define WITH_DATA (BIT(TASK_EXPORT) - 1)
 
-static const char *const task_names[] = {"sft",      "reward",  "dpo",    "ppo",  "grpo",
-                                         "dapo",     "dr_grpo", "gspo",   "rloo", "reinforce++",
-                                         "generate", "score",   "export", NULL};
+static const char *const task_names[] = {"sft",      "reward",  "dpo",    "ppo",   "grpo",
+                                         "dapo",     "dr_grpo", "gspo",   "rloo",  "reinforce++",
+                                         "generate", "score",   "export", "serve", NULL};
 #define FORM_NAME(constant, key, concurrency, extras) #key,
 const char *const reward_form_names[] = {REWARD_FORMS(FORM_NAME) NULL};
 const char *const builtin_names[] = {"number", "exact", "regex", "length", NULL};
@@ -76,7 +77,14 @@ static const struct key lora_keys[] = {
      .keys = lora_keys, .usual = "off", .aliases = "peft_config"}
 // clang-format on
 
-static const struct key policy_keys[] = {LORA_KEY, MODEL_KEYS, {0}};
+static const struct key policy_keys[] = {
+    LORA_KEY,
+    MODEL_KEYS,
+    {KEY(config_model, response_template, OBJECT, NULL,
+         "How tool calls and reasoning are read from a reply, in transformers' format."),
+     .usual = "the tokenizer's, else known from the chat template", .tasks = BIT(TASK_SERVE)},
+    {0},
+};
 static const struct key reference_keys[] = {MODEL_KEYS, {0}};
 
 _Static_assert(offsetof(struct config_critic, model) == 0, "a critic starts with its model");
@@ -198,25 +206,26 @@ static const struct key data_keys[] = {
 
 static const struct key generation_keys[] = {
     {KEY(config_generation, max_new_tokens, INTEGER, "auto", "The longest completion."), .low = 1,
-     .usual = "1024, shrunk to fit the model", .tasks = SAMPLING,
+     .usual = "1024, shrunk to fit the model; in `serve`, all the room", .tasks = DECODING,
      .aliases = "max_completion_length max_response_length max_answer_seq_len max_tokens"},
     {KEY(config_generation, max_total_tokens, INTEGER, "0",
-         "A limit on prompt and completion together, beside the model's own; 0 is none."),
-     .tasks = SAMPLING},
+         "A limit on prompt and completion together, beside the model's own; 0 is none, or 8192 in "
+         "`serve`."),
+     .tasks = DECODING},
     {KEY(config_generation, temperature, REAL, "1", "Divides the logits; 0 is greedy."),
      .high = 1000},
     {KEY(config_generation, top_p, REAL, "1",
          "Samples from the likeliest tokens that have this much probability."),
-     POSITIVE, .high = 1, .tasks = SAMPLING},
+     POSITIVE, .high = 1, .tasks = DECODING},
     {KEY(config_generation, top_k, INTEGER, "0", "Samples from this many tokens; 0 is all."),
-     .tasks = SAMPLING},
+     .tasks = DECODING},
     {KEY(config_generation, samples_per_prompt, INTEGER, "auto", "The size of a group."), .low = 1,
      .high = 65536, .usual = "8 with a group advantage, else 1", .tasks = SAMPLING,
      .aliases = "n num_generations n_samples_per_prompt group_size"},
     {KEY(config_generation, stop, TEXTS, NULL, "Strings that end a completion, as end tokens do."),
-     .tasks = SAMPLING},
+     .tasks = DECODING},
     {KEY(config_generation, ignore_eos, BOOLEAN, "false", "Goes on past end tokens."),
-     .tasks = SAMPLING},
+     .tasks = DECODING},
     {KEY(config_generation, max_staleness, INTEGER, "0",
          "Steps by which a sample may be begun before the one that trains on it."),
      .high = 16, .tasks = RL},
@@ -402,6 +411,15 @@ static const struct key log_keys[] = {
     {0},
 };
 
+static const struct key serve_keys[] = {
+    {KEY(config_serve, listen, TEXT, "127.0.0.1:8000",
+         "`HOST:PORT`; port 0 takes any that is free.")},
+    {KEY(config_serve, max_sequences, INTEGER, "auto",
+         "Replies that a rank samples at once, which sizes its KV cache. More wait their turn."),
+     .low = 1, .high = 65536, .usual = "256 on CUDA, 8 on the CPU", .aliases = "max_num_seqs"},
+    {0},
+};
+
 static const struct key cluster_keys[] = {
     {KEY(config_cluster, listen, TEXT, NULL,
          "`tcp://HOST:PORT`, where node 0 takes calls from other hosts."),
@@ -428,7 +446,7 @@ static const struct key cluster_keys[] = {
 };
 
 const struct key config_keys[] = {
-    {KEY(config, task, CHOICE, NULL, "What the job does. The last three train nothing."),
+    {KEY(config, task, CHOICE, NULL, "What the job does. The last four train nothing."),
      .choices = task_names, .required = true},
     {KEY(config, output_dir, PATH, NULL, "The folder for all that the job writes."),
      .required = true, FREE, .aliases = "output out"},
@@ -462,7 +480,7 @@ const struct key config_keys[] = {
     {KEY(config, data, SECTION, NULL, "Where the rows come from, and how they become tokens."),
      .keys = data_keys, .tasks = WITH_DATA},
     {KEY(config, generation, SECTION, NULL, "How completions are sampled."),
-     .keys = generation_keys, .tasks = SAMPLING | BIT(TASK_SCORE)},
+     .keys = generation_keys, .tasks = DECODING | BIT(TASK_SCORE)},
     {KEY(config, training, SECTION, NULL, "Batches and the optimizer."), .keys = training_keys},
     {KEY(config, algorithm, SECTION, NULL, "The loss of `dpo` and of the RL tasks."),
      .keys = algorithm_keys, .tasks = RL | BIT(TASK_DPO)},
@@ -474,6 +492,8 @@ const struct key config_keys[] = {
      .tasks = TRAINING | BIT(TASK_GENERATE), FREE},
     {KEY(config, log, SECTION, NULL, "What the job shows and writes as it runs."), .keys = log_keys,
      FREE},
+    {KEY(config, serve, SECTION, NULL, "The HTTP server."), .keys = serve_keys,
+     .tasks = BIT(TASK_SERVE), FREE},
     {KEY(config, cluster, SECTION, NULL,
          "Several hosts, and the supervision of the job's processes."),
      .keys = cluster_keys, FREE},

@@ -88,7 +88,7 @@ static bool check_job(const struct config *config, struct error *error) {
     const struct rule rules[] = {
         {!config->model.path && !(config->task == TASK_SCORE && has_rewards), "model is missing",
          "add a folder or a hub name, as \"model\" or as model.path"},
-        {!data->train.count && config->task != TASK_EXPORT, "data.train is missing",
+        {!data->train.count && task_has_data(config->task), "data.train is missing",
          "add \"data\": {\"train\": \"rows.jsonl\"}"},
         {task_is_rl(config->task) && !has_rewards,
          "rewards is missing, and reinforcement learning needs at least one",

@@ -110,7 +110,8 @@ bool cluster_lead(const struct cluster *cluster, const struct config_jobs *jobs,
     for (const struct config *job = jobs->items; job < jobs->items + jobs->count; job++) {
         if (!status_check_free(job->output_dir, error)) // or else its port would get the blame
             return false;
-        remotes->wanted |= task_is_rl(job->task) || job->task == TASK_GENERATE;
+        remotes->wanted |=
+            task_is_rl(job->task) || job->task == TASK_GENERATE || job->task == TASK_SERVE;
     }
     if (!cluster->listen.host[0])
         return true;

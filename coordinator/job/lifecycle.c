@@ -15,12 +15,14 @@
 #include "coordinator/job/steps.h"
 #include "coordinator/output/synopsis.h"
 #include "coordinator/plan/describe.h"
+#include "coordinator/tasks/serve.h"
 
 enum { AGAIN = -1 }; // in place of an exit status
 
 struct starts {
     int lock;
     struct remotes *remotes;
+    struct service service; // of the task `serve`
     int32_t count;
     int64_t furthest_step, failures; // the latter since a start has got that far
 };
@@ -63,13 +65,15 @@ static void announce(const struct resumption *resumption, struct journal *journa
 }
 
 static enum run_outcome run_engine(struct run *run, struct checkpoints *checkpoints,
-                                   struct error *error) {
+                                   struct service *service, struct error *error) {
     run_enter(run, PHASE_START);
     enum run_outcome outcome;
-    if (engine_write_status(run->engine, true, error) && engine_start(run->engine, error))
-        outcome = steps_run(run, checkpoints, error);
-    else
+    if (!engine_write_status(run->engine, true, error) || !engine_start(run->engine, error))
         outcome = signals_stop() ? RUN_STOPPED : RUN_FAILED;
+    else if (run->config->task == TASK_SERVE)
+        outcome = service_run(service, run, error) ? RUN_FINISHED : RUN_FAILED;
+    else
+        outcome = steps_run(run, checkpoints, error);
     if (!run_check_folder(run, error))
         return RUN_FAILED;
     if (outcome == RUN_FINISHED)
@@ -121,7 +125,7 @@ static int run_with_workers(struct run *run, const struct resumption *resumption
     run->trainer = trainer_open(run->engine);
     struct checkpoints *checkpoints = checkpoints_open(run, resumption->inputs);
 
-    enum run_outcome outcome = run_engine(run, checkpoints, error);
+    enum run_outcome outcome = run_engine(run, checkpoints, &starts->service, error);
     int status = EXIT_SUCCESS;
     if (outcome == RUN_STOPPED)
         status = explain_stop(checkpoints_newest(checkpoints), error);
@@ -166,10 +170,12 @@ static int run_job(struct resumption *resumption, int lock, const char *config_p
         terminal_line("%s is finished already", config->output_dir);
         return EXIT_SUCCESS;
     }
-    if (!resume_find(resumption, error) || !resume_record(resumption, error) ||
+    struct starts starts = {.lock = lock, .remotes = remotes};
+    bool serves = config->task == TASK_SERVE;
+    if ((serves && !service_prepare(&starts.service, resumption->setup, error)) ||
+        !resume_find(resumption, error) || !resume_record(resumption, error) ||
         !write_resolved(config, config_path, error))
         return EXIT_BAD_INPUT;
-    struct starts starts = {.lock = lock, .remotes = remotes};
     int status;
     while ((status = start(resumption, &starts, error)) == AGAIN) {
         if (!status_check_lock(lock, config->output_dir, error))
@@ -179,7 +185,7 @@ static int run_job(struct resumption *resumption, int lock, const char *config_p
         if (!resume_find(resumption, error))
             return signals_stop() ? 128 + signals_stop() : EXIT_FAILURE;
     }
-    if (status != EXIT_SUCCESS)
+    if (status != EXIT_SUCCESS || serves) // a server is never finished
         return status;
     resumption->finished_steps = steps_in_all(config);
     bool ok =

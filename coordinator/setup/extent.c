@@ -80,9 +80,29 @@ static bool settle_generation(struct config *config, struct ceiling ceiling, str
     return check_evaluation(config, error);
 }
 
+// A request divides the context between its prompt and its reply as it likes.
+static bool settle_serving(struct config *config, const struct job *job, struct ceiling ceiling,
+                           struct error *error) {
+    int64_t *total = &config->generation.max_total_tokens,
+            *fresh = &config->generation.max_new_tokens;
+    if (*total > ceiling.positions)
+        return exceeds(ceiling, "generation.max_total_tokens", *total, error);
+    if (*fresh >= ceiling.positions)
+        return exceeds(ceiling, "a prompt + generation.max_new_tokens", *fresh + 1, error);
+    if (!*total)
+        *total = smaller(ceiling.positions, larger(DEFAULT_SERVED_TOKENS, 2 * *fresh));
+    if (*fresh == CONFIG_AUTO)
+        *fresh = *total - 1;
+    if (config->serve.max_sequences == CONFIG_AUTO)
+        config->serve.max_sequences = job->device == DEVICE_CUDA ? 256 : 8;
+    return true;
+}
+
 bool extent_settle_limits(struct config *config, const struct job *job, const struct models *models,
                           struct error *error) {
     struct ceiling ceiling = ceiling_of(job, models, &config->generation);
+    if (config->task == TASK_SERVE)
+        return settle_serving(config, job, ceiling, error);
     if (job->generator != NONE && !settle_generation(config, ceiling, error))
         return false;
     int64_t *row = &config->data.max_tokens;
@@ -121,10 +141,27 @@ int64_t extent_steps(const struct config *config, const struct dataset *train) {
     return (int64_t)ceil(training->epochs * (double)in_epoch);
 }
 
+// Its passes score prompts.
+static struct demand serving_demand(const struct config *config) {
+    int32_t total = (int32_t)config->generation.max_total_tokens;
+    return (struct demand){.max_positions = total,
+                           .passes = true,
+                           .unit_tokens = total,
+                           .update_tokens = config->serve.max_sequences * total,
+                           .sequences = config->serve.max_sequences,
+                           .group = 1,
+                           .prompt_tokens = total - 1,
+                           .new_tokens = 1,
+                           .minibatches = 1,
+                           .updates = 1};
+}
+
 struct demand extent_demand(const struct config *config, const struct job *job,
                             const struct models *models, const struct datasets *data) {
     if (config->task == TASK_EXPORT)
         return (struct demand){.max_positions = 1, .unit_tokens = 1};
+    if (config->task == TASK_SERVE)
+        return serving_demand(config);
     bool trains = task_trains(config->task);
     int64_t rows = data->train ? dataset_counts(data->train)->kept : config->training.batch_size;
     int64_t longest = larger(longest_sample(data->train), longest_sample(data->eval));

@@ -91,7 +91,7 @@ static bool add_primary(struct models *models, const struct model_search *search
     add_end_token(models, search, job, tokenizer_end_token(models->tokenizer));
     for (int32_t i = 0; i < origin->config.end_tokens.count; i++)
         add_end_token(models, search, job, origin->config.end_tokens.ids[i]);
-    if (task_is_rl(config->task) || config->task == TASK_GENERATE) {
+    if (task_is_rl(config->task) || config->task == TASK_GENERATE || config->task == TASK_SERVE) {
         job->generator = models->primary;
         generation_settings_check(search, origin->config.generation);
     }

@@ -99,7 +99,7 @@ static bool check_paths(const struct model_search *search, bool hypothetical, st
 
 static bool open_data(struct setup *setup, const struct model_search *search, struct error *error) {
     const struct job *job = &setup->job;
-    if (setup->config.task == TASK_EXPORT || awaits_data(search))
+    if (!task_has_data(setup->config.task) || awaits_data(search))
         return true;
     struct config *local = keep(setup, memory_copy(&setup->config, sizeof setup->config));
     struct dataset_request request = {
