@@ -53,7 +53,7 @@ static void blame_value(struct comparison *comparison, const struct key *key, co
         return;
     comparison->suspect = suspect;
     comparison->is_default = !typed && !json_is_array(now) && key->type != KEY_SOURCE;
-    if (key->type == KEY_REWARDS)
+    if (key_lists_objects(key))
         error_set(comparison->error, "the job was started with %zu %s, and now has %zu",
                   json_array_size(before), path, json_array_size(now));
     else
@@ -73,9 +73,9 @@ static void compare_value(struct comparison *comparison, const struct key *key, 
     if (key->change == CHANGE_UPWARD) // the other of steps and epochs is "auto"
         is_free = !json_is_number(now) || json_number_value(now) >= json_number_value(before);
 
-    if (key->keys && json_is_object(before)) {
+    if (key->keys && json_is_object(before) && json_is_object(now)) {
         compare_section(comparison, key->keys, path, before, now, is_free);
-    } else if (key->type == KEY_REWARDS && json_array_size(before) == json_array_size(now)) {
+    } else if (key_lists_objects(key) && json_array_size(before) == json_array_size(now)) {
         for (size_t i = 0; i < json_array_size(now); i++) {
             char *item = text_format("%s.%zu", path, i);
             compare_section(comparison, key->keys, item, json_array_get(before, i),

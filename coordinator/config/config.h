@@ -317,7 +317,7 @@ struct config {
     struct config_model model;     // only `score` may have no path
     struct config_model reference; // no path: the starting policy
     struct config_critic critic;
-    struct config_rewards rewards; // ends with one of FORM_AGENT, given an environment or an agent
+    struct config_rewards rewards;
     struct config_tools tools;
     struct config_environment environment;
     struct config_agent agent;
@@ -342,9 +342,14 @@ static inline bool config_has_agent(const struct config *config) {
     return config->agent.python || config->agent.command.count;
 }
 
+// Whether the last of its rewards is of FORM_AGENT.
+static inline bool config_has_own_reward(const struct config *config) {
+    return config->environment.python || config_has_agent(config);
+}
+
 // Whether a program runs each sample, which may then have several turns.
 static inline bool config_has_episodes(const struct config *config) {
-    return config->tools.count || config->environment.python || config_has_agent(config);
+    return config->tools.count || config_has_own_reward(config);
 }
 
 // The jobs of one file, in order: one, unless it has a `pipeline`. Owns all that they point to.

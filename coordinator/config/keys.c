@@ -82,7 +82,7 @@ static const struct key policy_keys[] = {
     MODEL_KEYS,
     {KEY(config_model, response_template, OBJECT, NULL,
          "How tool calls and reasoning are read from a reply, in transformers' format."),
-     .usual = "the tokenizer's, else known from the chat template", .tasks = BIT(TASK_SERVE)},
+     .usual = "the tokenizer's, else known from the chat template", .tasks = DECODING},
     {0},
 };
 static const struct key reference_keys[] = {MODEL_KEYS, {0}};
@@ -141,6 +141,48 @@ static const struct key reward_keys[] = {
     {KEY(config_reward, directory, PATH, ".", "The child's working directory."),
      .usual = "where relative paths start", .forms = BIT(FORM_PYTHON) | BIT(FORM_COMMAND),
      .aliases = "cwd"},
+    {0},
+};
+
+static const struct key tool_keys[] = {
+    {KEY(config_tool, python, FUNCTION, NULL,
+         "A function with type hints and a docstring, as TRL takes it.")},
+    {KEY(config_tool, verl, PATH, NULL, "verl's YAML file of tool classes."),
+     .aliases = "tool_config_path"},
+    {KEY(config_tool, mcp, TEXTS, NULL, "An MCP server: its command as a list, or its URL."), FREE},
+    {KEY(config_tool, timeout_seconds, REAL, "60", "The time allowed for one call of a tool."),
+     POSITIVE, .high = 1e6, FREE},
+    {0},
+};
+
+static const struct key environment_keys[] = {
+    {KEY(config_environment, python, FUNCTION, NULL,
+         "TRL's `environment_factory`, or OpenRLHF's agent class."),
+     .required = true},
+    {KEY(config_environment, timeout_seconds, REAL, "300",
+         "The time allowed for one call of any of its methods."),
+     POSITIVE, .high = 1e6, FREE},
+    {0},
+};
+
+static const struct key agent_keys[] = {
+    {KEY(config_agent, python, FUNCTION, NULL,
+         "Gets those of `row`, `base_url`, `api_key` and `model` that it names.")},
+    {KEY(config_agent, command, WORDS, NULL,
+         "Gets the row on standard input, and `OPENAI_BASE_URL` and `OPENAI_API_KEY`.")},
+    {0},
+};
+
+static const struct key episodes_keys[] = {
+    {KEY(config_episodes, concurrency, INTEGER, "auto", "Episodes at once, each in a process."),
+     .low = 1, .high = 4096, .usual = "512, or 64 for a command"},
+    {KEY(config_episodes, timeout_seconds, REAL, "1800",
+         "The time allowed for an episode, apart from its waits for the model."),
+     POSITIVE, .high = 1e6},
+    {KEY(config_episodes, interpreter, PROGRAM, "python3",
+         "The Python that runs the user's code.")},
+    {KEY(config_episodes, directory, PATH, ".", "The working directory of that code."),
+     .usual = "where relative paths start"},
     {0},
 };
 
@@ -212,6 +254,9 @@ static const struct key generation_keys[] = {
          "A limit on prompt and completion together, beside the model's own; 0 is none, or 8192 in "
          "`serve`."),
      .tasks = DECODING},
+    {KEY(config_generation, max_turns, INTEGER, "0",
+         "The assistant's turns in an episode; 0 is the limit of 1024."),
+     .high = 1024, .tasks = SAMPLING, .aliases = "max_assistant_turns max_tool_calling_iterations"},
     {KEY(config_generation, temperature, REAL, "1", "Divides the logits; 0 is greedy."),
      .high = 1000},
     {KEY(config_generation, top_p, REAL, "1",
@@ -477,6 +522,17 @@ const struct key config_keys[] = {
          "Summed. Each has one of `model`, `builtin`, `python`, `command` and `url`."),
      .keys = reward_keys, .tasks = SAMPLING | BIT(TASK_SCORE),
      .aliases = "reward_model reward_funcs"},
+    {KEY(config, tools, TOOLS, NULL,
+         "What the model may call. Each has one of `python`, `verl` and `mcp`."),
+     .keys = tool_keys, .tasks = SAMPLING},
+    {KEY(config, environment, SECTION, NULL,
+         "An object for each episode, which answers the model."),
+     .keys = environment_keys, .tasks = SAMPLING, .aliases = "environment_factory agent_func_path"},
+    {KEY(config, agent, SECTION, NULL, "A program that runs each episode, through OpenAI's API."),
+     .keys = agent_keys, .tasks = SAMPLING,
+     .aliases = "rollout_func agent_loop agent_loop_config_path"},
+    {KEY(config, episodes, SECTION, NULL, "How tools, an environment or an agent are run."),
+     .keys = episodes_keys, .tasks = SAMPLING, FREE},
     {KEY(config, data, SECTION, NULL, "Where the rows come from, and how they become tokens."),
      .keys = data_keys, .tasks = WITH_DATA},
     {KEY(config, generation, SECTION, NULL, "How completions are sampled."),

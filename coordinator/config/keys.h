@@ -28,6 +28,7 @@ enum key_type {
     KEY_SECTION,  // a struct of `keys`
     KEY_MODEL,    // ... for which a string stands for {"path": string}
     KEY_REWARDS,  // struct config_rewards, each of `keys`
+    KEY_TOOLS,    // struct config_tools, each of `keys`
     KEY_IMPORT,   // no field: an object, or the path of a file that holds one
     KEY_JOBS,     // no field: the pipeline
     KEY_REMARK,   // no field: a string for other programs
@@ -77,6 +78,10 @@ double key_high(const struct key *key);
 
 static inline bool key_serves(const struct key *key, enum task task) {
     return !key->tasks || key->tasks & BIT(task);
+}
+
+static inline bool key_lists_objects(const struct key *key) {
+    return key->type == KEY_REWARDS || key->type == KEY_TOOLS;
 }
 
 static inline bool key_fits(const struct key *key, enum config_reward_form form) {

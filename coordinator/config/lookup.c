@@ -64,6 +64,7 @@ void key_describe(const struct key *key, struct buffer *text) {
         [KEY_SECTION] = "an object",
         [KEY_MODEL] = "a path, a hub name or an object",
         [KEY_REWARDS] = "a list of objects",
+        [KEY_TOOLS] = "a list of objects",
         [KEY_IMPORT] = "an object or a path",
         [KEY_JOBS] = "a list of objects",
         [KEY_REMARK] = "a string",
@@ -137,7 +138,7 @@ static void search_keys(struct search *search, const struct key *keys, const cha
             search->best = text_copy(path);
             search->best_cost = cost;
         }
-        if (key->type == KEY_ROWS || key->type == KEY_REWARDS) {
+        if (key->type == KEY_ROWS || key_lists_objects(key)) {
             bool inside = text_starts_with(search->section, path);
             char *item =
                 inside

@@ -95,6 +95,8 @@ static json_t *shapes_of(const struct key *key) {
         return json_pack("[oo]", typed("string"), section_schema(key->keys));
     case KEY_REWARDS:
         return json_pack("[o]", list_schema(reward_schema(key->keys)));
+    case KEY_TOOLS:
+        return json_pack("[o]", list_schema(section_schema(key->keys)));
     case KEY_IMPORT:
         return json_pack("[oo]", typed("string"), typed("object"));
     case KEY_JOBS:
@@ -250,7 +252,7 @@ char *config_reference(void) {
             write_tasks(text, key->tasks);
         buffer_printf(text, "\n");
         write_heading(text);
-        char *section = text_format(key->type == KEY_REWARDS ? "%s.N" : "%s", key->name);
+        char *section = text_format(key_lists_objects(key) ? "%s.N" : "%s", key->name);
         write_rows(&reference, key->keys, section, key->change == CHANGE_FREELY);
         free(section);
     }

@@ -356,6 +356,23 @@ static bool read_rewards(struct loader *loader, const struct slot *slot, struct 
     return true;
 }
 
+static bool read_tools(struct loader *loader, const struct slot *slot, struct error *error) {
+    size_t count = json_array_size(slot->value);
+    if (!json_is_array(slot->value))
+        return refuse_value(loader, slot, error);
+    struct config_tool *items = loader_keep(loader, NEW(struct config_tool, count));
+    *(struct config_tools *)slot->field = (struct config_tools){items, count};
+    struct key item_key = {.name = "tool", .type = KEY_SECTION, .keys = slot->key->keys};
+    for (size_t i = 0; i < count; i++) {
+        struct slot item = {&item_key, loader_keep(loader, text_format("%s.%zu", slot->path, i)),
+                            json_array_get(slot->value, i), &items[i]};
+        read_defaults(loader, &item);
+        if (!read_section(loader, &item, error))
+            return false;
+    }
+    return true;
+}
+
 static bool read_value(struct loader *loader, const struct slot *slot, struct error *error) {
     bool taken = true;
     switch (slot->key->type) {
@@ -403,6 +420,8 @@ static bool read_value(struct loader *loader, const struct slot *slot, struct er
         return read_model(loader, slot, error);
     case KEY_REWARDS:
         return read_rewards(loader, slot, error);
+    case KEY_TOOLS:
+        return read_tools(loader, slot, error);
     case KEY_IMPORT:
     case KEY_JOBS:
     case KEY_REMARK:

@@ -22,6 +22,10 @@ static json_t *list_to_json(const struct key *key, const void *field, enum task 
         const struct config_mixture *mixture = &((const struct config_data *)field)->mixture;
         for (size_t i = 0; i < mixture->count; i++)
             json_array_append_new(list, section_to_json(key->keys, &mixture->items[i], task, NULL));
+    } else if (key->type == KEY_TOOLS) {
+        const struct config_tools *tools = field;
+        for (size_t i = 0; i < tools->count; i++)
+            json_array_append_new(list, section_to_json(key->keys, &tools->items[i], task, NULL));
     } else if (key->type == KEY_REWARDS) {
         const struct config_rewards *rewards = field;
         for (const struct config_reward *item = rewards->items;
@@ -71,6 +75,7 @@ static json_t *value_to_json(const struct key *key, const void *field, enum task
     case KEY_ROWS:
     case KEY_WORDS:
     case KEY_REWARDS:
+    case KEY_TOOLS:
         return list_to_json(key, field, task);
     case KEY_SECTION:
     case KEY_MODEL:
@@ -101,5 +106,16 @@ json_t *config_to_json(const struct config *config) {
     struct config written = *config;
     if (written.training.steps != CONFIG_AUTO)
         written.training.epochs = CONFIG_AUTO;
-    return section_to_json(config_keys, &written, config->task, NULL);
+    written.rewards.count -= config_has_own_reward(config);
+    json_t *document = section_to_json(config_keys, &written, config->task, NULL);
+    const struct {
+        const char *name;
+        bool is_used;
+    } sections[] = {{"environment", config->environment.python},
+                    {"agent", config_has_agent(config)},
+                    {"episodes", config_has_episodes(config)}};
+    for (size_t i = 0; i < COUNT_OF(sections); i++)
+        if (!sections[i].is_used && json_object_get(document, sections[i].name))
+            json_object_set_new(document, sections[i].name, json_null());
+    return document;
 }

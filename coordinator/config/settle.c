@@ -12,7 +12,7 @@
 static const struct {
     int64_t concurrency;
     bool gives_extras;
-} form_traits[] = {REWARD_FORMS(FORM_TRAITS)};
+} form_traits[] = {REWARD_FORMS(FORM_TRAITS)[FORM_AGENT] = {1, true}};
 
 bool config_compares_groups(const struct config *config) {
     static const bool compares[] = {ADVANTAGES(ADVANTAGE_GROUPS)};
@@ -271,12 +271,75 @@ static bool check_reference(const struct config_model *reference, struct error *
     return error_hint(error, "add it, or remove reference to use the starting policy");
 }
 
+static bool check_tool(const struct config_tool *tool, struct error *error) {
+    const char *server = tool->mcp.count ? tool->mcp.items[0] : "";
+    const struct rule rules[] = {
+        {(tool->python != NULL) + (tool->verl != NULL) + (tool->mcp.count > 0) != 1,
+         "it must have exactly one of python, verl and mcp",
+         "list each by itself: [{\"python\": \"tools.py:add\"}, ...]"},
+        {tool->mcp.count == 1 && strchr(server, ' ') && !strstr(server, "://"),
+         "mcp is one string with spaces, and no shell reads it",
+         "list the program and then its arguments"},
+    };
+    return check_rules(rules, COUNT_OF(rules), error);
+}
+
+static bool check_episodes(const struct loader *loader, struct error *error) {
+    const struct config *config = loader->config;
+    const struct config_agent *agent = &config->agent;
+    for (size_t i = 0; i < config->tools.count; i++)
+        if (!check_tool(&config->tools.items[i], error))
+            return error_context(error, "tools.%zu", i);
+    bool samples = task_is_rl(config->task) || config->task == TASK_GENERATE;
+    bool has_episodes = config_has_episodes(config);
+    const struct rule rules[] = {
+        {samples && document_get(config->given, "agent") && !agent->python == !agent->command.count,
+         "agent must have exactly one of python and command",
+         "write {\"python\": \"FILE.py:FUNCTION\"} or {\"command\": [PROGRAM, ...]}"},
+        {config_has_agent(config) && (config->tools.count || config->environment.python),
+         "agent does not go with tools or environment", "an agent runs its own tools: keep one"},
+        {!has_episodes &&
+             larger(config->generation.max_turns, config->eval.generation.max_turns) > 1,
+         "generation.max_turns is set, and nothing answers the model's turns",
+         "add tools, an environment or an agent"},
+        {has_episodes && config->generation.max_staleness,
+         "generation.max_staleness does not go with tools, an environment or an agent",
+         "an episode cannot be cut and saved between steps: set it to 0"},
+        {samples && !has_episodes && document_get(config->given, "episodes"),
+         "episodes is set, and the job has none", "add tools, an environment or an agent"},
+        {config_has_own_reward(config) && is_name_taken(&config->rewards, NULL, "agent"),
+         "a reward is called agent, as the environment's or agent's own reward is", "rename it"},
+    };
+    return check_rules(rules, COUNT_OF(rules), error);
+}
+
+static void settle_episodes(struct loader *loader) {
+    struct config *config = loader->config;
+    if (config->episodes.concurrency == CONFIG_AUTO)
+        config->episodes.concurrency = config->agent.command.count ? 64 : 512;
+    if (!config->episodes.directory)
+        config->episodes.directory = loader->folder;
+    if (!config_has_own_reward(config))
+        return;
+    struct config_rewards *rewards = &config->rewards;
+    struct config_reward *items =
+        loader_keep(loader, NEW(struct config_reward, rewards->count + 1));
+    for (size_t i = 0; i < rewards->count; i++)
+        items[i] = rewards->items[i];
+    items[rewards->count] =
+        (struct config_reward){.form = FORM_AGENT, .name = "agent", .weight = 1};
+    *rewards = (struct config_rewards){items, rewards->count + 1};
+}
+
 bool settle_job(struct loader *loader, struct error *error) {
     struct config *config = loader->config;
     settle_defaults(config);
     for (size_t i = 0; i < config->rewards.count; i++)
         if (!settle_reward(loader, &config->rewards.items[i], error))
             return error_context(error, "rewards.%zu", i);
+    if (!check_episodes(loader, error))
+        return false;
+    settle_episodes(loader);
     if (config->critic.model.path && config->algorithm.advantage != ADVANTAGE_GAE)
         loader_notice(loader, "critic has no effect, as algorithm.advantage is not gae");
     bool awaits_ranks = config->batch_rule.micro || config->batch_rule.accumulation;

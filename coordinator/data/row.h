@@ -17,6 +17,7 @@ struct row_rules {
     const char *system;
     bool lenient;   // as in dataset_request
     bool templated; // data.prompt_template has made "prompt", so only shapes that read it will do
+    bool has_episodes;
 };
 
 // The prompt and the completions are all strings, or all lists of messages. A completion never

@@ -56,9 +56,14 @@ static const struct rule column_rules[] = {
     {"assistant_masks", IS_SET, TRAINED, "the row's text decides what is trained", false},
     {"parallel_tool_calls", IS_FALSE, ANY_USE, "a chat template has no such setting", false},
     {"tool_choice", IS_SET, ANY_USE, "a chat template has no such setting", false},
+    {"extra_info.interaction_kwargs", IS_SET, USED_BY(USE_PROMPT),
+     "an environment, not verl's interaction, answers the model", false},
+};
+
+// For a job with no tools.
+static const struct rule tool_rules[] = {
     {"tools_kwargs", IS_SET, USED_BY(USE_PROMPT), NO_TOOLS, false},
     {"extra_info.tools_kwargs", IS_SET, USED_BY(USE_PROMPT), NO_TOOLS, false},
-    {"extra_info.interaction_kwargs", IS_SET, USED_BY(USE_PROMPT), NO_TOOLS, false},
     {"agent_name", IS_SET, USED_BY(USE_PROMPT), NO_TOOLS, false},
 };
 
@@ -155,6 +160,8 @@ bool unused_check(const json_t *columns, const struct row_rules *rules, struct r
                   struct error *error) {
     struct checker checker = {rules, row, error};
     return check_rules(&checker, columns, "", column_rules, COUNT_OF(column_rules)) &&
+           (rules->has_episodes ||
+            check_rules(&checker, columns, "", tool_rules, COUNT_OF(tool_rules))) &&
            check_messages(&checker, row->prompt) && check_messages(&checker, row->completions[0]) &&
            check_messages(&checker, row->completions[1]);
 }

@@ -15,6 +15,7 @@
 #include "coordinator/job/steps.h"
 #include "coordinator/output/synopsis.h"
 #include "coordinator/plan/describe.h"
+#include "coordinator/tasks/episode_rollout.h"
 #include "coordinator/tasks/serve.h"
 
 enum { AGAIN = -1 }; // in place of an exit status
@@ -68,7 +69,8 @@ static enum run_outcome run_engine(struct run *run, struct checkpoints *checkpoi
                                    struct service *service, struct error *error) {
     run_enter(run, PHASE_START);
     enum run_outcome outcome;
-    if (!engine_write_status(run->engine, true, error) || !engine_start(run->engine, error))
+    if (!episode_service_open(run, error) || !engine_write_status(run->engine, true, error) ||
+        !engine_start(run->engine, error))
         outcome = signals_stop() ? RUN_STOPPED : RUN_FAILED;
     else if (run->config->task == TASK_SERVE)
         outcome = service_run(service, run, error) ? RUN_FINISHED : RUN_FAILED;
@@ -132,6 +134,7 @@ static int run_with_workers(struct run *run, const struct resumption *resumption
     else if (outcome == RUN_FAILED)
         status = count_failure(run, checkpoints_newest(checkpoints), starts, error);
 
+    episode_service_close(run);
     trainer_close(run->trainer);
     sampler_close(run->sampler);
     engine_destroy(run->engine, outcome == RUN_FINISHED);

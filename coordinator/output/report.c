@@ -10,7 +10,7 @@
 #include "coordinator/output/line.h"
 #include "coordinator/output/page.h"
 
-enum { MAX_SAMPLES = 4, MAX_TEXT_BYTES = 4000, MAX_WARNINGS = 50 };
+enum { MAX_SAMPLES = 4, MAX_TEXT_BYTES = 4000, MAX_SPANS = 200, MAX_WARNINGS = 50 };
 static const double REFRESH_SECONDS = 5, REFRESH_SHARE = 0.01;
 
 static const char script[] = {
@@ -74,6 +74,21 @@ static json_t *shortened(json_t *value) {
     return result;
 }
 
+// An episode's conversation, or NULL for a single turn. A long one keeps its two ends.
+static json_t *shortened_spans(const json_t *spans) {
+    json_t *kept = spans ? json_array() : NULL;
+    for (size_t i = 0, count = json_array_size(spans); i < count; i++) {
+        const json_t *span = json_array_get(spans, i);
+        if (i < MAX_SPANS / 2 || count - i <= MAX_SPANS / 2)
+            json_array_append_new(
+                kept, json_pack("{sbso}", "trained", json_is_true(json_object_get(span, "trained")),
+                                "text", shortened(json_object_get(span, "text"))));
+        else if (i == MAX_SPANS / 2)
+            json_array_append_new(kept, json_pack("{ss}", "text", " […] "));
+    }
+    return kept;
+}
+
 static bool is_of_another_step(const json_t *samples, const json_t *line) {
     return json_array_size(samples) && line_step(json_array_get(samples, 0)) != line_step(line);
 }
@@ -83,12 +98,14 @@ void report_sample(struct report *report, json_t *line) {
     if (is_of_another_step(samples, line))
         json_array_clear(samples);
     if (json_array_size(samples) < MAX_SAMPLES)
-        json_array_append_new(samples,
-                              json_pack("{sI sO? sO? so so}", "step", (json_int_t)line_step(line),
-                                        "reward", json_object_get(line, "reward"), "finish",
-                                        json_object_get(line, "finish"), "prompt",
-                                        shortened(json_object_get(line, "prompt")), "completion",
-                                        shortened(json_object_get(line, "completion"))));
+        json_array_append_new(
+            samples,
+            json_pack("{sI sO? sO? so so so* sO*}", "step", (json_int_t)line_step(line), "reward",
+                      json_object_get(line, "reward"), "finish", json_object_get(line, "finish"),
+                      "prompt", shortened(json_object_get(line, "prompt")), "completion",
+                      shortened(json_object_get(line, "completion")), "spans",
+                      shortened_spans(json_object_get(line, "spans")), "branch",
+                      json_object_get(line, "branch")));
 }
 
 void report_warning(struct report *report, json_t *warning) {

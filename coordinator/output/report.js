@@ -70,12 +70,18 @@ function evaluation() {
         columns.map(column => html("td", {}, cell(column, step))))))));
 }
 
+const conversation = spans => html("pre", {class: "completion conversation"},
+  spans.map(span => html(span.trained ? "mark" : "span", {}, span.text)));
+
 function sample(line) {
   return !line ? html("div", {}) : html("article", {class: "card"},
     html("div", {class: "row"}, html("h3", {}, `Step ${number(line.step)}`),
+      line.branch > 0 && html("span", {class: "faint"}, `branch ${line.branch}`),
+      line.spans && html("span", {class: "faint"}, "trained tokens are marked"),
       line.finish === "length" && html("span", {class: "faint"}, "hit the length limit"),
       line.reward !== null && html("span", {class: "last"}, `reward ${number(line.reward)}`)),
-    html("pre", {class: "prompt"}, line.prompt), html("pre", {class: "completion"}, line.completion));
+    html("pre", {class: "prompt"}, line.prompt),
+    line.spans ? conversation(line.spans) : html("pre", {class: "completion"}, line.completion));
 }
 
 function samples() {

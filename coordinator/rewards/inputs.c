@@ -7,8 +7,8 @@
 #include "common/base/number.h"
 #include "coordinator/data/columns.h"
 
-// verl's rows keep theirs under another name. NULL when there is neither.
-static json_t *answer_of(const json_t *columns) {
+// verl's rows keep theirs under another name.
+json_t *rewards_answer(const json_t *columns) {
     json_t *answer = json_object_get(columns, "answer");
     json_t *truth = json_object_get(json_object_get(columns, "reward_model"), "ground_truth");
     return truth && (!answer || json_is_null(answer)) ? truth : answer;
@@ -34,7 +34,7 @@ void reward_context_add_columns(struct reward_context *context, const json_t *co
     }
     json_decref(context->columns);
     context->columns = names;
-    context->has_answers |= answer_of(columns) != NULL;
+    context->has_answers |= rewards_answer(columns) != NULL;
 }
 
 void reward_context_free(struct reward_context *context) {
@@ -44,7 +44,7 @@ void reward_context_free(struct reward_context *context) {
 bool reward_check_column(const json_t *columns, const char *name, struct error *error) {
     bool means_answer = strcmp(name, "answer") == 0 || strcmp(name, "ground_truth") == 0 ||
                         strcmp(name, "labels") == 0;
-    if (json_object_get(columns, name) || (means_answer && answer_of(columns)))
+    if (json_object_get(columns, name) || (means_answer && rewards_answer(columns)))
         return true;
     char *needed = text_format("\"%s\"", name);
     columns_missing(columns, needed, error);
@@ -89,7 +89,7 @@ static bool has_python(const struct config_rewards *rewards) {
 }
 
 json_t *reward_describe(const struct reward_context *context, const struct reward_input *input) {
-    json_t *answer = answer_of(input->columns);
+    json_t *answer = rewards_answer(input->columns);
     json_t *label = answer || context->has_answers ? json_incref(answer) : json_string("");
     json_t *sample =
         json_pack("{sO so so so sI sO sO? so?}", "prompt", input->prompt, "completion",

@@ -29,6 +29,9 @@ void rewards_close(struct rewards *rewards); // abandons unfinished work; NULL i
 int rewards_count(const struct rewards *rewards);
 const char *rewards_name(const struct rewards *rewards, int reward);
 
+// A row's right answer, or NULL.
+json_t *rewards_answer(const json_t *columns);
+
 // Whether a data set has the columns that the rewards are known to need. Call it before training,
 // for each data set, with a row that has every column that any of its rows has. A Python function
 // gets None for those that a sample's own row lacks.

@@ -8,7 +8,7 @@
 
 // One prompt's trajectories. Each arrives with its tokens' rewards in `advantages`, to be replaced.
 struct group {
-    const struct config_algorithm *algorithm;
+    const struct config *config;
     struct trajectory *items;
     size_t count;
 };
@@ -28,12 +28,15 @@ static double overlong_penalty(const struct trajectory *trajectory, const struct
     return buffer > 0 ? fmin(0, (room - trajectory_completion(trajectory).count) / buffer) : 0;
 }
 
+static double final_reward(const struct trajectory *trajectory, const struct config *config) {
+    return clipped(trajectory->reward + overlong_penalty(trajectory, config), &config->algorithm);
+}
+
 static void reward_tokens(struct trajectory *trajectory, const struct config *config,
                           double kl_coef) {
     int32_t length = trajectory_trained_tokens(trajectory);
     bool penalised = trajectory->reference && config->algorithm.kl_in == KL_IN_REWARD;
-    double last =
-        clipped(trajectory->reward + overlong_penalty(trajectory, config), &config->algorithm);
+    double last = final_reward(trajectory, config);
     for (int32_t t = 0; t < length; t++) {
         double reward = t == length - 1 ? last : 0;
         if (penalised)
@@ -93,25 +96,36 @@ static void leave_one_out(struct group group) {
     against_group(group, by_others);
 }
 
-// GAE, from each trained token to the next. With no critic the values are 0 and lambda is 1, which
-// leaves the discounted return.
+// GAE over trained tokens [start, end), from each to the next. `unpaid` is added to the last one's
+// reward. With no critic the values are 0 and lambda is 1, which leaves the discounted return.
+static void discount_tokens(struct trajectory *trajectory, int32_t start, int32_t end,
+                            double unpaid, const struct config_algorithm *algorithm) {
+    double gamma = algorithm->gamma, lambda = trajectory->values ? algorithm->lambda : 1;
+    double advantage = 0, next_value = 0;
+    for (int32_t t = end - 1; t >= start; t--) {
+        double value = trajectory->values ? trajectory->values[t] : 0;
+        double reward = trajectory->advantages[t] + (t == end - 1 ? unpaid : 0);
+        advantage = reward + gamma * next_value - value + gamma * lambda * advantage;
+        trajectory->advantages[t] = (float)advantage;
+        if (trajectory->returns)
+            trajectory->returns[t] = (float)(advantage + value);
+        next_value = value;
+    }
+}
+
+// Branches have no order in time, so each ends with the episode's reward. The last has it already.
 static void discounted(struct group group) {
     for (size_t i = 0; i < group.count; i++) {
         struct trajectory *trajectory = &group.items[i];
-        int32_t length = trajectory_trained_tokens(trajectory);
-        double gamma = group.algorithm->gamma;
-        double lambda = trajectory->values ? group.algorithm->lambda : 1;
-        double advantage = 0, next_value = 0;
         if (trajectory->values)
-            trajectory->returns = NEW(float, length);
-        for (int32_t t = length - 1; is_rewarded(trajectory) && t >= 0; t--) {
-            double value = trajectory->values ? trajectory->values[t] : 0;
-            advantage =
-                trajectory->advantages[t] + gamma * next_value - value + gamma * lambda * advantage;
-            trajectory->advantages[t] = (float)advantage;
-            if (trajectory->returns)
-                trajectory->returns[t] = (float)(advantage + value);
-            next_value = value;
+            trajectory->returns = NEW(float, trajectory_trained_tokens(trajectory));
+        size_t branches = is_rewarded(trajectory) ? trajectory_sample_count(trajectory) : 0;
+        int32_t start = 0;
+        for (size_t branch = 0; branch < branches; branch++) {
+            int32_t end = start + sample_trained_tokens(trajectory_sample(trajectory, branch));
+            double unpaid = branch + 1 < branches ? final_reward(trajectory, group.config) : 0;
+            discount_tokens(trajectory, start, end, unpaid, &group.config->algorithm);
+            start = end;
         }
     }
 }
@@ -156,7 +170,7 @@ void advantages_compute(struct trajectories *batch, const struct config *config,
     }
     for (size_t first = 0; first < batch->count; first += batch->group)
         estimators[algorithm->advantage].estimate(
-            (struct group){algorithm, batch->items + first, batch->group});
+            (struct group){config, batch->items + first, batch->group});
     if (estimators[algorithm->advantage].whitened && algorithm->whiten)
         whiten(batch);
 }

@@ -1,4 +1,4 @@
-rl_needs = [data, rewards, sampler, libm]
+rl_needs = [data, episodes, rewards, sampler, libm]
 rl = declare_dependency(
   link_with: static_library('rl', 'advantages.c', 'minibatch.c', 'trajectory.c',
     dependencies: rl_needs),

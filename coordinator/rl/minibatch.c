@@ -12,10 +12,11 @@ static double token_weight(const struct config *config, int64_t length, int64_t 
 }
 
 static void add_terms(struct minibatch *minibatch, const struct trajectory *trajectory,
-                      const struct config *config, int64_t tokens, int64_t version) {
+                      const struct config *config, int64_t tokens, int64_t samples,
+                      int64_t version) {
     int32_t length = trajectory_trained_tokens(trajectory);
     int32_t stale = trajectory_stale_tokens(trajectory, version); // which come first
-    float weight = (float)token_weight(config, length, tokens, (int64_t)minibatch->samples.count);
+    float weight = (float)token_weight(config, length, tokens, samples);
     for (int32_t t = 0; t < length; t++) {
         ARRAY_PUSH(&minibatch->policy_terms,
                    (struct term){.weight = weight,
@@ -33,16 +34,18 @@ static void add_terms(struct minibatch *minibatch, const struct trajectory *traj
 struct minibatch minibatch_make(const struct trajectory *trajectories, size_t count,
                                 const struct config *config, int64_t version) {
     struct minibatch minibatch = {0};
-    int64_t tokens = 0;
+    int64_t tokens = 0, samples = 0; // an episode counts once, whatever its branches
     for (size_t i = 0; i < count; i++) {
         if (trajectories[i].in_loss) {
-            ARRAY_PUSH(&minibatch.samples, &trajectories[i].sample);
+            for (size_t j = 0; j < trajectory_sample_count(&trajectories[i]); j++)
+                ARRAY_PUSH(&minibatch.samples, trajectory_sample(&trajectories[i], j));
+            samples++;
             tokens += trajectory_trained_tokens(&trajectories[i]);
         }
     }
     for (size_t i = 0; i < count; i++)
         if (trajectories[i].in_loss)
-            add_terms(&minibatch, &trajectories[i], config, tokens, version);
+            add_terms(&minibatch, &trajectories[i], config, tokens, samples, version);
     return minibatch;
 }
 

@@ -65,6 +65,11 @@ struct trajectories trajectories_copy(const struct trajectories *batch) {
 }
 
 void trajectory_free(struct trajectory *trajectory) {
+    if (trajectory->episode) {
+        branches_free(&trajectory->episode->branches);
+        free(trajectory->episode->failure);
+        free(trajectory->episode);
+    }
     example_text_free(&trajectory->text);
     sample_free(&trajectory->sample);
     ARRAY_FREE(&trajectory->logprobs);
@@ -123,8 +128,43 @@ int32_t trajectory_stale_tokens(const struct trajectory *trajectory, int64_t ver
     return count;
 }
 
+void trajectory_take_episode(struct trajectory *trajectory, const struct episode *episode) {
+    struct episode_counts counts = episode_counts(episode);
+    struct episode_result *result = trajectory->episode = NEW(struct episode_result, 1);
+    *result = (struct episode_result){.branches = episode_branches(episode),
+                                      .turns = counts.turns,
+                                      .tool_calls = counts.tool_calls,
+                                      .tool_errors = counts.malformed_turns};
+    result->latest = result->branches.items;
+    for (size_t i = 0; i < result->branches.count; i++) {
+        const struct branch *branch = &result->branches.items[i];
+        ARRAY_APPEND(&trajectory->logprobs, branch->logprobs.items, branch->logprobs.count);
+        if (branch->latest)
+            result->latest = branch;
+    }
+    sample_free(&trajectory->sample);
+    trajectory->sample = sample_copy(&result->latest->sample);
+    trajectory->finish = result->latest->finish;
+    trajectory->worker = result->latest->worker;
+}
+
+void trajectory_fail(struct trajectory *trajectory, const char *cause) {
+    trajectory->episode = NEW(struct episode_result, 1);
+    trajectory->episode->failure = text_copy(cause);
+}
+
+int32_t trajectory_trained_tokens(const struct trajectory *trajectory) {
+    int32_t tokens = 0;
+    for (size_t i = 0; i < trajectory_sample_count(trajectory); i++)
+        tokens += sample_trained_tokens(trajectory_sample(trajectory, i));
+    return tokens;
+}
+
 struct token_range trajectory_prompt(const struct trajectory *trajectory) {
     const struct sample *sample = &trajectory->sample;
+    if (trajectory->episode && trajectory->episode->latest)
+        return (struct token_range){sample->tokens.items,
+                                    trajectory->episode->latest->prompt_tokens};
     for (size_t i = 0; i < sample->spans.count; i++)
         if (sample->spans.items[i].trained)
             return (struct token_range){sample->tokens.items,

@@ -3,10 +3,21 @@
 //
 // The trained spans need not be adjacent, nor end the sequence. Every array "by trained token" has
 // one entry for each token in them, in order, and none for the tokens between.
+//
+// An episode is one trajectory, however many branches it has. Its trained tokens are those of its
+// branches, one after another, so it has one reward and counts once in its group.
 #pragma once
 
 #include "coordinator/data/dataset.h"
-#include "coordinator/sampler/sampler.h"
+#include "coordinator/episodes/episode.h"
+
+// What a trajectory has if a program has run it.
+struct episode_result {
+    char *failure; // why it is left out, or NULL; it then has no branches
+    struct branches branches;
+    const struct branch *latest; // which rewards see, and the trajectory's `sample` is a copy of
+    int32_t turns, tool_calls, tool_errors;
+};
 
 // Each part of a step fills in its own fields, and changes none above them.
 struct trajectory {
@@ -19,9 +30,10 @@ struct trajectory {
 
     // The rollout, or else the file.
     struct sample sample;
-    ARRAY(float) logprobs; // by trained token
-    enum finish finish;    // FINISH_NONE if it is unfinished, or from the file
-    int32_t worker;        // the rank that drew its last token, or NONE
+    ARRAY(float) logprobs;          // by trained token
+    enum finish finish;             // FINISH_NONE if it is unfinished, or from the file
+    int32_t worker;                 // the rank that drew its last token, or NONE
+    struct episode_result *episode; // NULL for a single turn
 
     // The rewards.
     double reward;   // NaN if no reward gave a value
@@ -61,12 +73,27 @@ void trajectories_free(struct trajectories *batch);
 void trajectory_extend(struct trajectory *trajectory, const struct sample_event *event);
 // Takes back the last tokens of a sample, so that it has this many trained ones and is unfinished.
 void trajectory_truncate(struct trajectory *trajectory, int32_t trained_tokens);
+// For an episode that has ended: with at least one turn, or in failure.
+void trajectory_take_episode(struct trajectory *trajectory, const struct episode *episode);
+void trajectory_fail(struct trajectory *trajectory, const char *cause);
 void trajectory_free(struct trajectory *trajectory);
 
-static inline int32_t trajectory_trained_tokens(const struct trajectory *trajectory) {
-    return sample_trained_tokens(&trajectory->sample);
+static inline bool trajectory_has_failed(const struct trajectory *trajectory) {
+    return trajectory->episode && trajectory->episode->failure;
 }
 
+// What goes through the models: its one sample, or those of its branches.
+static inline size_t trajectory_sample_count(const struct trajectory *trajectory) {
+    return trajectory->episode ? trajectory->episode->branches.count : 1;
+}
+
+static inline const struct sample *trajectory_sample(const struct trajectory *trajectory,
+                                                     size_t index) {
+    return trajectory->episode ? &trajectory->episode->branches.items[index].sample
+                               : &trajectory->sample;
+}
+
+int32_t trajectory_trained_tokens(const struct trajectory *trajectory);
 // The trained tokens that were sampled by a version before this one.
 int32_t trajectory_stale_tokens(const struct trajectory *trajectory, int64_t version);
 
@@ -75,7 +102,8 @@ struct token_range {
     int32_t count;
 };
 
-// The tokens before the first trained one, which are all of them if none is.
+// The tokens before the first trained one, which are all of them if none is. For an episode,
+// this and the next are of its latest branch, and the prompt is what precedes that one's turns.
 struct token_range trajectory_prompt(const struct trajectory *trajectory);
 // From the first trained token to the last.
 struct token_range trajectory_completion(const struct trajectory *trajectory);

@@ -167,6 +167,8 @@ struct demand extent_demand(const struct config *config, const struct job *job,
     int64_t longest = larger(longest_sample(data->train), longest_sample(data->eval));
     if (!data->train)
         longest = job->generator == NONE ? config->data.max_tokens : config->data.max_prompt_tokens;
+    if (config_has_episodes(config)) // whose programs make prompts that the data set has not seen
+        longest = config->data.max_prompt_tokens;
     int64_t together = config->task == TASK_REWARD || config->task == TASK_DPO ? 2 : 1;
     int64_t sequences = together * (trains ? smaller(rows, config->training.batch_size) : rows);
     if (config->task == TASK_SFT && data->train) // a row may have several samples

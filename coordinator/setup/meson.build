@@ -1,4 +1,4 @@
-setup_needs = [backend, checkpoint, config, data, events, hub, output, plan, remote, rewards, text, weights]
+setup_needs = [agents, backend, checkpoint, config, data, events, hub, output, plan, remote, rewards, text, weights]
 setup = declare_dependency(
   link_with: static_library('setup', 'models.c', 'extent.c', 'first_start.c',
     'generation_settings.c', 'model_files.c', 'scoring_position.c',

@@ -204,6 +204,13 @@ static bool open_rewards(struct setup *setup, struct error *error) {
     return setup->rewards != NULL;
 }
 
+static bool open_agents(struct setup *setup, struct error *error) {
+    if (!config_has_episodes(&setup->config))
+        return true;
+    setup->agents = agents_open(&setup->config, signals_stop, error);
+    return setup->agents != NULL;
+}
+
 // Adapters are weights, and change no token.
 static void drop_adapters(struct setup *setup) {
     struct config *config = &setup->config;
@@ -232,8 +239,8 @@ static bool prepare_job(struct setup *setup, const struct model_search *search, 
            check_paths(search, hypothetical, error) &&
            models_open(&setup->models, search, &setup->job, error) &&
            extent_settle_limits(config, &setup->job, &setup->models, error) &&
-           open_rewards(setup, error) && open_data(setup, search, error) &&
-           check_columns(setup, setup->data.train, error) &&
+           open_rewards(setup, error) && open_agents(setup, error) &&
+           open_data(setup, search, error) && check_columns(setup, setup->data.train, error) &&
            check_columns(setup, setup->data.eval, error) && make_plan(setup, error);
 }
 
@@ -270,6 +277,7 @@ struct setup *setup_open(const struct config_jobs *jobs, size_t index, enum setu
 void setup_close(struct setup *setup) {
     if (!setup)
         return;
+    agents_close(setup->agents);
     rewards_close(setup->rewards);
     datasets_close(&setup->data);
     models_close(&setup->models);

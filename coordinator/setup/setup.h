@@ -2,6 +2,7 @@
 // nothing to `output_dir`.
 #pragma once
 
+#include "coordinator/agents/agents.h"
 #include "coordinator/data/dataset.h"
 #include "coordinator/output/progress.h"
 #include "coordinator/plan/planner.h"
@@ -16,6 +17,7 @@ struct setup {
     struct datasets data;
     const struct config_data *local_data; // config.data with hub files as paths; NULL with no data
     struct rewards *rewards;              // NULL if the task has none
+    struct agents *agents;                // NULL unless the job has episodes
     struct plan_request request;
     struct meter meter;
     json_t *warnings;     // texts: what the models and rows say that the job does not use

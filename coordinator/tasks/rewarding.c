@@ -1,6 +1,8 @@
 // Decodes trajectories for the rewards, and waits for their answers.
 #include "coordinator/tasks/rewarding.h"
 
+#include "coordinator/text/message.h"
+
 static bool rewards_read_text(const struct setup *setup) {
     return setup->rewards && rewards_count(setup->rewards) > setup->models.reward_model_count;
 }
@@ -46,17 +48,21 @@ static void decode_completion(const struct trajectory *trajectory,
         trajectory_text(trajectory, NULL, &input->full_completion);
 }
 
+static struct reward_input input_of(const struct trajectory *trajectory) {
+    struct token_range completion = trajectory_completion(trajectory);
+    return (struct reward_input){.row = trajectory->row,
+                                 .columns = trajectory->text.columns,
+                                 .prompt = trajectory->text.prompt,
+                                 .completion_ids = completion.ids,
+                                 .completion_tokens = completion.count};
+}
+
 void rewarding_submit(const struct rewarding *rewarding, size_t index) {
     const struct setup *setup = rewarding->setup;
     const struct trajectory *trajectory = &rewarding->batch->items[index];
     if (!setup->rewards)
         return;
-    struct token_range completion = trajectory_completion(trajectory);
-    struct reward_input input = {.row = trajectory->row,
-                                 .columns = trajectory->text.columns,
-                                 .prompt = trajectory->text.prompt,
-                                 .completion_ids = completion.ids,
-                                 .completion_tokens = completion.count};
+    struct reward_input input = input_of(trajectory);
     if (rewarding->full_prompts.items) {
         input.full_prompt = rewarding->full_prompts.items[index / rewarding->batch->group];
         decode_completion(trajectory, setup->models.tokenizer, &input);
@@ -64,6 +70,56 @@ void rewarding_submit(const struct rewarding *rewarding, size_t index) {
     rewards_submit(setup->rewards, (int64_t)index, &input);
     buffer_free(&input.completion);
     buffer_free(&input.full_completion);
+}
+
+json_t *rewarding_describe_prompt(const struct rewarding *rewarding, size_t index) {
+    const struct setup *setup = rewarding->setup;
+    const struct trajectory *trajectory = &rewarding->batch->items[index];
+    struct reward_input input = input_of(trajectory);
+    input.full_prompt = full_prompt(trajectory, setup->models.tokenizer);
+    json_t *sample = rewards_describe(setup->rewards, &setup->config, &input);
+    buffer_free(&input.full_prompt);
+    return sample;
+}
+
+// What a reward is told beyond that of a single turn.
+static json_t *describe_episode(const struct trajectory *trajectory,
+                                const struct tokenizer *tokenizer, const json_t *outcome) {
+    const struct branch *branch = trajectory->episode->latest;
+    struct span last = branch->sample.spans.items[branch->sample.spans.count - 1];
+    struct buffer text = {0};
+    tokenizer_decode(tokenizer, branch->sample.tokens.items + last.start, last.end - last.start,
+                     DECODE_SKIP_SPECIAL, &text);
+    json_t *messages = branch->messages ? json_array() : NULL;
+    for (size_t i = branch->prompt_messages; i < json_array_size(branch->messages); i++)
+        json_array_append(messages, json_array_get(branch->messages, i));
+    return json_pack("{si so so* sO*}", "turns", trajectory->episode->turns, "last_turn",
+                     string_from_buffer(&text), "messages", messages, "tool_rewards",
+                     json_object_get(outcome, "tool_rewards"));
+}
+
+void rewarding_submit_episode(const struct rewarding *rewarding, size_t index,
+                              const json_t *outcome) {
+    const struct setup *setup = rewarding->setup;
+    const struct tokenizer *tokenizer = setup->models.tokenizer;
+    const struct trajectory *trajectory = &rewarding->batch->items[index];
+    if (!setup->rewards)
+        return;
+    struct reward_input input = input_of(trajectory);
+    input.full_prompt = full_prompt(trajectory, tokenizer);
+    decode_completion(trajectory, tokenizer, &input);
+    input.episode = describe_episode(trajectory, tokenizer, outcome);
+    input.scores = json_object_get(outcome, "scores");
+    rewards_submit(setup->rewards, (int64_t)index, &input);
+    json_decref(input.episode);
+    buffer_free(&input.full_prompt);
+    buffer_free(&input.completion);
+    buffer_free(&input.full_completion);
+}
+
+void rewarding_skip(const struct rewarding *rewarding, size_t index) {
+    if (rewarding->setup->rewards)
+        rewards_skip(rewarding->setup->rewards, (int64_t)index);
 }
 
 bool rewarding_submit_all(const struct run *run, struct trajectories *batch, struct error *error) {

@@ -17,9 +17,16 @@ bool rewarding_begin(struct rewarding *rewarding, const struct run *run, struct 
                      struct error *error);
 // Starts the rewards of a trajectory that is complete.
 void rewarding_submit(const struct rewarding *rewarding, size_t index);
+// The same for an episode, with its outcome as agents_next gives it; and for one that has failed.
+void rewarding_submit_episode(const struct rewarding *rewarding, size_t index,
+                              const json_t *outcome);
+void rewarding_skip(const struct rewarding *rewarding, size_t index);
 void rewarding_free(struct rewarding *rewarding);
 
-// All three, for trajectories whose completions came from a file.
+// A new reference to what a reward would be told about a trajectory that has only its prompt.
+json_t *rewarding_describe_prompt(const struct rewarding *rewarding, size_t index);
+
+// Begins, submits and frees, for trajectories whose completions came from a file.
 bool rewarding_submit_all(const struct run *run, struct trajectories *batch, struct error *error);
 
 // Waits for every reward, and gives the trajectories their values.

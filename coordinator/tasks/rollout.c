@@ -1,8 +1,9 @@
-// One request for each trajectory that is unfinished.
+// One request for each trajectory that is unfinished, unless the job has episodes.
 #include "coordinator/tasks/rollout.h"
 
 #include "common/base/number.h"
 #include "common/base/random.h"
+#include "coordinator/tasks/episode_rollout.h"
 #include "coordinator/tasks/rewarding.h"
 
 struct request_state {
@@ -26,18 +27,22 @@ float rollout_inverse_temperature(const struct config_generation *settings) {
     return settings->temperature > 0 ? (float)(1 / settings->temperature) : 1;
 }
 
+uint64_t rollout_key(const struct run *run, const struct trajectory *trajectory) {
+    uint64_t key = random_bits(run->setup->job.seed, RANDOM_SAMPLING);
+    key = random_bits(random_bits(key, trajectory->sampling_key), trajectory->row);
+    return random_bits(key, trajectory->number);
+}
+
 static struct sample_request request_for(const struct rollout *rollout,
                                          const struct trajectory *trajectory) {
     const struct config_generation *settings = rollout->settings;
-    uint64_t key = random_bits(rollout->run->setup->job.seed, RANDOM_SAMPLING);
-    key = random_bits(random_bits(key, trajectory->sampling_key), trajectory->row);
     int32_t sampled = trajectory_trained_tokens(trajectory);
     return (struct sample_request){
         .tokens = trajectory->sample.tokens.items,
         .token_count = (int32_t)trajectory->sample.tokens.count,
         .sampled_tokens = sampled,
         .max_new_tokens = (int32_t)settings->max_new_tokens - sampled,
-        .sampling = {.key = random_bits(key, trajectory->number),
+        .sampling = {.key = rollout_key(rollout->run, trajectory),
                      .inverse_temperature = rollout_inverse_temperature(settings),
                      .top_k = (int32_t)smaller(settings->top_k, INT32_MAX),
                      .top_p = (float)settings->top_p,
@@ -111,13 +116,9 @@ static bool collect(struct rollout *rollout, const struct rewarding *rewarding,
     return true;
 }
 
-bool rollout_generate(struct run *run, struct trajectories *batch, struct trajectories *lookahead,
-                      const struct config_generation *settings, struct error *error) {
-    run_enter(run, PHASE_GATHER);
-    if (!engine_open(run->engine, PURPOSE_GENERATE, model_bit(run->models->primary), error))
-        return false;
-
-    run_enter(run, PHASE_GENERATE);
+static bool complete_prompts(struct run *run, struct trajectories *batch,
+                             struct trajectories *lookahead,
+                             const struct config_generation *settings, struct error *error) {
     struct rollout rollout = {.run = run, .settings = settings};
     submit_unfinished(&rollout, batch);
     rollout.unfinished = rollout.batch_requests = rollout.requests.count;
@@ -130,6 +131,18 @@ bool rollout_generate(struct run *run, struct trajectories *batch, struct trajec
     rewarding_free(&rewarding);
     cancel_from(&rollout, 0); // after a failure
     ARRAY_FREE(&rollout.requests);
+    return ok;
+}
+
+bool rollout_generate(struct run *run, struct trajectories *batch, struct trajectories *lookahead,
+                      const struct config_generation *settings, struct error *error) {
+    run_enter(run, PHASE_GATHER);
+    if (!engine_open(run->engine, PURPOSE_GENERATE, model_bit(run->models->primary), error))
+        return false;
+
+    run_enter(run, PHASE_GENERATE);
+    bool ok = run->episodes ? episode_rollout_run(run, batch, settings, error)
+                            : complete_prompts(run, batch, lookahead, settings, error);
     if (!ok)
         return false;
 

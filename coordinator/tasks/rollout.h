@@ -12,5 +12,8 @@
 bool rollout_generate(struct run *run, struct trajectories *batch, struct trajectories *lookahead,
                       const struct config_generation *settings, struct error *error);
 
+// The key of a trajectory's random numbers.
+uint64_t rollout_key(const struct run *run, const struct trajectory *trajectory);
+
 // What logits are multiplied by, for the sampler and for every later log-prob of its samples.
 float rollout_inverse_temperature(const struct config_generation *settings);

@@ -44,6 +44,7 @@ struct run {
     struct engine *engine;
     struct sampler *sampler;
     struct trainer *trainer;
+    struct episode_service *episodes; // NULL unless the job has episodes
 
     struct position at;
     struct trajectories lookahead; // as the last finished step left it; see prompts.h

@@ -4,6 +4,37 @@
 #include <math.h>
 
 #include "common/base/number.h"
+#include "coordinator/text/message.h"
+
+// What one line shows: a trajectory, or one branch of its episode.
+struct shown {
+    const struct trajectory *trajectory;
+    const struct branch *branch; // or NULL
+    const struct sample *sample;
+    struct token_range prompt, completion;
+    size_t first_trained, trained; // its part of the trajectory's arrays by trained token
+};
+
+static struct shown show(const struct trajectory *trajectory, size_t index, size_t first_trained) {
+    if (!trajectory->episode)
+        return (struct shown){trajectory,
+                              NULL,
+                              &trajectory->sample,
+                              trajectory_prompt(trajectory),
+                              trajectory_completion(trajectory),
+                              0,
+                              trajectory->logprobs.count};
+    const struct branch *branch = &trajectory->episode->branches.items[index];
+    const int32_t *ids = branch->sample.tokens.items;
+    int32_t start = branch->prompt_tokens, end = (int32_t)branch->sample.tokens.count;
+    return (struct shown){trajectory,
+                          branch,
+                          &branch->sample,
+                          {ids, start},
+                          {ids + start, end - start},
+                          first_trained,
+                          branch->logprobs.count};
+}
 
 static json_t *ids_to_json(struct token_range tokens) {
     json_t *array = json_array();
@@ -12,31 +43,43 @@ static json_t *ids_to_json(struct token_range tokens) {
     return array;
 }
 
-static json_t *prompt_to_json(const struct trajectory *trajectory,
-                              const struct tokenizer *tokenizer) {
-    if (json_is_string(trajectory->text.prompt) || !tokenizer)
-        return json_incref(trajectory->text.prompt);
-    struct token_range tokens = trajectory_prompt(trajectory);
+static json_t *decoded(const struct tokenizer *tokenizer, struct token_range tokens,
+                       enum decode_mode mode) {
     struct buffer text = {0};
-    tokenizer_decode(tokenizer, tokens.ids, tokens.count, DECODE_KEEP_SPECIAL, &text);
-    json_t *prompt = json_stringn(text.data, text.bytes);
-    buffer_free(&text);
-    return prompt;
+    tokenizer_decode(tokenizer, tokens.ids, tokens.count, mode, &text);
+    return string_from_buffer(&text);
+}
+
+static json_t *prompt_to_json(struct shown shown, const struct tokenizer *tokenizer) {
+    json_t *given = shown.trajectory->text.prompt;
+    if (!shown.branch && (json_is_string(given) || !tokenizer))
+        return json_incref(given);
+    return decoded(tokenizer, shown.prompt, DECODE_KEEP_SPECIAL);
+}
+
+static json_t *completion_to_json(struct shown shown, const struct tokenizer *tokenizer) {
+    json_t *given = shown.trajectory->text.completion;
+    return given ? json_incref(given) : decoded(tokenizer, shown.completion, DECODE_SKIP_SPECIAL);
+}
+
+// The part of a span that lies in the completion.
+static struct token_range completion_part(struct shown shown, struct span span) {
+    int32_t start = (int32_t)larger(span.start, shown.prompt.count);
+    int32_t end = (int32_t)smaller(span.end, shown.prompt.count + shown.completion.count);
+    return (struct token_range){shown.sample->tokens.items + start,
+                                (int32_t)larger(end - start, 0)};
 }
 
 // One for each token of the completion: null for those that are not trained.
-static json_t *logprobs_to_json(const struct trajectory *trajectory) {
-    const struct sample *sample = &trajectory->sample;
+static json_t *logprobs_to_json(struct shown shown) {
     json_t *array = json_array();
-    size_t next = 0;
-    for (size_t i = 0; i < sample->spans.count && next < trajectory->logprobs.count; i++) {
-        struct span span = sample->spans.items[i];
-        for (int32_t at = span_first_trained(span); at < span.end; at++) {
-            if (span.trained)
-                json_array_append_new(array, journal_number(trajectory->logprobs.items[next++]));
-            else if (next)
-                json_array_append_new(array, json_null());
-        }
+    size_t next = shown.first_trained;
+    for (size_t i = 0; shown.trained && i < shown.sample->spans.count; i++) {
+        struct span span = shown.sample->spans.items[i];
+        for (int32_t left = completion_part(shown, span).count; left > 0; left--)
+            json_array_append_new(
+                array, span.trained ? journal_number(shown.trajectory->logprobs.items[next++])
+                                    : json_null());
     }
     return array;
 }
@@ -65,24 +108,50 @@ static json_t *versions_to_json(const struct trajectory *trajectory) {
     return array;
 }
 
-static double mean_advantage(const struct trajectory *trajectory) {
-    if (!trajectory->advantages)
+static double mean_advantage(struct shown shown) {
+    if (!shown.trajectory->advantages)
         return NAN;
     double mean = 0;
-    for (size_t i = 0; i < trajectory->logprobs.count; i++)
-        mean += trajectory->advantages[i] / (double)trajectory->logprobs.count;
+    for (size_t i = 0; i < shown.trained; i++)
+        mean += shown.trajectory->advantages[shown.first_trained + i] / (double)shown.trained;
     return mean;
 }
 
-// `tokenizer` is NULL for a job with no model.
-static json_t *line_of(const struct trajectory *trajectory, int64_t step,
-                       const struct tokenizer *tokenizer) {
+static void add_rewards(json_t *line, const struct trajectory *trajectory,
+                        const struct rewards *rewards) {
+    json_t *values = json_object();
+    for (int i = 0; trajectory->rewards && i < rewards_count(rewards); i++)
+        set_number(values, rewards_name(rewards, i), trajectory->rewards[i]);
+    json_object_set_new(line, "rewards", values);
+    json_object_set_new(line, "answer", json_pack("O?", rewards_answer(trajectory->text.columns)));
+}
 
-    const struct sample *sample = &trajectory->sample;
+static void add_branch(json_t *line, struct shown shown, const struct tokenizer *tokenizer) {
+    json_t *trained = json_array(), *spans = json_array();
+    for (size_t i = 0; i < shown.sample->spans.count; i++) {
+        struct span span = shown.sample->spans.items[i];
+        struct token_range part = completion_part(shown, span);
+        for (int32_t t = 0; t < part.count; t++)
+            json_array_append_new(trained, json_integer(span.trained));
+        if (part.count)
+            json_array_append_new(spans, json_pack("{sbso}", "trained", span.trained, "text",
+                                                   decoded(tokenizer, part, DECODE_KEEP_SPECIAL)));
+    }
+    set_count(line, "branch", shown.branch - shown.trajectory->episode->branches.items);
+    json_object_set_new(line, "messages", json_pack("O?", shown.branch->messages));
+    json_object_set_new(line, "trained", trained);
+    json_object_set_new(line, "spans", spans);
+}
+
+static json_t *line_of(const struct run *run, struct shown shown, int64_t step) {
+    const struct tokenizer *tokenizer = run->models->tokenizer; // NULL for a job with no model
+    const struct trajectory *trajectory = shown.trajectory;
+    const struct sample *sample = shown.sample;
     bool sampled = trajectory->finish != FINISH_NONE;
-    struct process_name worker = process_name(ROLE_GEND, trajectory->worker);
-    struct buffer completion = {0};
-    trajectory_text(trajectory, tokenizer, &completion);
+    bool is_side_branch = shown.branch && shown.branch != trajectory->episode->latest;
+    struct process_name worker =
+        process_name(ROLE_GEND, is_side_branch ? shown.branch->worker : trajectory->worker);
+    enum finish finish = is_side_branch ? shown.branch->finish : trajectory->finish;
 
     json_t *line = json_object();
     set_count(line, "step", step);
@@ -91,22 +160,30 @@ static json_t *line_of(const struct trajectory *trajectory, int64_t step,
     set_count(line, "version", sampled ? sample->spans.items[sample->spans.count - 1].version : 0);
     json_object_set_new(line, "worker",
                         trajectory->worker != NONE ? json_string(worker.text) : json_null());
-    json_object_set_new(line, "prompt", prompt_to_json(trajectory, tokenizer));
-    json_object_set_new(line, "completion", json_stringn(completion.data, completion.bytes));
-    json_object_set_new(line, "prompt_ids", ids_to_json(trajectory_prompt(trajectory)));
-    json_object_set_new(line, "completion_ids", ids_to_json(trajectory_completion(trajectory)));
-    json_object_set_new(line, "logprobs", logprobs_to_json(trajectory));
-    json_object_set_new(line, "finish", json_pack("s?", finish_name(trajectory->finish)));
+    json_object_set_new(line, "prompt", prompt_to_json(shown, tokenizer));
+    json_object_set_new(line, "completion", completion_to_json(shown, tokenizer));
+    json_object_set_new(line, "prompt_ids", ids_to_json(shown.prompt));
+    json_object_set_new(line, "completion_ids", ids_to_json(shown.completion));
+    json_object_set_new(line, "logprobs", logprobs_to_json(shown));
+    json_object_set_new(line, "finish", json_pack("s?", finish_name(finish)));
     if (has_several_versions(sample))
         json_object_set_new(line, "versions", versions_to_json(trajectory));
     set_number(line, "reward", trajectory->reward);
-    set_number(line, "advantage", mean_advantage(trajectory));
-    buffer_free(&completion);
+    set_number(line, "advantage", mean_advantage(shown));
+    add_rewards(line, trajectory, run->setup->rewards);
+    if (shown.branch)
+        add_branch(line, shown, tokenizer);
     return line;
 }
 
 void sample_log_write(const struct run *run, const struct trajectories *batch, int64_t step,
                       int64_t count) {
-    for (int64_t i = 0; i < smaller(count, (int64_t)batch->count); i++)
-        journal_sample(run->journal, line_of(&batch->items[i], step, run->models->tokenizer));
+    for (int64_t i = 0; i < smaller(count, (int64_t)batch->count); i++) {
+        size_t trained = 0;
+        for (size_t j = 0; j < trajectory_sample_count(&batch->items[i]); j++) {
+            struct shown shown = show(&batch->items[i], j, trained);
+            journal_sample(run->journal, line_of(run, shown, step));
+            trained += shown.trained;
+        }
+    }
 }

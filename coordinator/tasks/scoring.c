@@ -9,23 +9,30 @@ struct scoring {
     struct trajectories *batch;
     struct model_pass passes[MAX_MODELS];
     size_t count;
-    struct sample *inputs;         // [reward models, trajectories]
-    const struct sample **samples; // [1 + reward models, trajectories]: their own, then `inputs`
+    ARRAY(const struct sample *) samples; // the trajectories' own, branch by branch
+    struct sample *inputs;                // [reward models, trajectories]
+    const struct sample **input_pointers; // likewise
 };
 
-static struct model_pass *add_pass(struct scoring *scoring, int32_t model, size_t sample_set,
+static struct model_pass *add_pass(struct scoring *scoring, int32_t model, struct workload workload,
                                    float inverse_temperature) {
-    if (model == NONE)
-        return NULL;
-    size_t count = scoring->batch->count;
     struct model_pass *pass = &scoring->passes[scoring->count++];
     *pass = (struct model_pass){
         .model = model,
-        .workload = {scoring->samples + sample_set * count, (int64_t)count, 1,
-                     sample_set ? OUTPUT_LAST : OUTPUT_BEFORE_TRAINED},
+        .workload = workload,
         .loss = {.kind = LOSS_NONE, .inverse_temperature = inverse_temperature}};
     pass->outputs = NEW(float, workload_outputs(&pass->workload));
     return pass;
+}
+
+// NULL if there is no such model, or every episode has failed.
+static struct model_pass *add_token_pass(struct scoring *scoring, int32_t model,
+                                         float inverse_temperature) {
+    struct workload workload = {scoring->samples.items, (int64_t)scoring->samples.count, 1,
+                                OUTPUT_BEFORE_TRAINED};
+    return model == NONE || !scoring->samples.count
+               ? NULL
+               : add_pass(scoring, model, workload, inverse_temperature);
 }
 
 static bool add_reward_model(struct scoring *scoring, const struct setup *setup, int index,
@@ -34,11 +41,14 @@ static bool add_reward_model(struct scoring *scoring, const struct setup *setup,
     size_t count = scoring->batch->count;
     for (size_t i = 0; i < count; i++) {
         struct sample *input = &scoring->inputs[index * count + i];
-        scoring->samples[(1 + index) * count + i] = input;
+        scoring->input_pointers[index * count + i] = input;
         if (!reward_model_input(setup, model, &scoring->batch->items[i], input, error))
             return false;
     }
-    add_pass(scoring, model->model, 1 + index, 1);
+    add_pass(
+        scoring, model->model,
+        (struct workload){scoring->input_pointers + index * count, (int64_t)count, 1, OUTPUT_LAST},
+        1);
     return true;
 }
 
@@ -48,17 +58,18 @@ static bool run_passes(struct run *run, struct scoring *scoring, unsigned scores
     struct trajectories *batch = scoring->batch;
     int reward_models = scores & SCORE_REWARDS ? models->reward_model_count : 0;
     for (size_t i = 0; i < batch->count; i++)
-        scoring->samples[i] = &batch->items[i].sample;
+        for (size_t j = 0; j < trajectory_sample_count(&batch->items[i]); j++)
+            ARRAY_PUSH(&scoring->samples, trajectory_sample(&batch->items[i], j));
     for (int j = 0; j < reward_models; j++)
         if (!add_reward_model(scoring, run->setup, j, error))
             return false;
     bool baselines = scores & SCORE_BASELINES;
     float inverse_temperature = rollout_inverse_temperature(&run->config->generation);
     const struct model_pass *reference =
-        add_pass(scoring, baselines ? models->reference : NONE, 0, inverse_temperature);
-    const struct model_pass *critic = add_pass(scoring, baselines ? models->critic : NONE, 0, 1);
-    const struct model_pass *policy =
-        add_pass(scoring, scores & SCORE_LOGPROBS ? models->primary : NONE, 0, inverse_temperature);
+        add_token_pass(scoring, baselines ? models->reference : NONE, inverse_temperature);
+    const struct model_pass *critic = add_token_pass(scoring, baselines ? models->critic : NONE, 1);
+    const struct model_pass *policy = add_token_pass(
+        scoring, scores & SCORE_LOGPROBS ? models->primary : NONE, inverse_temperature);
     if (!trainer_score(run->trainer, scoring->passes, scoring->count, error))
         return false;
 
@@ -85,7 +96,7 @@ bool scoring_run(struct run *run, struct trajectories *batch, unsigned scores,
     size_t inputs = run->models->reward_model_count * batch->count;
     struct scoring scoring = {.batch = batch,
                               .inputs = NEW(struct sample, inputs),
-                              .samples = NEW(const struct sample *, inputs + batch->count)};
+                              .input_pointers = NEW(const struct sample *, inputs)};
     run_enter(run, PHASE_SCORE);
     bool ok = run_passes(run, &scoring, scores, error);
     for (size_t i = 0; i < scoring.count; i++)
@@ -93,6 +104,7 @@ bool scoring_run(struct run *run, struct trajectories *batch, unsigned scores,
     for (size_t i = 0; i < inputs; i++)
         sample_free(&scoring.inputs[i]);
     free(scoring.inputs);
-    free(scoring.samples);
+    free(scoring.input_pointers);
+    ARRAY_FREE(&scoring.samples);
     return ok;
 }

@@ -98,11 +98,35 @@ static void add_group(struct summary *summary, const struct trajectories *batch,
         add(&summary->flat, advantages_group_is_flat(batch, first, config));
 }
 
+static void add_episode(struct summary *summary, const struct episode_result *episode) {
+    add(&summary->turns, episode->turns);
+    add(&summary->tool_calls, episode->tool_calls);
+    add(&summary->tool_errors, episode->tool_errors);
+    add(&summary->branches, (double)episode->branches.count);
+}
+
+static void report_episodes(const struct summary *summary, json_t *line) {
+    set_number(line, "turns", mean_of(summary->turns));
+    set_number(line, "tool_calls", mean_of(summary->tool_calls));
+    set_number(line, "tool_errors", mean_of(summary->tool_errors));
+    set_number(line, "branches", mean_of(summary->branches));
+    set_count(line, "failed_episodes", summary->failed_episodes);
+}
+
 void summary_add(struct summary *summary, const struct trajectories *batch) {
     for (size_t i = 0; i < batch->count; i++) {
         const struct trajectory *trajectory = &batch->items[i];
+        if (i % batch->group == 0)
+            add_group(summary, batch, i);
+        if (trajectory_has_failed(trajectory)) {
+            summary->failed_episodes++;
+            continue;
+        }
+        if (trajectory->episode)
+            add_episode(summary, trajectory->episode);
         summary->samples++;
-        summary->tokens += (int64_t)trajectory->sample.tokens.count;
+        for (size_t j = 0; j < trajectory_sample_count(trajectory); j++)
+            summary->tokens += (int64_t)trajectory_sample(trajectory, j)->tokens.count;
         summary->unrewarded += isnan(trajectory->reward);
         spread_add(&summary->reward, trajectory->reward);
         add(&summary->completion_tokens, trajectory_completion(trajectory).count);
@@ -111,8 +135,6 @@ void summary_add(struct summary *summary, const struct trajectories *batch) {
         for (int reward = 0; reward < reward_count(summary); reward++)
             spread_add(&summary->rewards[reward], trajectory->rewards[reward]);
         add_extras(summary, trajectory->extras);
-        if (i % batch->group == 0)
-            add_group(summary, batch, i);
     }
 }
 
@@ -134,6 +156,8 @@ void summary_report(const struct summary *summary, json_t *line) {
     set_number(line, "completion_tokens", mean_of(summary->completion_tokens));
     set_number(line, "truncated_fraction", mean_of(summary->truncated));
     set_number(line, "repeated_fraction", mean_of(summary->repeated));
+    if (config_has_episodes(&summary->setup->config))
+        report_episodes(summary, line);
 }
 
 void summary_report_passes(const struct summary *summary, json_t *line) {

@@ -19,6 +19,8 @@ struct summary {
     const struct setup *setup;
     int64_t samples, tokens, unrewarded;
     struct mean completion_tokens, truncated, repeated, flat;
+    int64_t failed_episodes; // which no other figure counts, but for those of groups
+    struct mean turns, tool_calls, tool_errors, branches;
     struct moments reward;
     struct moments *rewards; // for each reward
     struct mean *passes;     // for each of eval.pass_at

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 from baton import BUILD, SOURCE, read_lines
+from tool_model import call, write_model
 
 EXAMPLES = SOURCE / "examples"
 MODELS = SOURCE / "tests" / "fixtures" / "models"
@@ -110,6 +111,53 @@ def test_python_reward(tmp_path):
     for sample in read_lines(tmp_path / "samples.jsonl"):
         words = len(sample["completion"].split())
         assert sample["reward"] == -abs(words - rows[sample["row"]]["words"])
+
+
+def test_calculator(tmp_path):
+    examples = copy_example("calculator", tmp_path)
+    pieces = [call("calculate", expression="6 * (8 - 1)"), call("calculate", expression="x"), "4!"]
+    model = write_model(tmp_path / "model", pieces)
+    settings = {
+        "output_dir": tmp_path / "out",
+        "device": "cpu",
+        "pipeline.sft.model.path": model,
+        "pipeline.sft.training.steps": 1,
+        "pipeline.grpo.log.samples": "all",
+        "pipeline.grpo.training": '{"steps": 1, "batch_size": 2}',
+        "pipeline.grpo.data.eval": "null",
+        "pipeline.grpo.data.max_prompt_tokens": 256,
+    }
+    command = [sys.executable, examples / "calculator" / "run"]
+    command += [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+    path = f"{BUILD / 'coordinator'}:{os.environ['PATH']}"
+    subprocess.run(command, env=os.environ | {"PATH": path}, check=True)
+    samples = read_lines(tmp_path / "out" / "grpo" / "samples.jsonl")
+    results = {m["content"] for line in samples for m in line["messages"] if m["role"] == "tool"}
+    assert results == {"42", "{'error': 'use only numbers, brackets and + - * /'}"}
+
+
+def test_guessing_game(tmp_path):
+    model = write_model(tmp_path / "model", [call("guess", number=n) for n in (5, 7)])
+    settings = {"model": model, "data.max_prompt_tokens": 1024, "data.limit": 1, "log.samples": 8}
+    run_example("guessing-game", tmp_path / "out", settings | {"training.steps": 1})
+    assert_trained(tmp_path / "out")
+    for line in read_lines(tmp_path / "out" / "samples.jsonl"):
+        assert (line["reward"] > 0) == ("Right!" in line["completion"])
+
+
+def test_openai_agent(tmp_path):
+    model = write_model(tmp_path / "model", ["56!", "57!"])
+    settings = {
+        "model": model,
+        "data.limit": 1,
+        "episodes.interpreter": sys.executable,
+        "episodes.concurrency": 1,
+    }
+    run_example("openai-agent", tmp_path / "out", settings | {"training.steps": 1})
+    assert_trained(tmp_path / "out")
+    for line in read_lines(tmp_path / "out" / "samples.jsonl"):
+        replies = [m["content"] for m in line["messages"] if m["role"] == "assistant"]
+        assert line["reward"] == replies[-1].endswith("56!") / len(replies)
 
 
 def test_math_verify(tmp_path):

@@ -7,6 +7,7 @@ from html.parser import HTMLParser
 
 import baton
 import pytest
+import tool_model
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "google-chrome"])), None)
 pytestmark = pytest.mark.skipif(not BROWSER, reason="needs Chromium")
@@ -136,3 +137,16 @@ def test_runs_are_overlaid_and_their_text_stays_text(run, tmp_path):
     assert cells[cells.index("rewards.0.name") :][:3] == ["rewards.0.name", MARKUP, "other"]
     assert str(second) in page.values("text", tag="span")
     assert not page.values("tag", tag="b") and not page.values("src") and not page.values("href")
+
+
+def test_a_conversation_has_its_trained_tokens_marked_and_its_tools_output_as_text(tmp_path):
+    tool_model.write_model(tmp_path / "model", [tool_model.call("fetch")], end_weight=0.5)
+    tool_model.write(tmp_path / "web.py", f'def fetch():\n    "Fetches."\n    return {MARKUP!r}')
+    tools, rewards = [{"python": "web.py:fetch"}], [{"builtin": "length"}]
+    job = tool_model.Job(tmp_path, tools=tools, rewards=rewards, training={"steps": 1}).run()
+    page = Page(job.output)
+    spans = [span for line in job.lines("samples")[:4] for span in line["spans"]]
+    assert page.values("text", tag="mark") == [span["text"] for span in spans if span["trained"]]
+    results = [span["text"] for span in spans if not span["trained"]]
+    assert results and all(MARKUP in text for text in results)
+    assert set(results) <= set(page.values("text", tag="span")) and not page.values("tag", id="x")
