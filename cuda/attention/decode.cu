@@ -36,10 +36,8 @@ __global__ __launch_bounds__(WARPS *WARP, 16 / WARPS) void decode_kernel(
     keys.first = row_decoder::first_tile(op, position);
     keys.last = position / TILE;
     head_block block(op, blockIdx.y);
-    int blocks = gridDim.x * gridDim.y;
 
     if (batch.were_split) {
-        keys.prefetch<T>(op, block.kv_head, keys.first, keys.last, blocks);
         dependency_wait();
         if (__ldcg(batch.were_split)) {
             if (blockIdx.x + blockIdx.y + threadIdx.x == 0)
@@ -55,7 +53,8 @@ __global__ __launch_bounds__(WARPS *WARP, 16 / WARPS) void decode_kernel(
     if (position >= 0) {
         own.start();
         if constexpr (WARPS == MANY_WARPS)
-            keys.prefetch<T>(op, block.kv_head, keys.first + row_decoder::TILES, keys.last, blocks);
+            keys.prefetch<T>(op, block.kv_head, keys.first + row_decoder::TILES, keys.last,
+                             gridDim.x * gridDim.y);
         for (int tile = keys.first; tile <= keys.last;) {
             own.round(tile);
             tile += row_decoder::TILES;

@@ -203,72 +203,81 @@ template <typename T, int D, bool HOPPER> struct products {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-#define TILE_SUMS_4(as, n) as(sums[n][0]), as(sums[n][1]), as(sums[n][2]), as(sums[n][3])
-#define TILE_WGMMA_OF(type, as, operands, ...)                                                  \
-    asm volatile(                                                                               \
-        "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {"                        \
-        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, "           \
-        "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, " operands \
-        : TILE_SUMS_4(as, 0), TILE_SUMS_4(as, 1), TILE_SUMS_4(as, 2), TILE_SUMS_4(as, 3),       \
-          TILE_SUMS_4(as, 4), TILE_SUMS_4(as, 5), TILE_SUMS_4(as, 6), TILE_SUMS_4(as, 7)        \
-        : __VA_ARGS__)
-#define TILE_WGMMA(...)                     \
-    if constexpr (is_bf16<T>)               \
-        TILE_WGMMA_OF("bf16", __VA_ARGS__); \
-    else                                    \
-        TILE_WGMMA_OF("f16", __VA_ARGS__)
+// The instruction names every register of its sums: those of one panel, or of two.
+#define PANEL_NAMES                                                          \
+    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+    "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define TWO_PANEL_NAMES                                                                      \
+    PANEL_NAMES                                                                              \
+        ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FOUR_OPERANDS(as, four) as(four[0]), as(four[1]), as(four[2]), as(four[3])
+#define PANEL_SUMS(as, sums)                                                                \
+    FOUR_OPERANDS(as, sums[0]), FOUR_OPERANDS(as, sums[1]), FOUR_OPERANDS(as, sums[2]),     \
+        FOUR_OPERANDS(as, sums[3]), FOUR_OPERANDS(as, sums[4]), FOUR_OPERANDS(as, sums[5]), \
+        FOUR_OPERANDS(as, sums[6]), FOUR_OPERANDS(as, sums[7])
+#define TILE_WGMMA(columns, ...)                                  \
+    if constexpr (is_bf16<T>)                                     \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns \
+                     "k16.f32.bf16.bf16 " __VA_ARGS__);           \
+    else                                                          \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 " __VA_ARGS__)
 
 // The same products by wgmma, which gives the same bits.
 template <typename T, int D> struct products<T, D, true> {
+    // clang-format off
     static DEVICE void start_dots(tile_sums &sums, uint32_t left, uint32_t right) {
         uint64_t a = tile_descriptor(left), b = tile_descriptor(right);
         wgmma_begin();
-        TILE_WGMMA("=f", "%32, %33, 0, 1, 1, 0, 0;", "l"(a), "l"(b));
+        TILE_WGMMA(64, "{" PANEL_NAMES "}, %32, %33, 0, 1, 1, 0, 0;"
+                   : PANEL_SUMS("=f", sums) : "l"(a), "l"(b));
 #pragma unroll
         for (int step = 1; step < D / STEP; step++) {
-            int bytes = step / TILE_STEPS * PANEL_BYTES + step % TILE_STEPS * STEP * 2;
-            TILE_WGMMA("+f", "%32, %33, 1, 1, 1, 0, 0;", "l"(moved(a, bytes)),
-                       "l"(moved(b, bytes)));
+            TILE_WGMMA(64, "{" PANEL_NAMES "}, %32, %33, 1, 1, 1, 0, 0;"
+                       : PANEL_SUMS("+f", sums) : "l"(across(a, step)), "l"(across(b, step)));
         }
         wgmma_commit();
     }
 
     static DEVICE void start_dots(tile_sums &sums, const held_tile<D> &left, uint32_t right) {
         uint64_t b = tile_descriptor(right);
-        const uint32_t *a = left.steps[0];
         wgmma_begin();
-        TILE_WGMMA("=f", "{%32, %33, %34, %35}, %36, 0, 1, 1, 0;", "r"(a[0]), "r"(a[1]), "r"(a[2]),
-                   "r"(a[3]), "l"(b));
+        TILE_WGMMA(64, "{" PANEL_NAMES "}, {%32, %33, %34, %35}, %36, 0, 1, 1, 0;"
+                   : PANEL_SUMS("=f", sums) : FOUR_OPERANDS("r", left.steps[0]), "l"(b));
 #pragma unroll
         for (int step = 1; step < D / STEP; step++) {
-            int bytes = step / TILE_STEPS * PANEL_BYTES + step % TILE_STEPS * STEP * 2;
-            a = left.steps[step];
-            TILE_WGMMA("+f", "{%32, %33, %34, %35}, %36, 1, 1, 1, 0;", "r"(a[0]), "r"(a[1]),
-                       "r"(a[2]), "r"(a[3]), "l"(moved(b, bytes)));
+            TILE_WGMMA(64, "{" PANEL_NAMES "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
+                       : PANEL_SUMS("+f", sums)
+                       : FOUR_OPERANDS("r", left.steps[step]), "l"(across(b, step)));
         }
         wgmma_commit();
     }
 
     static DEVICE void start_mix(tile_sums (&panels)[D / TILE], tile_operand &weights,
                                  uint32_t right) {
-        uint64_t b = tile_descriptor(right);
+        constexpr uint64_t NEXT_PANEL = PANEL_BYTES / 16 << 16;
+        uint64_t top = tile_descriptor(right) | (D > TILE ? NEXT_PANEL : 0);
         pin(panels);
 #pragma unroll
         for (int i = 0; i < 4 * TILE_STEPS; i++)
             asm volatile("" : "+r"(weights[i / 4][i % 4]));
         wgmma_begin();
 #pragma unroll
-        for (int step = 0; step < TILE_STEPS; step++)
-#pragma unroll
-            for (int panel = 0; panel < D / TILE; panel++) {
-                tile_sums &sums = panels[panel];
-                const uint32_t *a = weights[step];
-                int bytes = panel * PANEL_BYTES + step * STEP * PANEL_ROW_BYTES;
-                TILE_WGMMA("+f", "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;", "r"(a[0]), "r"(a[1]),
-                           "r"(a[2]), "r"(a[3]), "l"(moved(b, bytes)));
+        for (int step = 0; step < TILE_STEPS; step++) {
+            uint64_t b = moved(top, step * STEP * PANEL_ROW_BYTES);
+            if constexpr (D == TILE) {
+                TILE_WGMMA(64, "{" PANEL_NAMES "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
+                           : PANEL_SUMS("+f", panels[0])
+                           : FOUR_OPERANDS("r", weights[step]), "l"(b));
+            } else {
+                TILE_WGMMA(128, "{" TWO_PANEL_NAMES "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
+                           : PANEL_SUMS("+f", panels[0]), PANEL_SUMS("+f", panels[1])
+                           : FOUR_OPERANDS("r", weights[step]), "l"(b));
             }
+        }
         wgmma_commit();
     }
+    // clang-format on
 
     template <int LATER = 0, typename Sums> static DEVICE void finish(Sums &sums) {
         wgmma_wait<LATER>();
@@ -290,6 +299,11 @@ template <typename T, int D> struct products<T, D, true> {
     // The address is in the low word, and never carries out of it.
     static DEVICE uint64_t moved(uint64_t descriptor, int bytes) {
         return descriptor >> 32 << 32 | (static_cast<uint32_t>(descriptor) + bytes / 16);
+    }
+
+    // To a step of columns.
+    static DEVICE uint64_t across(uint64_t descriptor, int step) {
+        return moved(descriptor, step / TILE_STEPS * PANEL_BYTES + step % TILE_STEPS * STEP * 2);
     }
 };
 
