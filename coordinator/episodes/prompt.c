@@ -1,4 +1,6 @@
 // A request's ids: those of the turn that it extends, and then the tokens of what is new.
+#include <string.h>
+
 #include "coordinator/episodes/state.h"
 #include "coordinator/episodes/suffix.h"
 #include "coordinator/text/message.h"
@@ -10,6 +12,25 @@ static void start_from(struct running *running, const struct record *parent) {
     ARRAY_RESERVE(&running->exchange.prompt, parent->length);
     record_copy_ids(parent, running->exchange.prompt.items);
     running->exchange.prompt.count = parent->length;
+}
+
+static struct renderer renderer_of(const struct episodes *episodes) {
+    return (struct renderer){episodes->options.tokenizer, episodes->format};
+}
+
+static void warn_of_omissions(struct episodes *episodes, const struct chat_encoding *encoding) {
+    static const char *const parts[CHAT_PARTS] = {[CHAT_TEXT] = "the text of a message",
+                                                  [CHAT_CALL] = "a tool call",
+                                                  [CHAT_TOOLS] = "the tools"};
+    for (enum chat_part part = 0; part < CHAT_PARTS; part++) {
+        if (!parts[part] || !encoding->omitted[part] || episodes->has_omitted[part])
+            continue;
+        episodes->has_omitted[part] = true;
+        journal_warning(episodes->options.journal,
+                        "the chat template has left %s out of a request, so the model has not seen "
+                        "it; set model.chat_template to one that writes it",
+                        parts[part]);
+    }
 }
 
 static bool from_messages(struct running *running, const json_t *messages, struct error *error) {
@@ -31,25 +52,39 @@ static bool from_messages(struct running *running, const json_t *messages, struc
             .first = known,
             .variables = prompt->variables,
             .ending = ending};
-        extends = suffix_encode(options->tokenizer, &request, &encoding);
+        extends = suffix_encode(renderer_of(running->episodes), &request, &encoding);
         for (size_t i = 0; extends && i < known; i++)
             json_array_set(prompt->messages, i, json_array_get(parent->messages, i));
     }
     if (extends)
         start_from(running, parent);
     struct chat_request whole = {messages, prompt->variables, .ending = ending};
-    bool ok = extends || chat_encode(options->tokenizer, &whole, &encoding, error);
+    bool ok = extends || renderer_encode(renderer_of(running->episodes), &whole, &encoding, error);
+    warn_of_omissions(running->episodes, &encoding);
     ARRAY_APPEND(&running->exchange.prompt, encoding.ids.items, encoding.ids.count);
     chat_encoding_free(&encoding);
     return ok;
 }
 
+static bool has_tool(const json_t *tools, const char *name) {
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        const json_t *tool = json_array_get(tools, i), *inner = json_object_get(tool, "function");
+        const char *own = json_string_value(json_object_get(inner ? inner : tool, "name"));
+        if (!*name || (own && strcmp(own, name) == 0))
+            return true;
+    }
+    return false;
+}
+
 static bool force_call(struct running *running, const char *name, struct error *error) {
-    const json_t *variables = running->prompt.variables;
-    if (!json_array_size(json_object_get(variables, "tools")) || running->prompt.continues)
-        return error_set(error, "tool_choice asks for a call, which needs tools and a new turn");
+    struct chat_request chat = {.messages = running->prompt.messages,
+                                .variables = running->prompt.variables};
+    if (!has_tool(json_object_get(chat.variables, "tools"), name) || running->prompt.continues)
+        return error_set(
+            error,
+            "tool_choice asks for a call, which needs a new turn and its tool among the tools");
     struct encoding opening = {0};
-    bool ok = suffix_open_call(running->episodes->options.tokenizer, variables, name, &opening);
+    bool ok = suffix_open_call(renderer_of(running->episodes), &chat, name, &opening);
     ARRAY_APPEND(&running->exchange.prompt, opening.ids.items, opening.ids.count);
     running->prompt.forced_tokens = opening.ids.count;
     encoding_free(&opening);

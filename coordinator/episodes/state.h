@@ -3,6 +3,7 @@
 
 #include "coordinator/episodes/decoder.h"
 #include "coordinator/episodes/exchange.h"
+#include "coordinator/text/chat.h"
 
 // A finished turn. Its ids are its parent's, then `context`, then `tokens`.
 struct record {
@@ -86,8 +87,10 @@ struct episodes {
     json_t *by_key;               // each episode's address, under the digest of its API key
     ARRAY(struct ticket) tickets; // by id
     ARRAY(struct running *) unscored;
-    int64_t submitted;  // requests, in all
-    bool has_overruled; // a caller's sampling settings, and has said so
+    int64_t submitted; // requests, in all
+
+    // Warnings that have been given.
+    bool has_overruled, has_omitted[CHAT_PARTS];
 };
 
 // episodes.c

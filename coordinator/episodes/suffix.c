@@ -6,14 +6,18 @@
 #include "coordinator/text/message.h"
 #include "coordinator/text/utf8.h"
 
-// Some templates head a tool's result with the name or the id of its call, so those stay.
-static json_t *stand_in(const json_t *reply) {
+// Some templates head a tool's result with the name or the id of its call, so those stay. So does
+// the system's message, in which SmolLM3's looks for "/no_think".
+static json_t *stand_in(const json_t *conversation, const json_t *reply) {
+    json_t *system = json_array_get(conversation, 0);
     json_t *calls = json_deep_copy(json_object_get(reply, "tool_calls"));
     for (size_t i = 0; i < json_array_size(calls); i++)
         json_object_set_new(json_object_get(json_array_get(calls, i), "function"), "arguments",
                             json_object());
-    return json_pack("[{ss ss} {ss ss so*}]", "role", "user", "content", "Why?", "role",
-                     "assistant", "content", calls ? "" : "So", "tool_calls", calls);
+    return json_pack("[O* {ss ss} {ss ss so*}]",
+                     message_is_of(system, FAMILY_SYSTEM) ? system : NULL, "role", "user",
+                     "content", "Why?", "role", "assistant", "content", calls ? "" : "So",
+                     "tool_calls", calls);
 }
 
 // The tools' schemas are most of the work, and no template writes them beside a tool's result. An
@@ -72,19 +76,21 @@ static size_t adjust_start(const struct suffix_request *request, const struct ch
                     end_tokens_include(end_tokens, whole->ids.items[start]));
 }
 
-bool suffix_encode(const struct tokenizer *tokenizer, const struct suffix_request *request,
+bool suffix_encode(struct renderer renderer, const struct suffix_request *request,
                    struct chat_encoding *suffix) {
-    json_t *messages = stand_in(request->reply), *variables = variables_for(request);
-    struct chat_request chat = {
-        .messages = messages, .variables = variables, .context_messages = 2};
+    json_t *messages = stand_in(request->messages, request->reply),
+           *variables = variables_for(request);
+    struct chat_request chat = {.messages = messages,
+                                .variables = variables,
+                                .context_messages = json_array_size(messages)};
     struct chat_encoding before = {0};
     struct error ignored; // a fault in the messages is met again when the whole is rendered
-    bool ok = chat_encode(tokenizer, &chat, &before, &ignored);
-    trim_blank_tokens(tokenizer, &before);
+    bool ok = renderer_encode(renderer, &chat, &before, &ignored);
+    trim_blank_tokens(renderer.tokenizer, &before);
     for (size_t i = request->first; i < json_array_size(request->messages); i++)
         json_array_append(messages, json_array_get(request->messages, i));
     chat = (struct chat_request){messages, variables, .ending = request->ending};
-    ok = ok && before.ids.count && chat_encode(tokenizer, &chat, suffix, &ignored);
+    ok = ok && before.ids.count && renderer_encode(renderer, &chat, suffix, &ignored);
     size_t start = ok ? find_end(&before, suffix, &request->end_tokens) : 0;
     ok = start > 0;
     if (ok) {
@@ -98,25 +104,28 @@ bool suffix_encode(const struct tokenizer *tokenizer, const struct suffix_reques
     return ok;
 }
 
-static void render(const struct tokenizer *tokenizer, const struct chat_request *request,
+static void render(struct renderer renderer, const struct chat_request *request,
                    struct buffer *text) {
     struct chat_encoding encoding = {0};
-    bool ok = chat_encode(tokenizer, request, &encoding, &(struct error){0});
-    tokenizer_decode(tokenizer, encoding.ids.items, ok ? encoding.ids.count : 0,
+    bool ok = renderer_encode(renderer, request, &encoding, &(struct error){0});
+    tokenizer_decode(renderer.tokenizer, encoding.ids.items, ok ? encoding.ids.count : 0,
                      DECODE_KEEP_SPECIAL, text);
     chat_encoding_free(&encoding);
 }
 
-bool suffix_open_call(const struct tokenizer *tokenizer, const json_t *variables, const char *name,
+bool suffix_open_call(struct renderer renderer, const struct chat_request *chat, const char *name,
                       struct encoding *opening) {
     static const char mark[] = "stand_in_tool";
     json_t *reply = json_pack("{s[{ss ss s{ss}}]}", "tool_calls", "id", "standin00", "type",
                               "function", "function", "name", mark);
-    json_t *messages = stand_in(reply);
+    json_t *messages = stand_in(chat->messages, reply);
+    size_t count = json_array_size(messages);
     struct buffer whole = {0}, prompt = {0};
-    render(tokenizer, &(struct chat_request){messages, variables, .context_messages = 2}, &whole);
-    json_array_remove(messages, 1);
-    render(tokenizer, &(struct chat_request){messages, variables, .ending = CHAT_PROMPT}, &prompt);
+    render(renderer, &(struct chat_request){messages, chat->variables, .context_messages = count},
+           &whole);
+    json_array_remove(messages, count - 1);
+    render(renderer, &(struct chat_request){messages, chat->variables, .ending = CHAT_PROMPT},
+           &prompt);
     const char *end = prompt.bytes && strncmp(whole.data, prompt.data, prompt.bytes) == 0
                           ? strstr(whole.data + prompt.bytes, mark)
                           : NULL;
@@ -124,9 +133,9 @@ bool suffix_open_call(const struct tokenizer *tokenizer, const json_t *variables
         whole.bytes = end - whole.data;
         buffer_append(&whole, name, strlen(name));
     }
-    bool ok =
-        end && tokenizer_encode(tokenizer, whole.data + prompt.bytes, whole.bytes - prompt.bytes,
-                                ENCODE_PLAIN, opening, &(struct error){0});
+    bool ok = end && tokenizer_encode(renderer.tokenizer, whole.data + prompt.bytes,
+                                      whole.bytes - prompt.bytes, ENCODE_PLAIN, opening,
+                                      &(struct error){0});
     buffer_free(&whole);
     buffer_free(&prompt);
     json_decref(messages);

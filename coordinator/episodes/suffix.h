@@ -6,7 +6,7 @@
 #pragma once
 
 #include "common/model/end_tokens.h"
-#include "coordinator/text/chat.h"
+#include "coordinator/episodes/rendering.h"
 
 struct suffix_request {
     const json_t *reply; // the sampled turn's message
@@ -19,10 +19,10 @@ struct suffix_request {
 };
 
 // Replaces the ids in `suffix`. Returns false if the template gives no way to tell them.
-bool suffix_encode(const struct tokenizer *tokenizer, const struct suffix_request *request,
+bool suffix_encode(struct renderer renderer, const struct suffix_request *request,
                    struct chat_encoding *suffix);
 
 // What the template writes between the generation prompt and the name of a called tool, and then
-// `name`. Returns false if it writes no calls.
-bool suffix_open_call(const struct tokenizer *tokenizer, const json_t *variables, const char *name,
+// `name`, in a conversation such as that of `chat`. Returns false if it writes no calls.
+bool suffix_open_call(struct renderer renderer, const struct chat_request *chat, const char *name,
                       struct encoding *opening);

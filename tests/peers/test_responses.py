@@ -214,18 +214,34 @@ def test_a_response_template_of_the_users_own(endpoint):
 
 
 def test_a_template_that_only_asks_for_calls_in_its_system_text(endpoint):
-    """SmolLM3's does so, and never renders a message's tool_calls."""
+    """SmolLM3's does so, never renders a message's tool_calls, and obeys "/no_think"."""
     endpoint.open(
         "qwen3",
-        template="{{ tools | tojson }} Write <tool_call>{name, arguments}</tool_call>; <think>."
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}",
+        template="{{ tools | tojson }} Write <tool_call>{name, arguments}</tool_call>."
+        "{% set skip = '<think></think>' if '/no_think' in messages[0].content else '' %}"
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{{ skip if m.role == 'assistant' else '' }}{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{{ skip }}{% endif %}",
     )
-    endpoint.begin(endpoint.turn(f"<think>hm</think>\n{hermes({})}"), endpoint.turn("Yes"))
-    reply = endpoint.say()
-    assert essence(reply) == ("", "hm", '[["weather"], [{}]]')
-    endpoint.say([*QUESTION, reply, {"role": "tool", "content": "wet"}])
-    assert len(endpoint.end()) == 1
+    start, result = (
+        [{"role": "system", "content": "/no_think"}, *QUESTION],
+        {"role": "tool", "content": "wet"},
+    )
+    call, last = endpoint.encode(hermes({}) + "<|im_end|>"), endpoint.turn("Yes")
+    expected = (
+        endpoint.prompt([*start, {"role": "assistant", "content": hermes({})}, result]) + last
+    )
+    endpoint.begin(call, last)
+    reply = endpoint.say(start)
+    assert essence(reply) == ("", "", '[["weather"], [{}]]')
+    endpoint.say([*start, reply, result])
+    assert [branch["ids"] for branch in endpoint.end()] == [expected]
+
+    endpoint.begin(last)  # where the call was not sampled, it is written into the text
+    endpoint.say([*start, reply, result])
+    assert [branch["ids"] for branch in endpoint.end()] == [expected]
+    endpoint.begin(endpoint.turn(hermes({}).partition('"name": "')[2]))
+    assert essence(endpoint.say(start, tool_choice="required")) == essence(reply)
 
 
 @pytest.mark.parametrize("call", ['{"name": "weather", ', "[1]", '{"arguments": {}}', "世界"])
