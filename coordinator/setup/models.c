@@ -81,7 +81,7 @@ static bool add_primary(struct models *models, const struct model_search *search
                               .model = config->model,
                               .head = reward ? HEAD_SCALAR : HEAD_LOGITS,
                               .trained = task_trains(config->task)};
-    struct model_files files;
+    struct model_files files = {0};
     if (!add_model(search, spec, job, &files, &models->primary, error))
         return false;
     struct model_origin *origin = &models->origins[models->primary];
@@ -118,7 +118,7 @@ static bool same_vocabulary(const struct tokenizer *one, const struct tokenizer 
 static bool add_sharing_tokens(struct models *models, const struct model_search *search,
                                struct model_spec spec, struct job *job, int32_t *index,
                                struct error *error) {
-    struct model_files files;
+    struct model_files files = {0};
     if (!add_model(search, spec, job, &files, index, error))
         return false;
     if (spec.trained && !read_origin(&models->origins[*index], &files.top, error))
@@ -164,7 +164,7 @@ static bool add_reward_model(struct models *models, const struct model_search *s
                               .key = key,
                               .model = search->config->rewards.items[reward].model,
                               .head = HEAD_SCALAR};
-    struct model_files files;
+    struct model_files files = {0};
     int32_t index;
     if (!add_model(search, spec, job, &files, &index, error))
         return false;
