@@ -186,7 +186,9 @@ struct config_episodes {
 struct config_part {
     struct config_texts path;
     double weight;
-    const char *config, *split; // NULL for those of `data`
+    // Each of these is NULL for that of `data`.
+    const char *config, *split, *prompt_template;
+    json_t *columns;
 };
 
 struct config_mixture {
@@ -387,6 +389,10 @@ struct config_start {
 // it.
 bool config_check_resume(const struct config_start *before, const struct config_start *now,
                          struct error *error);
+
+// A part of data.train, with the keys of `data` for those that it leaves out. Without a mixture,
+// part 0 is all of data.train.
+struct config_part config_train_part(const struct config_data *data, size_t index);
 
 // The paths of one part after another. The caller frees `items`.
 struct config_texts config_mixture_paths(const struct config_mixture *mixture);

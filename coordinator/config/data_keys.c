@@ -2,6 +2,16 @@
 #include "coordinator/config/loader.h"
 #include "coordinator/hub/data_set.h"
 
+struct config_part config_train_part(const struct config_data *data, size_t index) {
+    struct config_part part = data->mixture.count ? data->mixture.items[index]
+                                                  : (struct config_part){.path = data->train};
+    part.config = part.config ? part.config : data->config;
+    part.split = part.split ? part.split : data->split;
+    part.prompt_template = part.prompt_template ? part.prompt_template : data->prompt_template;
+    part.columns = part.columns ? part.columns : data->columns;
+    return part;
+}
+
 struct config_texts config_mixture_paths(const struct config_mixture *mixture) {
     ARRAY(const char *) paths = {0};
     for (size_t i = 0; i < mixture->count; i++)

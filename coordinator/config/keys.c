@@ -194,6 +194,9 @@ static const struct key part_keys[] = {
     {KEY(config_part, config, TEXT, NULL, "The part's own config."), .usual = "`data.config`",
      .aliases = "name subset"},
     {KEY(config_part, split, TEXT, NULL, "The part's own split."), .usual = "`data.split`"},
+    {KEY(config_part, columns, NAMES, NULL, "The part's own renames."), .usual = "`data.columns`"},
+    {KEY(config_part, prompt_template, TEMPLATE, NULL, "The part's own template."),
+     .usual = "`data.prompt_template`"},
     {0},
 };
 

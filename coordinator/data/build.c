@@ -20,14 +20,12 @@ enum { BLOCK_ROWS = 512, BLOCK_BYTES = 16 << 20, MAX_THREADS = 16 };
 // What one key of run.json asks for.
 struct recipe {
     const char *key;
-    struct config_texts patterns;
-    struct config_mixture mixture; // the same patterns in parts, or no parts
+    const struct config_part *parts; // one, unless it is a mixture
+    size_t part_count;
     struct row_rules rules;
-    const json_t *renames;
-    const char *prompt_template;
     double slice[2], held_out_fraction;
     int64_t limit;
-    bool shuffled;
+    bool shuffled, weighted;
 };
 
 struct found_row {
@@ -44,8 +42,6 @@ struct builder {
     struct dataset *main, *held_out;
     struct source_paths paths;
     ARRAY(struct found_row) rows;
-    size_t part; // the one being read
-    int64_t part_first_row;
     int64_t held_out_rows;
     struct error first_too_long;
     json_t *notices; // their tally
@@ -67,7 +63,8 @@ static bool report(const struct builder *builder, int64_t done, int64_t total,
 static bool check_first_row(struct builder *builder, const struct found_row *first,
                             const char *json, struct error *error) {
     struct row row;
-    json_t *columns = corpus_read_row(builder->corpus, json, first->json.bytes, &row, error);
+    json_t *columns =
+        corpus_read_row(builder->corpus, first->row, json, first->json.bytes, &row, error);
     bool ok = columns || source_blame(first->path, first->place, error);
     json_decref(columns);
     row_free(&row);
@@ -78,9 +75,9 @@ static bool take_row(struct source *source, const char *json, size_t bytes, int6
                      struct error *error) {
     struct builder *builder = source->context;
     const struct recipe *recipe = builder->recipe;
-    struct found_row found = {
-        (int64_t)builder->rows.count, place, source->path, builder->part, {0}};
-    int64_t in_part = found.row - builder->part_first_row;
+    size_t part = builder->corpus->parts.count - 1;
+    struct found_row found = {(int64_t)builder->rows.count, place, source->path, part, {0}};
+    int64_t in_part = found.row - builder->corpus->parts.items[part].first_row;
     if (!spool_append(&builder->corpus->spool, json, bytes, &found.json, error) ||
         (in_part == 0 && !check_first_row(builder, &found, json, error)))
         return false;
@@ -91,14 +88,19 @@ static bool take_row(struct source *source, const char *json, size_t bytes, int6
     return found.row % BLOCK_ROWS != 0 || report(builder, found.row, 0, error);
 }
 
-static bool read_part(struct builder *builder, struct config_texts patterns, struct error *error) {
+static bool read_part(struct builder *builder, const struct config_part *part,
+                      struct error *error) {
     const struct recipe *recipe = builder->recipe;
     size_t first_path = builder->paths.count;
-    builder->part_first_row = (int64_t)builder->rows.count;
-    for (size_t i = 0; i < patterns.count; i++)
-        if (!source_find(patterns.items[i], &builder->paths, error))
+    struct column_rules rules = {.first_row = (int64_t)builder->rows.count,
+                                 .renames = part->columns};
+    if (!prompt_template_parse(part->prompt_template, &rules.prompt_template, error))
+        return false;
+    ARRAY_PUSH(&builder->corpus->parts, rules);
+    for (size_t i = 0; i < part->path.count; i++)
+        if (!source_find(part->path.items[i], &builder->paths, error))
             return error_context(error, "%s", recipe->key);
-    json_t *known = columns_known(recipe->renames, builder->corpus->prompt_template);
+    json_t *known = columns_known(rules.renames, rules.prompt_template);
     struct source source = {.known_columns = known, .take = take_row, .context = builder};
     bool ok = true;
     for (size_t i = first_path; ok && !source.satisfied && i < builder->paths.count; i++) {
@@ -106,7 +108,7 @@ static bool read_part(struct builder *builder, struct config_texts patterns, str
         ok = source_read(&source, error);
     }
     json_decref(known);
-    if (ok && (int64_t)builder->rows.count == builder->part_first_row) {
+    if (ok && (int64_t)builder->rows.count == rules.first_row) {
         error_set(error, "%s: %s has no rows", recipe->key, source.path);
         return error_hint(error, "check that it is the right file, and was written to its end");
     }
@@ -114,11 +116,8 @@ static bool read_part(struct builder *builder, struct config_texts patterns, str
 }
 
 static bool read_files(struct builder *builder, struct error *error) {
-    const struct config_mixture *mixture = &builder->recipe->mixture;
-    if (!mixture->count)
-        return read_part(builder, builder->recipe->patterns, error);
-    for (; builder->part < mixture->count; builder->part++)
-        if (!read_part(builder, mixture->items[builder->part].path, error))
+    for (size_t i = 0; i < builder->recipe->part_count; i++)
+        if (!read_part(builder, &builder->recipe->parts[i], error))
             return false;
     return true;
 }
@@ -129,7 +128,7 @@ static bool choose_rows(struct builder *builder, struct error *error) {
     const struct recipe *recipe = builder->recipe;
     int64_t total = (int64_t)builder->rows.count, chosen = 0;
     int64_t first = llround(recipe->slice[0] * total), end = llround(recipe->slice[1] * total);
-    int64_t *chosen_in_part = NEW(int64_t, recipe->mixture.count + 1);
+    int64_t *chosen_in_part = NEW(int64_t, recipe->part_count);
     for (int64_t row = 0; row < total; row++) {
         int64_t position = shuffle_index(split_key(builder, 0), total, row);
         if (position >= first && position < end &&
@@ -159,9 +158,10 @@ struct block {
 static void *prepare_some(void *argument) {
     struct block *block = argument;
     const struct builder *builder = block->builder;
-    for (size_t i; (i = atomic_fetch_add(&block->next, 1)) < block->count;)
-        prepare_row(builder->request, builder->corpus, builder->rows.items[block->first + i].json,
-                    &block->rows[i]);
+    for (size_t i; (i = atomic_fetch_add(&block->next, 1)) < block->count;) {
+        const struct found_row *found = &builder->rows.items[block->first + i];
+        prepare_row(builder->request, builder->corpus, found->row, found->json, &block->rows[i]);
+    }
     return NULL;
 }
 
@@ -301,20 +301,18 @@ static bool share_epoch(struct dataset *dataset, struct error *error) {
 static bool build(const struct dataset_request *request, const struct recipe *recipe,
                   struct dataset **main, struct dataset **held_out, json_t *warnings,
                   struct error *error) {
-    if (recipe->patterns.count == 0)
+    if (recipe->parts[0].path.count == 0)
         return true;
     struct corpus *corpus = NEW(struct corpus, 1);
-    *corpus = (struct corpus){
-        .tokenizer = request->tokenizer, .renames = recipe->renames, .rules = recipe->rules};
+    *corpus = (struct corpus){.tokenizer = request->tokenizer, .rules = recipe->rules};
     struct builder builder = {request, recipe, corpus, .main = dataset_new(corpus),
                               .notices = json_object()};
     builder.main->shuffled = recipe->shuffled;
     builder.main->order_key = random_bits(request->config->seed, RANDOM_ORDER);
-    for (size_t i = 0; recipe->shuffled && i < recipe->mixture.count; i++)
-        ARRAY_PUSH(&builder.main->parts,
-                   (struct mixture_part){.weight = recipe->mixture.items[i].weight});
+    for (size_t i = 0; recipe->weighted && i < recipe->part_count; i++)
+        ARRAY_PUSH(&builder.main->parts, (struct mixture_part){.weight = recipe->parts[i].weight});
     bool ok = spool_open(&corpus->spool, error) &&
-              prompt_template_parse(recipe->prompt_template, &corpus->prompt_template, error) &&
+
               read_files(&builder, error) && choose_rows(&builder, error) &&
               prepare_rows(&builder, error) && check_losses(&builder, error) &&
               share_epoch(builder.main, error);
@@ -336,40 +334,45 @@ bool datasets_open(const struct dataset_request *request, struct datasets *datas
     bool has_template = request->tokenizer && chat_has_template(request->tokenizer);
     struct recipe eval = {
         .key = "data.eval",
-        .patterns = data->eval,
+        .parts = &(struct config_part){.path = data->eval,
+                                       .prompt_template = data->prompt_template,
+                                       .columns = data->columns},
+        .part_count = 1,
         .rules = {row_use_of(task),
                   data->chat == SWITCH_AUTO && !has_template ? SWITCH_OFF : data->chat,
-                  data->system, request->lenient, .templated = data->prompt_template != NULL,
+                  data->system, request->lenient,
                   .has_episodes = config_has_episodes(request->config)},
-        .renames = data->columns,
-        .prompt_template = data->prompt_template,
         .slice = {0, 1},
         .limit = CONFIG_ALL,
     };
 
     struct recipe train = eval;
     train.key = "data.train";
-    train.patterns = data->train;
-    train.mixture = data->mixture;
+    train.part_count = larger(data->mixture.count, 1);
+    struct config_part *parts = NEW(struct config_part, train.part_count);
+    for (size_t i = 0; i < train.part_count; i++)
+        parts[i] = config_train_part(data, i);
+    train.parts = parts;
     memcpy(train.slice, data->slice, sizeof train.slice);
     train.limit = data->limit;
     train.held_out_fraction = data->eval.count ? 0 : data->eval_fraction;
     train.shuffled = data->shuffle && task_trains(task);
+    train.weighted = train.shuffled && data->mixture.count;
 
     struct recipe pretrain = eval;
     pretrain.key = "data.pretrain";
-    pretrain.patterns = data->pretrain;
+    pretrain.parts = &(struct config_part){.path = data->pretrain};
     pretrain.rules =
         (struct row_rules){.use = USE_SFT, .chat = eval.rules.chat, .lenient = request->lenient};
-    pretrain.renames = NULL;
-    pretrain.prompt_template = NULL;
     pretrain.shuffled = data->shuffle;
 
     *datasets = (struct datasets){.warnings = json_array()};
-    if (build(request, &train, &datasets->train, &datasets->eval, datasets->warnings, error) &&
+    bool ok =
+        build(request, &train, &datasets->train, &datasets->eval, datasets->warnings, error) &&
         build(request, &eval, &datasets->eval, NULL, datasets->warnings, error) &&
-        build(request, &pretrain, &datasets->pretrain, NULL, datasets->warnings, error))
-        return true;
-    datasets_close(datasets);
-    return false;
+        build(request, &pretrain, &datasets->pretrain, NULL, datasets->warnings, error);
+    free(parts);
+    if (!ok)
+        datasets_close(datasets);
+    return ok;
 }

@@ -21,7 +21,9 @@ static void dataset_close(struct dataset *dataset) {
         return;
     if (--dataset->corpus->users == 0) {
         spool_close(&dataset->corpus->spool);
-        jinja_free(dataset->corpus->prompt_template);
+        for (size_t i = 0; i < dataset->corpus->parts.count; i++)
+            jinja_free(dataset->corpus->parts.items[i].prompt_template);
+        ARRAY_FREE(&dataset->corpus->parts);
         free(dataset->corpus);
     }
     ARRAY_FREE(&dataset->entries);
@@ -126,13 +128,18 @@ void example_free(struct example *example) {
     *example = (struct example){0};
 }
 
-json_t *corpus_read_row(const struct corpus *corpus, const char *json, size_t bytes,
+json_t *corpus_read_row(const struct corpus *corpus, int64_t number, const char *json, size_t bytes,
                         struct row *row, struct error *error) {
     *row = (struct row){0};
+    const struct column_rules *part = &corpus->parts.items[corpus->parts.count - 1];
+    while (part->first_row > number)
+        part--;
+    struct row_rules rules = corpus->rules;
+    rules.templated = part->prompt_template != NULL;
     json_t *columns = source_parse(json, bytes, error);
-    if (columns && columns_rename(columns, corpus->renames, error) &&
-        prompt_template_apply(corpus->prompt_template, columns, error) &&
-        row_read(columns, &corpus->rules, row, error))
+    if (columns && columns_rename(columns, part->renames, error) &&
+        prompt_template_apply(part->prompt_template, columns, error) &&
+        row_read(columns, &rules, row, error))
         return columns;
     json_decref(columns);
     return NULL;
@@ -153,11 +160,12 @@ static json_t *decode_ids(const struct tokenizer *tokenizer, const json_t *ids) 
 bool dataset_text(const struct dataset *dataset, int64_t index, struct example_text *text,
                   struct error *error) {
     const struct corpus *corpus = dataset->corpus;
-    struct extent extent = entry_at(dataset, index)->json;
-    char *json = spool_read(&corpus->spool, extent, error);
+    const struct entry *entry = entry_at(dataset, index);
+    char *json = spool_read(&corpus->spool, entry->json, error);
     struct row row = {0};
     *text = (struct example_text){0};
-    text->columns = json ? corpus_read_row(corpus, json, extent.bytes, &row, error) : NULL;
+    text->columns =
+        json ? corpus_read_row(corpus, entry->row, json, entry->json.bytes, &row, error) : NULL;
     if (text->columns) {
         text->prompt = row.prompt_ids ? decode_ids(corpus->tokenizer, row.prompt_ids)
                                       : json_incref(row.prompt);

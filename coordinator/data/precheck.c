@@ -8,11 +8,9 @@
 #include "coordinator/data/source.h"
 
 struct precheck {
-    const char *key;
-    struct config_texts patterns;
     enum row_use use;
     const json_t *renames;
-    const struct jinja_template *prompt_template;
+    struct jinja_template *prompt_template;
 };
 
 static bool take_first_row(struct source *source, const char *json, size_t bytes, int64_t place,
@@ -40,33 +38,31 @@ static bool check_first_row(struct precheck *precheck, const char *path, struct 
     return ok;
 }
 
-static bool check_files(struct precheck precheck, struct error *error) {
+static bool check_files(const char *key, struct config_part part, enum row_use use,
+                        struct error *error) {
+    struct precheck precheck = {.use = use, .renames = part.columns};
     struct source_paths paths = {0};
-    bool ok = true;
-    for (size_t i = 0; ok && i < precheck.patterns.count; i++) {
-        const char *pattern = precheck.patterns.items[i];
+    bool ok = prompt_template_parse(part.prompt_template, &precheck.prompt_template, error);
+    for (size_t i = 0; ok && i < part.path.count; i++) {
+        const char *pattern = part.path.items[i];
         if (pattern[0] == '/') // any other is an address on the hub
-            ok = source_find(pattern, &paths, error) || error_context(error, "%s", precheck.key);
+            ok = source_find(pattern, &paths, error) || error_context(error, "%s", key);
     }
     ok = ok && (paths.count == 0 || check_first_row(&precheck, paths.items[0], error));
     source_paths_free(&paths);
+    jinja_free(precheck.prompt_template);
     return ok;
 }
 
 bool datasets_precheck(const struct config *config, struct error *error) {
     const struct config_data *data = &config->data;
     enum row_use use = row_use_of(config->task);
-    struct jinja_template *template;
-    if (!prompt_template_parse(data->prompt_template, &template, error))
-        return false;
-    const struct precheck prechecks[] = {
-        {"data.train", data->train, use, data->columns, template},
-        {"data.eval", data->eval, use, data->columns, template},
-        {"data.pretrain", data->pretrain, USE_SFT, NULL, NULL},
-    };
-    bool ok = true;
-    for (size_t i = 0; ok && i < COUNT_OF(prechecks); i++)
-        ok = check_files(prechecks[i], error);
-    jinja_free(template);
-    return ok;
+    for (size_t i = 0; i == 0 || i < data->mixture.count; i++)
+        if (!check_files("data.train", config_train_part(data, i), use, error))
+            return false;
+    struct config_part eval = {
+        .path = data->eval, .prompt_template = data->prompt_template, .columns = data->columns};
+    return check_files("data.eval", eval, use, error) &&
+           check_files("data.pretrain", (struct config_part){.path = data->pretrain}, USE_SFT,
+                       error);
 }

@@ -85,7 +85,7 @@ static void keep(const struct example *example, enum row_use use, struct prepare
         XXH3_64bits_withSeed(prepared->record.data, prepared->record.bytes, counts->rows_digest);
 }
 
-void prepare_row(const struct dataset_request *request, const struct corpus *corpus,
+void prepare_row(const struct dataset_request *request, const struct corpus *corpus, int64_t number,
                  struct extent extent, struct prepared *prepared) {
     *prepared = (struct prepared){.outcome = ROW_FAILED};
     struct error *error = &prepared->error;
@@ -93,7 +93,8 @@ void prepare_row(const struct dataset_request *request, const struct corpus *cor
     struct row row = {0};
     struct example example = {0};
     char *json = spool_read(&corpus->spool, extent, error);
-    json_t *columns = json ? corpus_read_row(corpus, json, extent.bytes, &row, error) : NULL;
+    json_t *columns =
+        json ? corpus_read_row(corpus, number, json, extent.bytes, &row, error) : NULL;
     if (!columns)
         goto done;
     prepared->counts.rows_digest = XXH3_64bits(json, extent.bytes);

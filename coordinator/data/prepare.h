@@ -11,5 +11,5 @@ struct prepared {
     struct dataset_counts counts; // of this row alone
 };
 
-void prepare_row(const struct dataset_request *request, const struct corpus *corpus,
+void prepare_row(const struct dataset_request *request, const struct corpus *corpus, int64_t number,
                  struct extent extent, struct prepared *prepared);

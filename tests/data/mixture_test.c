@@ -85,6 +85,22 @@ Test(mixture, a_limit_is_for_each_part_and_held_out_rows_are_not_drawn) {
     cr_assert_eq(dataset_counts(job.data.eval)->kept, 20);
 }
 
+Test(mixture, a_part_may_have_its_own_columns_and_template) {
+    struct error error;
+    assert_ok(try_mixture("[{'path': 'many.jsonl', 'weight': 1},"
+                          " {'path': 'few.jsonl', 'weight': 1, 'prompt_template': 'Say:{{ 1 }}', "
+                          "'columns': {'completion': 'text'}},"
+                          " {'path': 'many.jsonl', 'weight': 1}]",
+                          ", 'limit': 1, 'prompt_template': '{{ prompt }}?'", &error));
+    assert_ok(datasets_precheck(job.jobs.items, &error));
+    cr_assert_str_eq(shown(&job, job.data.train),
+                     "a?[b<|end|>]\nSay:1[a long text<|end|>]\na?[b<|end|>]");
+    struct example_text text;
+    assert_ok(dataset_text(job.data.train, 1, &text, &error));
+    cr_assert_str_eq(json_string_value(text.prompt), "Say:1");
+    example_text_free(&text);
+}
+
 Test(mixture, mistakes_are_named) {
     const char *cases[][3] = {
         {weighted(1, 1), ", 'max_tokens': 4, 'too_long': 'drop'", "data.train.0 has no rows left"},
