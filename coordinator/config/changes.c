@@ -66,12 +66,27 @@ static void blame_value(struct comparison *comparison, const struct key *key, co
 static void compare_section(struct comparison *comparison, const struct key *keys, const char *path,
                             const json_t *before, const json_t *now, bool is_free);
 
+// A part's files may move, and are compared by the digest of all of data.train.
+static void compare_parts(struct comparison *comparison, const struct key *key, const char *path,
+                          const json_t *before, const json_t *now) {
+    for (size_t i = 0; i < json_array_size(now); i++) {
+        json_t *part = json_deep_copy(json_array_get(before, i));
+        char *item = text_format("%s.%zu", path, i);
+        if (json_object_set(part, "path", json_object_get(json_array_get(now, i), "path")) == 0)
+            compare_section(comparison, key->keys, item, part, json_array_get(now, i), false);
+        free(item);
+        json_decref(part);
+    }
+}
+
 static void compare_value(struct comparison *comparison, const struct key *key, const char *path,
                           const json_t *before, const json_t *now, bool is_free) {
     const json_t *old_digest = json_object_get(comparison->before->digests, path);
     const json_t *new_digest = json_object_get(comparison->now->digests, path);
     if (key->change == CHANGE_UPWARD) // the other of steps and epochs is "auto"
         is_free = !json_is_number(now) || json_number_value(now) >= json_number_value(before);
+    if (key->type == KEY_ROWS)
+        compare_parts(comparison, key, path, before, now);
 
     if (key->keys && json_is_object(before) && json_is_object(now)) {
         compare_section(comparison, key->keys, path, before, now, is_free);

@@ -1,4 +1,4 @@
-// A job on a mixture resumes to the same bytes, and only with the same shares.
+// A job on a mixture resumes to the same bytes, and only with the same parts.
 #include "tests/jobs/tensors.h"
 #include "tests/recovery/trial.h"
 
@@ -16,7 +16,10 @@ Test(mixture, resumes_within_an_epoch) {
     job_run(mixed_job("whole", 8));
     job_run(mixed_job("job", 4));
     assert_refused_unharmed(job_set(mixed_job("job", 8), "data.train.1.weight=0.7"),
-                            "other rows or weights");
+                            "with data.train.1.weight 0.3, and it is now 0.7");
+    assert_refused_unharmed(
+        job_set(mixed_job("job", 8), "data.train.0.columns={'prompt':'text','completion':'text'}"),
+        "with data.train.0.columns null");
     struct job *job = job_run(mixed_job("job", 8));
     assert_said(job, "resuming");
     assert_same_weights("whole/final", "job/final");
