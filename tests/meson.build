@@ -18,6 +18,7 @@ subdir('recovery')
 subdir('releases')
 subdir('cluster')
 subdir('serve')
+subdir('agents')
 subdir('fuzz')
 
 # These start workers themselves, so they must lie as deep in the build tree as those do.

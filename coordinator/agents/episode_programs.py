@@ -158,6 +158,7 @@ class BuiltIn(Program):
 
     def run(self, episode: Episode) -> None:
         caller = episode.caller
+        episode.needs_ids = bool(self.rewards)
         instance = self.instances.pop(caller, None)  # one whose episode fails is not used again
         if instance is None and self.factory:
             instance = self.make_instance(caller)

@@ -5,6 +5,7 @@ Both ask for turns over the job's HTTP API, as any agent does.
 
 from __future__ import annotations
 
+import copy
 import functools
 import http.client
 import json
@@ -30,30 +31,35 @@ class Episode:
     def __init__(self, task: dict[str, Any], api_key: str, caller: Caller) -> None:
         self.task, self.api_key, self.caller = task, api_key, caller
         # As a reward gets it, but with no completion yet. A copy, which users' code may change.
-        self.sample: dict[str, Any] = json.loads(json.dumps(task["sample"]))
+        self.sample: dict[str, Any] = copy.deepcopy(task["sample"])
         self.address = urllib.parse.urlsplit(task["base_url"])
-        self.prompt_tokens: int | None = None
+        self.needs_ids = False  # for a reward that is called in this process
+        self.prompt_tokens = 0
+        self.has_begun = False
         self.outcome: dict[str, Any] = {"scores": {}}  # see agents.h
 
     def ask(self, route: str, request: dict[str, Any]) -> dict[str, Any] | None:
         """The next turn, or None if the episode has no room for one."""
         connection = http.client.HTTPConnection(self.address.netloc)
         headers = {"Authorization": f"Bearer {self.api_key}", "Content-Type": "application/json"}
-        body = json.dumps({**request, "model": self.task["model"], "return_token_ids": True})
+        body = json.dumps(
+            {**request, "model": self.task["model"], "return_token_ids": self.needs_ids}
+        )
         try:
             connection.request("POST", f"{self.address.path}/{route}", body.encode(), headers)
             reply = json.load(connection.getresponse())
         finally:
             connection.close()
         if "error" in reply:
-            if reply["error"].get("code") in LIMITS and self.prompt_tokens is not None:
+            if reply["error"].get("code") in LIMITS and self.has_begun:
                 return None
             raise UserError(f"its request was refused: {reply['error']['message']}", "")
         choice: dict[str, Any] = reply["choices"][0]
-        context = reply.get("prompt_token_ids") or choice["prompt_token_ids"]
-        if self.prompt_tokens is None:
-            self.prompt_tokens = len(context)
-        self.sample["completion_ids"] = context[self.prompt_tokens :] + choice["token_ids"]
+        self.has_begun = True
+        if self.needs_ids:
+            context = reply.get("prompt_token_ids") or choice["prompt_token_ids"]
+            self.prompt_tokens = self.prompt_tokens or len(context)
+            self.sample["completion_ids"] = context[self.prompt_tokens :] + choice["token_ids"]
         return choice
 
 
@@ -75,6 +81,14 @@ def read_message(choice: dict[str, Any]) -> Message:
             for call in given["tool_calls"]
         ]
     return message
+
+
+def refuse_unknown(name: str) -> None:
+    raise ValueError(f"Tool {name} not found.")
+
+
+def text_of(message: Message) -> str:
+    return result_text(message.get("content") or "")
 
 
 class ToolLoop:
@@ -99,13 +113,14 @@ class ToolLoop:
         )
         self.errors = 0
 
-    def start_call(self, name: str, arguments: Any) -> Callable[[], Any]:
-        if name not in self.tools:
-            raise ValueError(f"Tool {name} not found.")
-        tool = self.tools[name]
-        copy = json.loads(json.dumps(arguments))  # a tool that changes them must not change history
+    def start_call(self, function: dict[str, Any]) -> Callable[[], Any]:
+        """Returns what waits for the result."""
+        if function["name"] not in self.tools:
+            return functools.partial(refuse_unknown, function["name"])
+        tool = self.tools[function["name"]]
+        arguments = copy.deepcopy(function["arguments"])  # so that no tool can change history
         return self.episode.caller.start(
-            functools.partial(tool.run, copy, self.agent_data), tool.timeout_seconds
+            functools.partial(tool.run, arguments, self.agent_data), tool.timeout_seconds
         )
 
     def error_text(self, cause: object) -> str:
@@ -120,21 +135,20 @@ class ToolLoop:
 
     def answer_calls(self, calls: list[dict[str, Any]]) -> list[Message]:
         """Blocking tools run one after another, and then the async ones together."""
-        names = [call["function"]["name"] for call in calls]
-        texts, waits = {}, {}
-        is_async = [name in self.tools and self.tools[name].is_async for name in names]
-        for index in sorted(range(len(calls)), key=is_async.__getitem__):
-            start = functools.partial(
-                self.start_call, names[index], calls[index]["function"]["arguments"]
-            )
-            if is_async[index]:
-                waits[index] = start()
-            else:
-                texts[index] = self.await_text(lambda start=start: start()())  # type: ignore[misc]
+        functions = dict(enumerate(call["function"] for call in calls))
+        async_names = {name for name, tool in self.tools.items() if tool.is_async}
+        texts = {
+            index: self.await_text(self.start_call(function))
+            for index, function in functions.items()
+            if function["name"] not in async_names
+        }
+        waits = {
+            i: self.start_call(function) for i, function in functions.items() if i not in texts
+        }
         texts.update({index: self.await_text(wait) for index, wait in waits.items()})
         return [
-            {"role": "tool", "name": name, "content": texts[index]}
-            for index, name in enumerate(names)
+            {"role": "tool", "name": function["name"], "content": texts[index]}
+            for index, function in functions.items()
         ]
 
     def answer_turn(self, choice: dict[str, Any]) -> list[Message]:
@@ -145,15 +159,24 @@ class ToolLoop:
             return [{"role": "tool", "name": "unknown", "content": text}]
         return self.answer_calls(self.messages[-1].get("tool_calls", []))
 
+    def ending(self) -> dict[str, bool]:
+        """A prompt may stop within a turn of the assistant's, which the model then continues."""
+        last = self.messages[-1]
+        continues = last["role"] == "assistant" and "tool_calls" not in last
+        return {"continue_final_message": True} if continues else {}
+
     def run(self) -> None:
         request: dict[str, Any] = {"messages": self.messages}
         if self.tools:
             request["tools"] = [tool.schema for tool in self.tools.values()]
         completion: list[Message] = []
         answers: list[Message] = []
-        while choice := self.episode.ask("chat/completions", request):
-            self.messages.append(read_message(choice))
-            completion += [*answers, self.messages[-1]]  # answers that find no room are taken back
+        while choice := self.episode.ask("chat/completions", {**request, **self.ending()}):
+            message = read_message(choice)
+            completion += [*answers, message]  # answers that find no room are taken back
+            if self.ending():
+                message = {**message, "content": text_of(self.messages.pop()) + message["content"]}
+            self.messages.append(message)
             answers = self.answer_turn(choice) if self.tools else []
             if not answers:
                 break

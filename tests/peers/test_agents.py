@@ -115,9 +115,9 @@ def test_ppo_with_lora_on_shards_ends_each_branch_with_the_reward(tmp_path):
 
 
 def test_smolagents_trains_with_only_its_address_and_key(tmp_path):
-    write_model(
-        tmp_path / "model", [call("double", n=2), call("final_answer", answer="4")], end_weight=20
-    )
+    # It sets tool_choice to "required", so each call is begun for the model.
+    calls = [call("double", n=2), call("final_answer", answer="4")]
+    write_model(tmp_path / "model", [one.removeprefix('<tool_call>\n{"name": "') for one in calls])
     write(
         tmp_path / "agent.py",
         '''
@@ -142,7 +142,7 @@ def test_smolagents_trains_with_only_its_address_and_key(tmp_path):
         tmp_path,
         agent={"python": "agent.py:run"},
         data={"max_prompt_tokens": 8000},
-        generation={"samples_per_prompt": 6},
+        generation={"max_new_tokens": 1000},
         episodes={"concurrency": 1},
         training={"steps": 1, "batch_size": 1},
     )
@@ -350,6 +350,7 @@ PING = {"tools": [{"python": "mine.py:ping"}], "rewards": [{"builtin": "length"}
         (PING | {"tools": ["mine.py:ping"]}, 'write {"python": ...}'),
         (PING | {"agent": {"command": ["true"]}}, "agent does not go with tools"),
         (PING | {"generation": {"max_staleness": 1}}, "max_staleness does not go with tools"),
+        (PING | {"data": {"too_long": "truncate"}}, "does not go with tools"),
         (PING | {"tools": []}, "generation.max_turns is set, and nothing answers"),
     ],
 )

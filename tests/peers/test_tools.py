@@ -216,6 +216,18 @@ def test_ids_mask_and_rewards_are_those_of_trl(tmp_path, monkeypatch, template, 
             assert [value is not None for value in line["logprobs"]] == line["trained"]
 
 
+def test_a_prompt_that_ends_within_a_turn_is_continued(tmp_path):
+    write_model(tmp_path / "model", [call("add", a=2, b=3)])
+    write(tmp_path / "mine.py", TRL_CODE)
+    rows = [
+        {"prompt": [{"role": "user", "content": "Go."}, {"role": "assistant", "content": "So"}]}
+    ]
+    job = Job(tmp_path, rows=rows, tools=[{"python": "mine.py:add"}], rewards=LENGTH).run()
+    assert job.assert_on_policy().results() == {("add", "5")}
+    assert all(line["prompt"].endswith("assistant\nSo") for line in job.lines("samples"))
+    assert [line["branches"] for line in job.lines("metrics")] == [1, 1]
+
+
 FAULTY_TOOLS = '''
     import os, signal, sys, time
 

@@ -343,3 +343,12 @@ Test(python, a_selector_picks_a_value_or_a_number_beside_it) {
     assert_refused(trial_totals(reward, "{}", 1, &error), "no number called \"accuracy\"");
     cr_assert(strstr(error.hint, "it gave: acc"));
 }
+
+Test(python, a_file_that_has_changed_is_not_imported_after_a_death) {
+    scratch_file("changing.py", "import os\n"
+                                "def score(solution_str):\n"
+                                "    print('# changed', file=open(__file__, 'a'), flush=True)\n"
+                                "    os._exit(1)\n");
+    assert_fails("changing.py has changed since the job started", "{'python': 'changing.py:score'}",
+                 "{'completion': 'a'}");
+}
