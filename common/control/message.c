@@ -26,6 +26,7 @@ struct part_form {
 #define AT(member) offsetof(struct message, member)
 #define ITEM_BYTES(pointer) sizeof(__typeof__(*((struct message *)NULL)->pointer))
 #define ONE(member) {ITEM_BYTES(member), AT(member), 0}
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it is the name of a member
 #define MANY(member) {ITEM_BYTES(member.items), AT(member.items), AT(member.count)}
 
 static const struct {

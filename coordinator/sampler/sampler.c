@@ -50,24 +50,24 @@ static void request_free(struct request *request) {
     free(request);
 }
 
-int64_t sampler_submit(struct sampler *sampler, const struct sample_request *given) {
-    INVARIANT(given->token_count > 0 && given->max_new_tokens > 0 &&
-              given->max_new_tokens <=
-                  engine_job(sampler->engine)->plan.max_positions - given->token_count);
-    struct request *request = NEW(struct request, 1);
-    *request = (struct request){.work = {.id = sampler->next_id++, .group = given->group},
-                                .prompt_tokens = given->token_count - given->sampled_tokens,
-                                .limit = given->token_count + given->max_new_tokens,
-                                .sampling = given->sampling,
-                                .stop_tokens = given->stop_tokens};
-    ARRAY_APPEND(&request->tokens, given->tokens, given->token_count);
-    for (size_t i = 0; i < given->stop_texts.count; i++) {
-        const char *text = given->stop_texts.items[i];
-        ARRAY_PUSH(&request->stop_texts, text_copy(text));
-        request->stop_bytes = larger(request->stop_bytes, (int64_t)strlen(text));
+int64_t sampler_submit(struct sampler *sampler, const struct sample_request *request) {
+    INVARIANT(request->token_count > 0 && request->max_new_tokens > 0 &&
+              request->max_new_tokens <=
+                  engine_job(sampler->engine)->plan.max_positions - request->token_count);
+    struct request *own = NEW(struct request, 1);
+    *own = (struct request){.work = {.id = sampler->next_id++, .group = request->group},
+                            .prompt_tokens = request->token_count - request->sampled_tokens,
+                            .limit = request->token_count + request->max_new_tokens,
+                            .sampling = request->sampling,
+                            .stop_tokens = request->stop_tokens};
+    ARRAY_APPEND(&own->tokens, request->tokens, request->token_count);
+    for (size_t i = 0; i < request->stop_texts.count; i++) {
+        const char *text = request->stop_texts.items[i];
+        ARRAY_PUSH(&own->stop_texts, text_copy(text));
+        own->stop_bytes = larger(own->stop_bytes, (int64_t)strlen(text));
     }
-    balancer_add(&sampler->balancer, &request->work);
-    return request->work.id;
+    balancer_add(&sampler->balancer, &own->work);
+    return own->work.id;
 }
 
 void sampler_cancel(struct sampler *sampler, int64_t id) {
