@@ -163,7 +163,7 @@ static bool read_list(struct reader *reader, int depth, struct node *list, struc
         if (reader->event.type == YAML_SEQUENCE_END_EVENT)
             return true;
         int line = event_line(reader);
-        struct node item;
+        struct node item = {0};
         if (!read_node(reader, depth + 1, false, &item, error))
             return false;
         char index[24];
@@ -197,7 +197,7 @@ static bool merge(struct reader *reader, struct node *mapping, struct error *err
 
 static bool read_pair(struct reader *reader, int depth, struct node *mapping, struct error *error) {
     int line = event_line(reader);
-    struct node key, value;
+    struct node key = {0}, value = {0};
     if (!read_node(reader, depth + 1, true, &key, error))
         return false;
     const char *name = json_string_value(key.value);
@@ -265,7 +265,7 @@ static bool read_stream(struct reader *reader, struct node *top, struct error *e
         if (reader->event.type != YAML_DOCUMENT_START_EVENT)
             continue;
         int line = event_line(reader);
-        struct node node;
+        struct node node = {0};
         if (!advance(reader, error) || !read_node(reader, 0, false, &node, error))
             return false;
         if (json_is_null(node.value))

@@ -165,6 +165,9 @@ bool preview_print(const struct config_jobs *jobs, size_t index, int64_t rows,
         printf("nothing to show: %s\n", reason);
     bool ok = reason || print_first_rows(setup, rows, error);
     fflush(stdout); // the warnings come last, where they are seen
+    if (config_has_episodes(&setup->config))
+        terminal_line("warning: these prompts lack what tools, an environment or an agent add; "
+                      "samples.jsonl has them whole");
     for (size_t i = 0; i < json_array_size(setup->warnings); i++)
         terminal_line("warning: %s", json_string_value(json_array_get(setup->warnings, i)));
     setup_close(setup);
