@@ -47,7 +47,7 @@ class Server:
         path.write_text(json.dumps(config | {"output_dir": folder}, default=str))
         with self.log.open("w") as log:
             command = [BUILD / "coordinator" / "coordinator", "--config", path]
-            self.process = subprocess.Popen(command, stderr=log)
+            self.process = subprocess.Popen(command, stderr=log, start_new_session=True)
 
     def connect(self):
         path = self.folder / "endpoint.json"
@@ -253,6 +253,17 @@ def test_workers_come_and_go(server, taught, tmp_path):
         assert sample_all(other, 8) == expected[:8]
     with serving(tmp_path / "serve", model=taught / "final") as again:
         assert again.endpoint["api_key"] != endpoint["api_key"]
+
+
+def test_ctrl_c_tells_the_clients_that_are_waiting(taught, tmp_path):
+    with serving(tmp_path / "serve", model=taught / "final") as server:
+        endless = {"n": 256, "stream": True, "extra_body": {"ignore_eos": True}}
+        stream = server.complete("The", **endless)
+        next(stream)
+        os.killpg(server.process.pid, signal.SIGINT)
+        with pytest.raises(openai.APIError, match="the server is stopping"):
+            list(stream)
+        server.process.wait(120)
 
 
 def post(server, body, path="/chat/completions", method="POST", **headers):
