@@ -102,8 +102,11 @@ static bool route(struct engine *engine, struct process_id sender, const struct 
                   struct error *error) {
     if (message->type == MESSAGE_HELLO && !check_build(engine, sender, message, error))
         return reject(engine, sender, error);
-    if (message->type == MESSAGE_PROGRESS)
+    if (message->type == MESSAGE_PROGRESS) {
+        if (!is_attached(engine, sender))
+            engine->failures[worker_number(sender.role, sender.rank)] = 0;
         return take_work(engine, sender, message, error);
+    }
     if (is_attached(engine, sender))
         membership_take_from_replica(engine, sender, message);
     else if (message->type == MESSAGE_PIECE)

@@ -21,9 +21,10 @@ struct engine {
 
     struct supervisor supervisor;
     struct worker_group workers;
-    int64_t *failures; // by worker_number: deaths since its role last completed a cycle
-    bool assembled;    // every node has come, and the workers may start
-    bool started;      // they all have, and attachments may
+    int64_t
+        *failures;  // by worker_number: deaths since it drew a token or its role completed a cycle
+    bool assembled; // every node has come, and the workers may start
+    bool started;   // they all have, and attachments may
     struct replica *replicas[MAX_REPLICAS];
 
     struct machine machine;

@@ -176,19 +176,27 @@ static void start_backups(struct balancer *balancer, int32_t rank, size_t quota,
     }
 }
 
+// The end of the group that starts at `first`.
+static size_t group_end(const struct balancer *balancer, size_t first) {
+    size_t end = first + 1;
+    while (end < balancer->works.count && end < first + balancer->group_size &&
+           balancer->works.items[end]->group == balancer->works.items[first]->group)
+        end++;
+    return end;
+}
+
 void balancer_assign(struct balancer *balancer, int32_t rank, size_t quota, double now) {
     struct worker_load *worker = &balancer->workers[rank];
     struct work **works = balancer->works.items;
-    size_t next = lower_bound(balancer, balancer->first_unassigned);
-    while (next < balancer->works.count && worker->attempts + balancer->group_size <= quota) {
-        int64_t group = works[next]->group;
-        size_t end =
-            smaller((int64_t)balancer->works.count, (int64_t)(next + balancer->group_size));
-        for (; next < end && works[next]->group == group; next++) {
+    for (size_t next = lower_bound(balancer, balancer->first_unassigned);
+         next < balancer->works.count;) {
+        size_t end = group_end(balancer, next);
+        if (worker->attempts + (end - next) > quota)
+            break;
+        for (; next < end; next++)
             if (!exists(&works[next]->primary))
                 start_attempt(balancer, works[next], rank, now);
-            balancer->first_unassigned = works[next]->id + 1;
-        }
+        balancer->first_unassigned = works[end - 1]->id + 1;
     }
     if (worker->attempts == 0 && now - worker->looked >= LOOK_SECONDS) {
         worker->looked = now;

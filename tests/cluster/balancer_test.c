@@ -163,3 +163,17 @@ Test(balancer, every_request_is_finished_once_whatever_the_workers_do) {
         cr_assert_arr_eq(run.drawn, run.lengths, sizeof run.drawn);
     }
 }
+
+Test(balancer, a_lone_request_does_not_wait_for_the_room_of_a_whole_group) {
+    enum { LARGE = 8 };
+    struct balancer balancer;
+    struct work works[LARGE + 1];
+    balancer_init(&balancer, 1);
+    for (int64_t id = 0; id <= LARGE; id++) {
+        works[id] = (struct work){.id = id, .group = id / LARGE};
+        balancer_add(&balancer, &works[id]);
+    }
+    balancer_assign(&balancer, 0, LARGE + 1, 0);
+    cr_assert_eq(works[LARGE].primary.rank, 0);
+    balancer_free(&balancer);
+}
