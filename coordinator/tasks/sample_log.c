@@ -179,6 +179,8 @@ static json_t *line_of(const struct run *run, struct shown shown, int64_t step) 
 void sample_log_write(const struct run *run, const struct trajectories *batch, int64_t step,
                       int64_t count) {
     for (int64_t i = 0; i < smaller(count, (int64_t)batch->count); i++) {
+        if (run->episodes && !batch->items[i].episode) // the job has failed before it ended
+            continue;
         size_t trained = 0;
         for (size_t j = 0; j < trajectory_sample_count(&batch->items[i]); j++) {
             struct shown shown = show(&batch->items[i], j, trained);

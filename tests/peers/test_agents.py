@@ -6,6 +6,7 @@ import signal
 import statistics
 import subprocess
 import sys
+import time
 from collections import defaultdict
 
 import baton
@@ -216,6 +217,12 @@ def test_an_episode_runs_out_of_time(tmp_path, agent):
     assert "longer than episodes.timeout_seconds" in job.run(status=1).stderr
 
 
+def test_a_command_that_cannot_be_run_ends_the_job_with_no_samples(tmp_path):
+    write_model(tmp_path / "model", WORDS)
+    job = Job(tmp_path, task="generate", agent={"command": ["./absent"]}).run(status=1)
+    assert "agent: cannot run ./absent" in job.stderr and not job.lines("samples")
+
+
 GATED_GAME = '''
     import os, random, time
 
@@ -284,7 +291,7 @@ def test_a_killed_gend_changes_nothing_and_repeats_no_call(games):
         gend = job.pid_of("gend.0")
         os.kill(gend, signal.SIGSTOP)
         job.gate.unlink()
-        baton.until(lambda: job.status()["phase"] == "generate")  # with turns that it cannot give
+        time.sleep(0.5)  # so that it is likely to die with turns in hand
         os.kill(gend, signal.SIGKILL)
     assert process.returncode == 0 and job.outcome() == calm
     assert any(line["event"] == "death" for line in job.lines("events"))

@@ -418,7 +418,8 @@ def test_verl_tools(tmp_path):
         for truth in range(2)
     ]
     tools, rewards = [{"verl": "tool_config.yaml"}], [{"python": "reward.py:score"}]
-    job = Job(tmp_path, rows=rows, tools=tools, rewards=rewards).run().assert_on_policy()
+    job = Job(tmp_path, rows=rows, tools=tools, rewards=rewards, episodes={"concurrency": 1})
+    job.run("generation.max_new_tokens=4000").assert_on_policy()  # room for every result
     assert job.results() == {("check", "checked True 1"), ("check", "checked False 1")}
     assert "no tools" not in job.stderr
     for line in job.lines("samples"):
