@@ -293,7 +293,8 @@ static bool check_episodes(const struct loader *loader, struct error *error) {
     bool samples = task_is_rl(config->task) || config->task == TASK_GENERATE;
     bool has_episodes = config_has_episodes(config);
     const struct rule rules[] = {
-        {samples && document_get(config->given, "agent") && !agent->python == !agent->command.count,
+        {samples && (document_get(loader->own, "agent") || config_has_agent(config)) &&
+             !agent->python == !agent->command.count,
          "agent must have exactly one of python and command",
          "write {\"python\": \"FILE.py:FUNCTION\"} or {\"command\": [PROGRAM, ...]}"},
         {config_has_agent(config) && (config->tools.count || config->environment.python),
@@ -311,7 +312,7 @@ static bool check_episodes(const struct loader *loader, struct error *error) {
         {samples && !has_episodes && config->model.response_template,
          "model.response_template is set, and the job parses no reply",
          "add tools, an environment or an agent, or remove it"},
-        {samples && !has_episodes && document_get(config->given, "episodes"),
+        {samples && !has_episodes && document_get(loader->own, "episodes"),
          "episodes is set, and the job has none", "add tools, an environment or an agent"},
         {config_has_own_reward(config) && is_name_taken(&config->rewards, NULL, "agent"),
          "a reward is called agent, as the environment's or agent's own reward is", "rename it"},

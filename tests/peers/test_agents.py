@@ -349,6 +349,11 @@ PING = {"tools": [{"python": "mine.py:ping"}], "rewards": [{"builtin": "length"}
             {"agent": {"python": "mine.py:ping", "command": ["true"]}},
             "exactly one of python and command",
         ),
+        ({"agent": {}}, "exactly one of python and command"),
+        (
+            PING | {"tools": [], "generation": {"max_turns": 0}},
+            "episodes is set, and the job has none",
+        ),
         ({"environment": {"python": "mine.py:NoReset"}}, "has no method reset"),
         ({"environment": {"python": "mine.py:NoReward"}}, "no method get_reward"),
         (PING | {"tools": [{"python": "mine.py:untyped"}]}, "no type hint for a"),
