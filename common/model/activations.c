@@ -55,8 +55,11 @@ static struct layer_activations lay_out_layer(struct arena *arena, const struct 
         own.mixer_statistics = ARENA_TAKE(arena, float, 2 * all->sizes.rows);
         own.feed_forward_statistics = ARENA_TAKE(arena, float, 2 * all->sizes.rows);
     }
-    for (int32_t i = 0; i < model->adapters.types[type].adapter_count; i++)
-        own.low_rank[i] = take(rows, model->adapters.adapter_rank);
+    for (enum tensor_id id = 0; id < TENSOR_COUNT; id++) {
+        int64_t adapters = layout_adapter_count(&model->adapters.types[type], id);
+        if (adapters)
+            own.low_rank[id] = take(rows, adapters * model->adapters.adapter_rank);
+    }
     own.mixer = lay_out_sublayer(rows, all, &mixer_of(layer)->sublayer, layer);
     own.feed_forward = lay_out_sublayer(rows, all, feed_forward_of(layer), layer);
     return own;
@@ -126,7 +129,7 @@ struct activations activations_lay_out(struct arena *arena, const struct model *
     }
     all.d_stream = take(rows, shape->hidden);
     all.d_branch = take(rows, larger(shape->hidden, shape->embedding_width));
-    all.d_low_rank = take(rows, model->adapters.adapter_rank);
+    all.d_low_rank = take(rows, (int64_t)MAX_LINEAR_ADAPTERS * model->adapters.adapter_rank);
 
     int64_t overlaid = arena->used_bytes;
     lay_out_head(&all, arena, model);

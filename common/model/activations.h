@@ -33,7 +33,7 @@ struct layer_activations {
     void *feed_forward_input; // `middle`, normed
     void *output;             // post-norm only: feed_forward_input + the feed-forward's result
     float *mixer_statistics, *feed_forward_statistics;
-    void *low_rank[MAX_ADAPTERS]; // [T, rank]: scale * x * A^T
+    void *low_rank[TENSOR_COUNT]; // of each adapted tensor: see `struct linear_adapters`
     struct sublayer_memory mixer, feed_forward;
 };
 

@@ -166,6 +166,13 @@ struct tensor layout_bias(const struct unit_layout *unit, enum tensor_id id) {
     return (struct tensor){0};
 }
 
+int32_t layout_adapter_count(const struct unit_layout *unit, enum tensor_id id) {
+    int32_t count = 0;
+    for (int32_t i = 0; i < unit->adapter_count; i++)
+        count += unit->adapters[i].target.tensor == id;
+    return count;
+}
+
 struct row_range layout_part(const struct unit_layout *unit, enum tensor_id id,
                              enum tensor_part part) {
     struct tensor tensor = unit->tensors[id];

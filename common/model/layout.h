@@ -71,6 +71,9 @@ int64_t layout_bytes(const struct layout *layout);
 // It has no rows if the tensor has no bias in this unit.
 struct tensor layout_bias(const struct unit_layout *unit, enum tensor_id id);
 
+// How many of a unit's adapters adapt the tensor.
+int32_t layout_adapter_count(const struct unit_layout *unit, enum tensor_id id);
+
 // The outputs of a matrix, or the values of a vector, that make up one part of it.
 struct row_range layout_part(const struct unit_layout *unit, enum tensor_id id,
                              enum tensor_part part);

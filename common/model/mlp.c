@@ -71,14 +71,10 @@ static void backward(const struct sublayer_pass *sublayer, struct sublayer_gradi
     unit_linear_backward(unit, TENSOR_DOWN,
                          (struct linear_backward){.x = buffers.activated,
                                                   .dy = gradients.dy,
-                                                  .dx = buffers.d_activated});
-    struct activate_backward call = {.kind = sublayer->shape->mlp.activation,
-                                     .rows = unit->rows,
-                                     .width = sublayer->shape->mlp.width,
-                                     .x = buffers.up,
-                                     .dy = buffers.d_activated,
-                                     .dx = buffers.d_up};
-    unit->backend->activate_backward(unit->backend, &call);
+                                                  .dx = buffers.d_activated,
+                                                  .activation = sublayer->shape->mlp.activation,
+                                                  .unactivated = buffers.up,
+                                                  .d_unactivated = buffers.d_up});
     unit_linear_backward(unit, TENSOR_UP,
                          (struct linear_backward){.x = sublayer->x,
                                                   .dy = buffers.d_up,

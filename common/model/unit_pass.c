@@ -50,73 +50,31 @@ void unit_norm_backward(const struct unit_pass *unit, enum tensor_id id,
     unit->backend->norm_backward(unit->backend, &call);
 }
 
-static bool is_adapted(const struct unit_pass *unit, enum tensor_id id) {
-    for (int32_t i = 0; i < unit->adapters->adapter_count; i++)
-        if (unit->adapters->adapters[i].target.tensor == id)
-            return true;
-    return false;
-}
-
-// y[:, target] += (scale * x * A^T) * B^T
-static void adapt(const struct unit_pass *unit, int32_t index, const struct linear *base) {
-    const struct model *model = unit->model;
-    const struct adapter *adapter = &unit->adapters->adapters[index];
-    int32_t rank = adapter->a.rows;
-    struct linear down = {.rows = unit->rows,
-                          .inputs = base->inputs,
-                          .outputs = rank,
-                          .x = base->x,
-                          .weight = tensor_weights(adapter->a, unit->view->adapters),
-                          .scale = model->adapters.adapter_scale,
-                          .y = unit->low_rank[index],
-                          .y_stride = rank};
-    struct linear up = {.rows = unit->rows,
-                        .inputs = rank,
-                        .outputs = adapter->rows.count,
-                        .x = down.y,
-                        .weight = tensor_weights(adapter->b, unit->view->adapters),
-                        .scale = 1,
-                        .y = (char *)base->y + adapter->rows.first * dtype_bytes(model->dtype),
-                        .y_stride = base->y_stride,
-                        .accumulate = true};
-    unit->backend->linear(unit->backend, &down);
-    unit->backend->linear(unit->backend, &up);
-}
-
-static void adapt_backward(const struct unit_pass *unit, int32_t index,
-                           const struct linear_backward *base) {
-    const struct model *model = unit->model;
+static struct linear_adapters adapters_of(const struct unit_pass *unit, enum tensor_id id) {
+    const struct layout *layout = &unit->model->adapters;
     const struct unit_view *view = unit->view;
-    const struct adapter *adapter = &unit->adapters->adapters[index];
-    int32_t rank = adapter->a.rows;
-    struct linear_backward up = {.rows = unit->rows,
-                                 .inputs = rank,
-                                 .outputs = adapter->rows.count,
-                                 .x = unit->low_rank[index],
-                                 .weight = tensor_weights(adapter->b, view->adapters),
-                                 .scale = 1,
-                                 .dy = (const char *)base->dy +
-                                       adapter->rows.first * dtype_bytes(model->dtype),
-                                 .dy_stride = base->dy_stride,
-                                 .dx = unit->d_low_rank,
-                                 .d_weight = tensor_gradients(adapter->b, view->adapter_gradients)};
-    struct linear_backward down = {.rows = unit->rows,
-                                   .inputs = base->inputs,
-                                   .outputs = rank,
-                                   .x = base->x,
-                                   .weight = tensor_weights(adapter->a, view->adapters),
-                                   .scale = model->adapters.adapter_scale,
-                                   .dy = up.dx,
-                                   .dy_stride = rank,
-                                   .dx = base->dx,
-                                   .accumulate = true,
-                                   .d_weight =
-                                       tensor_gradients(adapter->a, view->adapter_gradients)};
-    unit->backend->linear_backward(unit->backend, &up);
-    unit->backend->linear_backward(unit->backend, &down);
+    struct linear_adapters adapters = {.rank = layout->adapter_rank,
+                                       .scale = layout->adapter_scale,
+                                       .d_low_rank = unit->d_low_rank};
+    for (int32_t i = 0; i < unit->adapters->adapter_count; i++) {
+        const struct adapter *adapter = &unit->adapters->adapters[i];
+        if (adapter->target.tensor != id)
+            continue;
+        INVARIANT(adapters.count < MAX_LINEAR_ADAPTERS);
+        adapters.low_rank = unit->low_rank[id];
+        adapters.items[adapters.count++] =
+            (struct linear_adapter){.first = adapter->rows.first,
+                                    .outputs = adapter->rows.count,
+                                    .a = tensor_weights(adapter->a, view->adapters),
+                                    .b = tensor_weights(adapter->b, view->adapters),
+                                    .d_a = tensor_gradients(adapter->a, view->adapter_gradients),
+                                    .d_b = tensor_gradients(adapter->b, view->adapter_gradients)};
+    }
+    return adapters;
 }
 
 void unit_linear(const struct unit_pass *unit, enum tensor_id id, struct linear call) {
+    struct linear_adapters adapters = adapters_of(unit, id);
     call.rows = unit->rows;
     call.inputs = unit->base->tensors[id].columns;
     call.outputs = unit->base->tensors[id].rows;
@@ -124,26 +82,13 @@ void unit_linear(const struct unit_pass *unit, enum tensor_id id, struct linear 
     call.weight = unit_weights(unit, id);
     call.bias = bias_weights(unit, id);
     call.scale = 1;
-    if (!is_adapted(unit, id)) {
-        unit->backend->linear(unit->backend, &call);
-        return;
-    }
-
-    // The adapters add to y before the activation sees it, so that cannot be fused.
-    int32_t width = call.activation == ACTIVATION_SWIGLU ? call.outputs / 2 : call.outputs;
-    struct activate activate = {call.activation, unit->rows, width, call.y, call.activated};
-    call.activation = ACTIVATION_NONE;
-    call.y_is_scratch = false;
+    call.adapters = adapters.count ? &adapters : NULL;
     unit->backend->linear(unit->backend, &call);
-    for (int32_t i = 0; i < unit->adapters->adapter_count; i++)
-        if (unit->adapters->adapters[i].target.tensor == id)
-            adapt(unit, i, &call);
-    if (activate.kind != ACTIVATION_NONE)
-        unit->backend->activate(unit->backend, &activate);
 }
 
 void unit_linear_backward(const struct unit_pass *unit, enum tensor_id id,
                           struct linear_backward call) {
+    struct linear_adapters adapters = adapters_of(unit, id);
     call.rows = unit->rows;
     call.inputs = unit->base->tensors[id].columns;
     call.outputs = unit->base->tensors[id].rows;
@@ -152,8 +97,6 @@ void unit_linear_backward(const struct unit_pass *unit, enum tensor_id id,
     call.scale = 1;
     call.d_weight = unit_gradients(unit, id);
     call.d_bias = bias_gradients(unit, id);
+    call.adapters = adapters.count ? &adapters : NULL;
     unit->backend->linear_backward(unit->backend, &call);
-    for (int32_t i = 0; i < unit->adapters->adapter_count; i++)
-        if (unit->adapters->adapters[i].target.tensor == id)
-            adapt_backward(unit, i, &call);
 }

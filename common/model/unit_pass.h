@@ -9,7 +9,7 @@ struct unit_pass {
     const struct unit_layout *base, *adapters;
     const struct unit_view *view;
     int64_t rows;
-    void *const *low_rank; // the layer's, where adapters apply
+    void *const *low_rank; // the layer's, by tensor
     void *d_low_rank;
 };
 

@@ -5,9 +5,10 @@
 #include <map>
 #include <optional>
 #include <tuple>
+#include <utility>
 
 #include "common/base/random.h"
-#include "cuda/linear/linear.cuh"
+#include "cuda/linear/adapters.cuh"
 #include "cuda/table.cuh"
 
 // rows (rounded up), inputs, outputs, epilogue, scaled, accumulating, wide
@@ -15,6 +16,8 @@ using shape_key = std::tuple<int64_t, int, int, int, bool, bool, bool>;
 
 struct cuda_blas {
     cublasLtHandle_t handle;
+    cudaStream_t side_stream; // for `linear_blas_beside`
+    cudaEvent_t forked, joined;
     std::map<shape_key, std::optional<cublasLtMatmulAlgo_t>> choices;
 };
 
@@ -108,11 +111,17 @@ bool blas_open(cuda_context *context) {
         return true;
     cublasLtHandle_t handle;
     cublasStatus_t status = cublasLtCreate(&handle);
-    if (status == CUBLAS_STATUS_SUCCESS)
-        context->blas = new cuda_blas{handle};
-    else
+    if (status != CUBLAS_STATUS_SUCCESS) {
         cuda_fail(context, "starting cuBLASLt: %s", cublasLtGetStatusString(status));
-    return context->blas;
+        return false;
+    }
+    cuda_blas *blas = context->blas = new cuda_blas{handle};
+    cuda_check(context, cudaStreamCreateWithFlags(&blas->side_stream, cudaStreamNonBlocking),
+               "creating a stream");
+    for (cudaEvent_t *event : {&blas->forked, &blas->joined})
+        cuda_check(context, cudaEventCreateWithFlags(event, cudaEventDisableTiming),
+                   "creating an event");
+    return true;
 }
 
 // In this file, an `op` with an activation is a ReLU that is stored in y alone.
@@ -276,6 +285,39 @@ void backward(cuda_context *context, product gradient) {
         cuda_fail(context, "multiplying gradients: %s", cublasLtGetStatusString(status));
 }
 
+// The gradients of y = scale * x * weight^T. Either of dx and d_weight may be NULL.
+struct gradients {
+    matrix x, dy, dx;
+    const void *weight;
+    float scale;
+    bool accumulate;
+    float *d_weight;
+};
+
+void multiply_gradients(cuda_context *context, gradients op) {
+    if (!blas_open(context))
+        return;
+    int64_t inputs = op.x.columns, outputs = op.dy.columns;
+    if (op.dx.data)
+        backward(context, {context, op.dy, matrix{op.weight, outputs, inputs, inputs}, op.dx,
+                           op.scale, op.accumulate});
+    op.dy.transposed = true;
+    if (op.d_weight)
+        backward(context,
+                 {context, op.dy, op.x, matrix{op.d_weight, outputs, inputs, inputs, false, true},
+                  op.scale, true});
+}
+
+matrix input_matrix(const linear_backward &op, const void *data) {
+    return {data, op.rows, op.inputs, op.inputs};
+}
+
+// An adapter's columns of `low_rank` or `d_low_rank`.
+matrix low_rank_part(const linear_backward &op, const void *array, int index) {
+    int rank = op.adapters->rank;
+    return {skip_columns(array, index * rank), op.rows, rank, stacked_rank(*op.adapters)};
+}
+
 } // namespace
 
 bool linear_blas(cuda_context *context, const linear &op) {
@@ -301,22 +343,68 @@ bool linear_blas(cuda_context *context, const linear &op) {
     return true;
 }
 
-void linear_blas_backward(cuda_context *context, const linear_backward &op) {
+// The larger product is queued first, so that it has its choice of multiprocessors.
+bool linear_blas_beside(cuda_context *context, const linear &op, const linear &beside) {
     if (!blas_open(context))
-        return;
-    matrix dy = {op.dy, op.rows, op.outputs, op.dy_stride};
-    if (op.dx)
-        backward(context, {context, dy, matrix{op.weight, op.outputs, op.inputs, op.inputs},
-                           matrix{op.dx, op.rows, op.inputs, op.inputs}, op.scale, op.accumulate});
-    dy.transposed = true;
-    if (op.d_weight)
-        backward(context, {context, dy, matrix{op.x, op.rows, op.inputs, op.inputs},
-                           matrix{op.d_weight, op.outputs, op.inputs, op.inputs, false, true},
-                           op.scale, true});
+        return false;
+    auto check = [&](cudaError_t status) { cuda_check(context, status, "forking a product"); };
+    cuda_blas *blas = context->blas;
+    cudaStream_t &compute = context->streams[LANE_COMPUTE];
+    check(cudaEventRecord(blas->forked, compute));
+    if (!linear_blas(context, op))
+        return false;
+
+    check(cudaStreamWaitEvent(blas->side_stream, blas->forked));
+    std::swap(compute, blas->side_stream);
+    linear_hopper(context, beside);
+    std::swap(compute, blas->side_stream);
+    check(cudaEventRecord(blas->joined, blas->side_stream));
+    check(cudaStreamWaitEvent(compute, blas->joined));
+    return true;
+}
+
+void linear_blas_backward(cuda_context *context, const linear_backward &op) {
+    multiply_gradients(context, {.x = input_matrix(op, op.x),
+                                 .dy = {op.dy, op.rows, op.outputs, op.dy_stride},
+                                 .dx = input_matrix(op, op.dx),
+                                 .weight = op.weight,
+                                 .scale = op.scale,
+                                 .accumulate = op.accumulate,
+                                 .d_weight = op.d_weight});
+}
+
+void output_gradients_blas(cuda_context *context, const linear_backward &op) {
+    for (int i = 0; i < op.adapters->count; i++) {
+        const linear_adapter &adapter = op.adapters->items[i];
+        matrix dy = {skip_columns(op.dy, adapter.first), op.rows, adapter.outputs, op.dy_stride};
+        multiply_gradients(context, {.x = low_rank_part(op, op.adapters->low_rank, i),
+                                     .dy = dy,
+                                     .dx = low_rank_part(op, op.adapters->d_low_rank, i),
+                                     .weight = adapter.b,
+                                     .scale = 1,
+                                     .d_weight = adapter.d_b});
+    }
+}
+
+void input_gradients_blas(cuda_context *context, const linear_backward &op) {
+    for (int i = 0; i < op.adapters->count; i++)
+        multiply_gradients(context, {.x = input_matrix(op, op.x),
+                                     .dy = low_rank_part(op, op.adapters->d_low_rank, i),
+                                     .dx = input_matrix(op, op.dx),
+                                     .weight = op.adapters->items[i].a,
+                                     .scale = op.adapters->scale,
+                                     .accumulate = true,
+                                     .d_weight = op.adapters->items[i].d_a});
 }
 
 void blas_close(cuda_blas *blas) {
-    if (blas)
-        cublasLtDestroy(blas->handle);
+    if (!blas)
+        return;
+    cublasLtDestroy(blas->handle);
+    if (blas->side_stream)
+        cudaStreamDestroy(blas->side_stream);
+    for (cudaEvent_t event : {blas->forked, blas->joined})
+        if (event)
+            cudaEventDestroy(event);
     delete blas;
 }

@@ -10,33 +10,30 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <iterator>
 
-#include "cuda/linear/output.cuh"
+#include "cuda/linear/hopper_adapters.cuh"
+#include "cuda/linear/hopper_plan.cuh"
 
 namespace {
 
-constexpr int GROUP_ROWS = 64; // of a warpgroup; a block has one or two
-constexpr int FEW_ROWS = 16;   // so few that x weighs little beside the weights
-constexpr int MAX_STAGES = 16;
-constexpr int LINE_BYTES = SLAB * 2;
 constexpr int TILE_ALIGNMENT = 8 * LINE_BYTES; // the period of the swizzle
 
 // A warpgroup always reads 64 rows of x. Past the tile's own it reads whatever follows, and those
 // sums are never stored. The x tiles come first, and this much after them is in the block's memory.
 constexpr int OVERRUN_BYTES = GROUP_ROWS * LINE_BYTES;
 
-// How a product is divided among blocks, and how far ahead each block reads.
-struct tile_plan {
-    int rows, columns; // of a block's tile
-    int depth;         // slabs in a stage
-    int stages;
-    unsigned cluster; // 1 or 2 blocks, side by side
-};
-
 struct arguments {
     CUtensorMap x, weights;
     linear op;
     tile_plan plan;
+};
+
+struct adapter_arguments {
+    CUtensorMap a[MAX_LINEAR_ADAPTERS];
+    linear_adapters adapters;
+    unsigned low_rank_blocks;    // along y, before the others
+    low_rank_progress *progress; // for each tile of rows
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -58,6 +55,9 @@ struct ring {
     DEVICE uint32_t weights() const {
         return tiles + stages * x_bytes + stage * weight_bytes;
     }
+    DEVICE uint32_t end() const {
+        return tiles + stages * (x_bytes + weight_bytes);
+    }
     DEVICE uint32_t weights_landed() const {
         return barriers + stage * sizeof(stage_barriers);
     }
@@ -75,9 +75,18 @@ struct ring {
     }
 };
 
+// A block's weights are `lines` rows of the matrix, from `first` on.
+struct weight_tile {
+    const CUtensorMap &map;
+    int first, lines;
+    int lead; // stages in flight during the first lap
+};
+
 // The first lap runs beside earlier operations, whose every load would queue behind a whole ring
-// that was asked for at once. So it keeps only two stages in flight.
-DEVICE void fetch_weights(const arguments &in, ring at, int column) {
+// that was asked for at once.
+constexpr int LEAD_STAGES = 2;
+
+DEVICE void fetch_weights(const arguments &in, ring at, weight_tile tile) {
     const tile_plan &plan = in.plan;
     int slabs = in.op.inputs / SLAB, ring_slabs = plan.stages * plan.depth;
     uint64_t policy = cache_policy(gridDim.x == 1);
@@ -85,12 +94,12 @@ DEVICE void fetch_weights(const arguments &in, ring at, int column) {
     for (int slab = 0; slab < slabs; slab += plan.depth, at.advance()) {
         if (slab >= ring_slabs) {
             barrier_wait(at.empty(), at.lap ^ 1);
-        } else if (at.stage >= 2) {
+        } else if (at.stage >= tile.lead) {
             barrier_wait(oldest.weights_landed(), 0);
             oldest.advance();
         }
-        barrier_expect(at.weights_landed(), at.weight_bytes);
-        tile_copy(at.weights(), in.weights, column, slab, at.weights_landed(), policy);
+        barrier_expect(at.weights_landed(), plan.depth * tile.lines * LINE_BYTES);
+        tile_copy(at.weights(), tile.map, tile.first, slab, at.weights_landed(), policy);
         // Blocks end at different times. The next operation is let in a lap early, so that it takes
         // over each multiprocessor as that comes free.
         if (slab >= ring_slabs && slab + ring_slabs >= slabs)
@@ -125,16 +134,18 @@ DEVICE void release(const tile_plan &plan, uint32_t empty) {
         barrier_arrive_in(empty, lane);
 }
 
-template <typename T, int COLUMNS>
-DEVICE void consume(const arguments &in, ring at, int row, int column, int warp) {
-    const tile_plan &plan = in.plan;
+// Makes a warp's rows of a tile of `op`. Sums past the `lines` of weights are garbage, and must be
+// past the outputs too. finish(sums, output) is called before they are stored.
+template <typename T, int COLUMNS, typename Finish>
+DEVICE void consume(const tile_plan &plan, const linear &op, ring at, int row, int column,
+                    int lines, int warp, Finish finish) {
     dependency_wait();
-    warp_output<T, COLUMNS / 8> output(in.op, row + 16 * warp, column);
-    float sums[COLUMNS / 8][4] = {};
-    wgmma_pin(sums);
+    warp_output<T, COLUMNS / 8> output(op, row + 16 * warp, column);
+    uint32_t bits[COLUMNS / 8][4] = {};
+    wgmma_pin(bits);
 
     uint32_t previous = 0;
-    int slabs = in.op.inputs / SLAB;
+    int slabs = op.inputs / SLAB;
     for (int slab = 0; slab < slabs; slab += plan.depth, at.advance()) {
         uint32_t x = at.x() + warp / 4 * GROUP_ROWS * LINE_BYTES, weights = at.weights();
         barrier_wait(at.weights_landed(), at.lap);
@@ -144,10 +155,10 @@ DEVICE void consume(const arguments &in, ring at, int row, int column, int warp)
             wgmma_begin();
 #pragma unroll
             for (int byte = 0; byte < LINE_BYTES; byte += 32)
-                wgmma<T>(sums, tile_descriptor(x + byte), tile_descriptor(weights + byte));
+                wgmma<T>(bits, tile_descriptor(x + byte), tile_descriptor(weights + byte));
             wgmma_commit();
             x += plan.rows * LINE_BYTES;
-            weights += COLUMNS * LINE_BYTES;
+            weights += lines * LINE_BYTES;
         }
         wgmma_wait<1>();
         // Only a stage that will be filled again is awaited, and the other block may not outlive
@@ -157,26 +168,25 @@ DEVICE void consume(const arguments &in, ring at, int row, int column, int warp)
         previous = at.empty();
     }
     wgmma_wait<0>();
-    wgmma_pin(sums);
-    output.store(sums, smaller(in.op.rows, row + plan.rows));
-    if (plan.cluster > 1)
-        cluster_meet(); // this block's copies have reached the other
+    wgmma_pin(bits);
+    float sums[COLUMNS / 8][4];
+#pragma unroll
+    for (int i = 0; i < COLUMNS / 2; i++)
+        sums[i / 4][i % 4] = __uint_as_float(bits[i / 4][i % 4]);
+    finish(sums, output);
+    output.store(sums, smaller(op.rows, row + plan.rows));
 }
 
-#endif
+// A block may not end before its copies have reached the other.
+DEVICE void leave_cluster(const tile_plan &plan) {
+    if (plan.cluster > 1)
+        cluster_meet();
+}
 
-// The cap on registers leaves room for the kernels before and after this one.
-template <typename T, int COLUMNS>
-__global__ void __maxnreg__(COLUMNS / 2 + 56) hopper_kernel(const __grid_constant__ arguments in) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+// Every thread calls this first. The block, and the rest of its cluster, meet in it.
+template <int COLUMNS> DEVICE ring open_ring(const tile_plan &plan, int consumers) {
     extern __shared__ char shared[];
     __shared__ stage_barriers barriers[MAX_STAGES];
-    const tile_plan &plan = in.plan;
-    ring start = {(shared_address(shared) + TILE_ALIGNMENT - 1) & ~(TILE_ALIGNMENT - 1U),
-                  shared_address(barriers), plan.stages, plan.depth * plan.rows * LINE_BYTES,
-                  plan.depth * COLUMNS * LINE_BYTES};
-    // The shuffle tells the compiler that the whole warp agrees.
-    int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), consumers = blockDim.x / WARP - 2;
     if (threadIdx.x < plan.stages) {
         barrier_init(shared_address(&barriers[threadIdx.x].weights_landed), 1);
         barrier_init(shared_address(&barriers[threadIdx.x].x_landed), 1);
@@ -185,23 +195,121 @@ __global__ void __maxnreg__(COLUMNS / 2 + 56) hopper_kernel(const __grid_constan
     if (plan.cluster > 1)
         cluster_meet();
     __syncthreads();
+    return {(shared_address(shared) + TILE_ALIGNMENT - 1) & ~(TILE_ALIGNMENT - 1U),
+            shared_address(barriers), plan.stages, plan.depth * plan.rows * LINE_BYTES,
+            plan.depth * COLUMNS * LINE_BYTES};
+}
 
-    int row = blockIdx.x * plan.rows, column = blockIdx.y * COLUMNS / linear_parts(in.op);
-    if (warp < consumers)
-        consume<T, COLUMNS>(in, start, row, column, warp);
-    else if (threadIdx.x == consumers * WARP)
-        fetch_weights(in, start, column);
-    else if (threadIdx.x == (consumers + 1) * WARP)
+// The shuffle tells the compiler that the whole warp agrees.
+DEVICE int uniform_warp() {
+    return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+}
+
+// A block that only completes a cluster lies past the last adapter's rank.
+template <typename T, int COLUMNS>
+DEVICE void make_low_rank(const arguments &in, const adapter_arguments &extra, ring start) {
+    int warp = uniform_warp(), consumers = blockDim.x / WARP - 2, rank = extra.adapters.rank;
+    int each = (rank + COLUMNS - 1) / COLUMNS, lines = min(rank, COLUMNS);
+    int index = min(blockIdx.y / each, extra.adapters.count - 1);
+    int row = blockIdx.x * in.plan.rows, column = (blockIdx.y - index * each) * COLUMNS;
+    if (warp < consumers) {
+        linear op = low_rank_product(in.op, extra.adapters, index);
+        consume<T, COLUMNS>(in.plan, op, start, row, column, lines, warp, [](auto &, auto &) {});
+        if (gridDim.y > extra.low_rank_blocks)
+            announce_written(extra.progress + blockIdx.x);
+        leave_cluster(in.plan);
+    } else if (threadIdx.x == consumers * WARP) {
+        fetch_weights(in, start, {extra.a[index], column, lines, MAX_STAGES});
+    } else if (threadIdx.x == (consumers + 1) * WARP) {
         fetch_x(in, start, row);
+    }
+}
+
+// The thread that fetches x goes on to fetch `low_rank`, while the last lap is multiplied.
+template <typename T, int COLUMNS>
+DEVICE void make_adapted(const arguments &in, const adapter_arguments &extra, ring start,
+                         uint32_t landed) {
+    const tile_plan &plan = in.plan;
+    int warp = uniform_warp(), consumers = blockDim.x / WARP - 2, row = blockIdx.x * plan.rows;
+    int column = (blockIdx.y - extra.low_rank_blocks) * COLUMNS / linear_parts(in.op);
+    update_operands<T, COLUMNS> operands = {in.op, extra.adapters, start.end(), landed, column};
+    if (warp < consumers) {
+        // Copies from one warp start one after another, so the first three share them.
+        if (warp < MAX_LINEAR_ADAPTERS && threadIdx.x % WARP < 2)
+            operands.fetch_b(2 * warp + threadIdx.x % WARP);
+        __syncwarp();
+        int found = operands.find_adapters();
+        consume<T, COLUMNS>(plan, in.op, start, row, column, COLUMNS, warp,
+                            [&](auto &sums, auto &output) {
+                                output.add_bias_and_round(sums);
+                                barrier_wait(landed, 0);
+                                if (16 * warp < plan.rows)
+                                    operands.add_to(sums, 16 * warp, found);
+                            });
+        leave_cluster(plan);
+    } else if (threadIdx.x == consumers * WARP) {
+        fetch_weights(in, start, {in.weights, column, COLUMNS, LEAD_STAGES});
+    } else if (threadIdx.x == (consumers + 1) * WARP) {
+        fetch_x(in, start, row);
+        await_written(extra.progress + blockIdx.x, extra.low_rank_blocks * consumers);
+        operands.fetch_low_rank(row, plan.rows);
+        announce_seen(extra.progress + blockIdx.x, gridDim.y - extra.low_rank_blocks);
+    }
+}
+
+#endif
+
+// The cap on registers leaves room for the kernels before and after this one.
+template <typename T, int COLUMNS>
+__global__ void __maxnreg__(COLUMNS / 2 + 56) hopper_kernel(const __grid_constant__ arguments in) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    const tile_plan &plan = in.plan;
+    int warp = uniform_warp(), consumers = blockDim.x / WARP - 2;
+    ring start = open_ring<COLUMNS>(plan, consumers);
+    int row = blockIdx.x * plan.rows, column = blockIdx.y * COLUMNS / linear_parts(in.op);
+    if (warp < consumers) {
+        consume<T, COLUMNS>(plan, in.op, start, row, column, COLUMNS, warp, [](auto &, auto &) {});
+        leave_cluster(plan);
+    } else if (threadIdx.x == consumers * WARP) {
+        fetch_weights(in, start, {in.weights, column, COLUMNS, LEAD_STAGES});
+    } else if (threadIdx.x == (consumers + 1) * WARP) {
+        fetch_x(in, start, row);
+    }
 #endif
 }
 
+template <typename T, int COLUMNS>
+__global__ void __maxnreg__(COLUMNS / 2 + (COLUMNS > 96 ? 72 : 56))
+    adapted_kernel(const __grid_constant__ arguments in,
+                   const __grid_constant__ adapter_arguments extra) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    __shared__ uint64_t landed;
+    if (threadIdx.x == 0)
+        barrier_init(shared_address(&landed), update_operands<T, COLUMNS>::ARRIVALS);
+    ring start = open_ring<COLUMNS>(in.plan, blockDim.x / WARP - 2);
+    if (blockIdx.y < extra.low_rank_blocks)
+        make_low_rank<T, low_rank_columns(COLUMNS)>(in, extra, start);
+    else
+        make_adapted<T, COLUMNS>(in, extra, start, shared_address(&landed));
+#endif
+}
+
+// Each kernel is there for bf16 and for fp16.
 struct variant {
     int columns;
-    void (*for_bf16)(arguments), (*for_fp16)(arguments);
+    void (*plain[2])(arguments);
+    void (*adapted[2])(arguments, adapter_arguments);
 };
-#define VARIANT(width) {width, hopper_kernel<bf16, width>, hopper_kernel<fp16, width>},
+#define VARIANT(width)                                         \
+    {width,                                                    \
+     {hopper_kernel<bf16, width>, hopper_kernel<fp16, width>}, \
+     {adapted_kernel<bf16, width>, adapted_kernel<fp16, width>}},
 const variant VARIANTS[] = {EACH_TILE_WIDTH(VARIANT)};
+
+const variant &variant_of(const tile_plan &plan) {
+    return *std::find_if(std::begin(VARIANTS), std::end(VARIANTS),
+                         [&](const variant &each) { return each.columns == plan.columns; });
+}
 
 // Views [rows, inputs] as [slab, part, row, input in the slab], so that one copy fills a stage.
 // What a box holds beyond the matrix reads as zero.
@@ -221,73 +329,44 @@ bool map_matrix(cuda_context *context, CUtensorMap *map, const void *matrix, int
                       "describing a matrix");
 }
 
-struct ring_size {
-    int bytes, stage_bytes;
-};
-// More than half of shared memory, since two blocks on one multiprocessor lag behind the rest. It
-// leaves room for a block of attention.
-constexpr ring_size LARGE_RING = {152 * KIB, 32 * KIB};
-constexpr ring_size SMALL_RING = {72 * KIB, 12 * KIB};  // for more blocks than multiprocessors
-constexpr ring_size WHOLE_RING = {216 * KIB, 32 * KIB}; // for tall tiles
-
-// An estimate of the cycles for each 16 inputs, fitted to an H100: those that a multiprocessor
-// spends on its own tiles and, for a tall product, those that L2 spends on everyone's.
-int64_t tile_cost(const cuda_context *context, const linear &op, int rows, int columns) {
-    constexpr int PROCESSOR_BYTES_PER_CYCLE = 48, L2_BYTES_PER_CYCLE = 2400;
-    int64_t blocks = divide_up(op.rows, rows) * divide_up(op.outputs, columns);
-    int64_t bytes = (rows + columns) * 32;
-    int64_t multiply =
-        divide_up(rows, GROUP_ROWS) * larger((GROUP_ROWS + columns) / 4, columns / 2);
-    return divide_up(blocks, context->processors) *
-               larger(bytes / PROCESSOR_BYTES_PER_CYCLE, multiply) +
-           (op.rows > GROUP_ROWS ? blocks * bytes / L2_BYTES_PER_CYCLE : 0);
+bool describe_adapters(cuda_context *context, const linear &op, const tile_plan &plan,
+                       adapter_arguments *extra) {
+    const linear_adapters &adapters = *op.adapters;
+    *extra = {.adapters = adapters,
+              .low_rank_blocks = low_rank_blocks(op, plan),
+              .progress = reinterpret_cast<low_rank_progress *>(context->counters)};
+    int lines = std::min(adapters.rank, low_rank_columns(plan.columns));
+    for (int i = 0; i < adapters.count; i++)
+        if (!map_matrix(context, &extra->a[i], adapters.items[i].a, adapters.rank, op.inputs, 1,
+                        lines, plan.depth))
+            return false;
+    return true;
 }
 
-tile_plan plan_tiles(const cuda_context *context, const linear &op) {
-    tile_plan plan = {};
-    int64_t best = INT64_MAX;
-    for (int limit : {GROUP_ROWS, 2 * GROUP_ROWS}) {
-        int rows = static_cast<int>(round_up(divide_up(op.rows, divide_up(op.rows, limit)), 8));
-        for (const variant &candidate : VARIANTS) {
-            int64_t cost = tile_cost(context, op, rows, candidate.columns);
-            if (cost < best) {
-                best = cost;
-                plan.rows = rows;
-                plan.columns = candidate.columns;
-            }
-        }
-    }
+void launch(cuda_context *context, const linear &op, const tile_plan &plan) {
+    arguments in = {.op = op, .plan = plan};
+    if (!map_matrix(context, &in.x, op.x, op.rows, op.inputs, 1, plan.rows, plan.depth) ||
+        (op.outputs && !map_matrix(context, &in.weights, op.weight, op.outputs, op.inputs,
+                                   linear_parts(op), plan.columns, plan.depth)))
+        return;
 
-    bool many_blocks = divide_up(op.outputs, plan.columns) > context->processors;
-    ring_size size = op.rows > GROUP_ROWS                 ? WHOLE_RING
-                     : op.rows <= FEW_ROWS && many_blocks ? SMALL_RING
-                                                          : LARGE_RING;
-    int slab_bytes = (plan.rows + plan.columns) * LINE_BYTES, slabs = op.inputs / SLAB;
-    plan.depth = std::clamp(size.stage_bytes / slab_bytes, 1, slabs);
-    plan.stages = std::min({size.bytes / (plan.depth * slab_bytes), MAX_STAGES,
-                            (slabs + plan.depth - 1) / plan.depth});
-    plan.cluster = op.rows > FEW_ROWS && op.rows <= GROUP_ROWS ? 2 : 1;
-    return plan;
+    int slabs = plan.stages * plan.depth, dtype = context->dtype == DTYPE_FP16;
+    int after_x = slabs * plan.columns * LINE_BYTES + update_bytes(op, plan);
+    launch_shape shape = {.grid = grid_of(op, plan),
+                          .block = blocks_for(plan.rows, GROUP_ROWS) * WARPGROUP + 2 * WARP,
+                          .shared_bytes = size_t(TILE_ALIGNMENT + slabs * plan.rows * LINE_BYTES +
+                                                 std::max(after_x, OVERRUN_BYTES)),
+                          .dependent = true,
+                          .cluster = plan.cluster};
+    adapter_arguments extra;
+    if (!op.adapters)
+        cuda_launch(context, variant_of(plan).plain[dtype], shape, in);
+    else if (describe_adapters(context, op, plan, &extra))
+        cuda_launch(context, variant_of(plan).adapted[dtype], shape, in, extra);
 }
 
 } // namespace
 
 void linear_hopper(cuda_context *context, const linear &op) {
-    tile_plan plan = plan_tiles(context, op);
-    arguments in = {.op = op, .plan = plan};
-    if (!map_matrix(context, &in.x, op.x, op.rows, op.inputs, 1, plan.rows, plan.depth) ||
-        !map_matrix(context, &in.weights, op.weight, op.outputs, op.inputs, linear_parts(op),
-                    plan.columns, plan.depth))
-        return;
-
-    int slabs = plan.stages * plan.depth;
-    size_t shared_bytes = TILE_ALIGNMENT + slabs * plan.rows * LINE_BYTES +
-                          std::max(slabs * plan.columns * LINE_BYTES, OVERRUN_BYTES);
-    dim3 grid(blocks_for(op.rows, plan.rows),
-              blocks_for(op.outputs, plan.cluster * plan.columns) * plan.cluster);
-    unsigned threads = blocks_for(plan.rows, GROUP_ROWS) * WARPGROUP + 2 * WARP;
-    for (const variant &chosen : VARIANTS)
-        if (chosen.columns == plan.columns)
-            cuda_launch(context, context->dtype == DTYPE_BF16 ? chosen.for_bf16 : chosen.for_fp16,
-                        {grid, threads, shared_bytes, true, plan.cluster}, in);
+    launch(context, op, plan_hopper(context, op));
 }

@@ -102,6 +102,12 @@ template <int GROUPS> DEVICE void wgmma_pin(float (&sums)[GROUPS][4]) {
         asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
 }
 
+template <int GROUPS> DEVICE void wgmma_pin(uint32_t (&sums)[GROUPS][4]) {
+#pragma unroll
+    for (int i = 0; i < 4 * GROUPS; i++)
+        asm volatile("" : "+r"(sums[i / 4][i % 4])::"memory");
+}
+
 // The instruction names every register, so each width has its own list.
 #define NAMES_16 "%2, %3, %4, %5, %6, %7, %8, %9"
 #define NAMES_32 NAMES_16 ", %10, %11, %12, %13, %14, %15, %16, %17"
@@ -112,7 +118,7 @@ template <int GROUPS> DEVICE void wgmma_pin(float (&sums)[GROUPS][4]) {
 #define NAMES_112 NAMES_96 ", %50, %51, %52, %53, %54, %55, %56, %57"
 #define NAMES_128 NAMES_112 ", %58, %59, %60, %61, %62, %63, %64, %65"
 #define NAMES_144 NAMES_128 ", %66, %67, %68, %69, %70, %71, %72, %73"
-#define GROUP(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+#define GROUP(i) "+r"(sums[i][0]), "+r"(sums[i][1]), "+r"(sums[i][2]), "+r"(sums[i][3])
 #define SUMS_16 GROUP(0), GROUP(1)
 #define SUMS_32 SUMS_16, GROUP(2), GROUP(3)
 #define SUMS_48 SUMS_32, GROUP(4), GROUP(5)
@@ -128,13 +134,14 @@ template <int GROUPS> DEVICE void wgmma_pin(float (&sums)[GROUPS][4]) {
                  " {" NAMES_##width "}, %0, %1, 1, 1, 1, 0, 0;"                      \
                  : "+l"(x), "+l"(weights), SUMS_##width)
 
-// sums[64, width] += x[64, 16] * weights[width, 16]^T, by a warpgroup.
-#define DEFINE_WGMMA(width)                                                         \
-    template <typename T>                                                           \
-    DEVICE void wgmma(float(&sums)[(width) / 8][4], uint64_t x, uint64_t weights) { \
-        if constexpr (is_bf16<T>)                                                   \
-            WGMMA(width, "bf16");                                                   \
-        else                                                                        \
-            WGMMA(width, "f16");                                                    \
+// sums[64, width] += x[64, 16] * weights[width, 16]^T, by a warpgroup. The sums are the bits of
+// floats: the compiler may hold a float array as integers, and its moves then serialize the wgmma.
+#define DEFINE_WGMMA(width)                                                            \
+    template <typename T>                                                              \
+    DEVICE void wgmma(uint32_t(&sums)[(width) / 8][4], uint64_t x, uint64_t weights) { \
+        if constexpr (is_bf16<T>)                                                      \
+            WGMMA(width, "bf16");                                                      \
+        else                                                                           \
+            WGMMA(width, "f16");                                                       \
     }
 EACH_TILE_WIDTH(DEFINE_WGMMA)

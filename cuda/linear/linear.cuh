@@ -12,14 +12,19 @@ void linear_portable(cuda_context *context, const linear &op);
 
 constexpr int SLAB = 64; // inputs in one row of a shared-memory tile
 
-// `op.inputs` must be a positive multiple of SLAB.
+// `op.inputs` must be a positive multiple of SLAB. This one alone takes adapters, unless their rank
+// is too high. With no outputs, it makes only their `low_rank`.
 void linear_hopper(cuda_context *context, const linear &op);
+bool hopper_takes_adapters(const linear_adapters &adapters);
 
 // The better of those two that can take the product.
 void linear_own(cuda_context *context, const linear &op);
 
 // Returns false if cuBLASLt has no algorithm with the right bits that is worth using.
 bool linear_blas(cuda_context *context, const linear &op);
+
+// The same, while `linear_hopper` makes `beside` on a second stream. Neither is made if it fails.
+bool linear_blas_beside(cuda_context *context, const linear &op, const linear &beside);
 
 // The products of `linear_backward`: dx and d_weight.
 void linear_blas_backward(cuda_context *context, const linear_backward &op);

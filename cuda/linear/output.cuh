@@ -38,6 +38,22 @@ template <typename T, int GROUPS> struct warp_output {
         return half[group % HALF * 4];
     }
 
+    // Takes the sums to y as it would be stored, so that more can be added before `store`.
+    DEVICE void add_bias_and_round(float (&sums)[GROUPS][4]) {
+#pragma unroll
+        for (int group = 0; group < GROUPS; group++) {
+            float2 bias = pair_widen<T>(addends[group]);
+            addends[group] = 0;
+#pragma unroll
+            for (int i = 0; i < 4; i += 2) {
+                float2 y = pair_widen<T>(
+                    pair_round<T>(sums[group][i] + bias.x, sums[group][i + 1] + bias.y));
+                sums[group][i] = y.x;
+                sums[group][i + 1] = y.y;
+            }
+        }
+    }
+
     // Stores make(group) for each of the first COUNT groups.
     template <int COUNT, typename Make>
     DEVICE void write(void *to, int64_t start, Make make) const {

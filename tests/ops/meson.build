@@ -2,7 +2,7 @@ ops_sources = files('attention.c', 'reference.c', 'rig.c', 'test_attention.c', '
   'test_gpu.c', 'test_gradients.c', 'test_linear.c', 'test_processes.c', 'test_rows.c',
   'test_tokens.c')
 
-ops_sources += files('test_attention_edges.c', 'test_attention_partitions.c',
+ops_sources += files('test_adapters.c', 'test_attention_edges.c', 'test_attention_partitions.c',
   'test_cuda_failures.c')
 
 test('ops', executable('test_ops', ops_sources, dependencies: [backend, support],

@@ -136,6 +136,25 @@ static double dot(const float *x, int64_t x_step, const float *y, int64_t y_step
     return sum;
 }
 
+static void adapt(struct backend *b, const struct linear *op, const float *x, int64_t index) {
+    const struct linear_adapters *all = op->adapters;
+    const struct linear_adapter *adapter = &all->items[index];
+    float *a = widened(b, adapter->a, (int64_t)all->rank * op->inputs);
+    for (int64_t r = 0; r < op->rows; r++) {
+        int64_t low = (r * all->count + index) * all->rank;
+        for (int64_t k = 0; k < all->rank; k++)
+            PUT(all->low_rank, low + k,
+                all->scale * dot(x + r * op->inputs, 1, a + k * op->inputs, 1, op->inputs));
+        for (int64_t o = 0, at = r * op->y_stride + adapter->first; o < adapter->outputs; o++) {
+            double y = GET(op->y, at + o);
+            for (int64_t k = 0; k < all->rank; k++)
+                y += GET(all->low_rank, low + k) * GET(adapter->b, o * all->rank + k);
+            PUT(op->y, at + o, y);
+        }
+    }
+    free(a);
+}
+
 static void linear(struct backend *b, const struct linear *op) {
     float *x = widened(b, op->x, op->rows * op->inputs);
     float *weight = widened(b, op->weight, (int64_t)op->outputs * op->inputs);
@@ -146,6 +165,8 @@ static void linear(struct backend *b, const struct linear *op) {
                 op->scale * y + GET(op->bias, o) + (op->accumulate ? GET(op->y, at) : 0));
         }
     }
+    for (int i = 0; op->adapters && i < op->adapters->count; i++)
+        adapt(b, op, x, i);
     int width = op->activation == ACTIVATION_SWIGLU ? op->outputs / 2 : op->outputs;
     if (op->activation != ACTIVATION_NONE)
         activate(b, &(struct activate){op->activation, op->rows, width, op->y, op->activated});
@@ -153,24 +174,55 @@ static void linear(struct backend *b, const struct linear *op) {
     free(weight);
 }
 
+// Adds the adapter's share to `dx`, which is rounded once all are in.
+static void adapt_backward(struct backend *b, const struct linear_backward *op, const float *dy,
+                           double *dx, int64_t index) {
+    const struct linear_adapters *all = op->adapters;
+    const struct linear_adapter *adapter = &all->items[index];
+    float *up = widened(b, adapter->b, (int64_t)adapter->outputs * all->rank);
+    for (int64_t n = 0; n < op->rows * all->rank; n++) {
+        int64_t r = n / all->rank, k = n % all->rank;
+        int64_t low = (r * all->count + index) * all->rank + k;
+        const float *own = dy + r * op->dy_stride + adapter->first;
+        PUT(all->d_low_rank, low, dot(own, 1, up + k, all->rank, adapter->outputs));
+        for (int64_t o = 0; adapter->d_b && o < adapter->outputs; o++)
+            adapter->d_b[o * all->rank + k] += (float)(own[o] * GET(all->low_rank, low));
+        double d = all->scale * GET(all->d_low_rank, low);
+        for (int64_t i = 0; i < op->inputs; i++) {
+            dx[r * op->inputs + i] += d * GET(adapter->a, k * op->inputs + i);
+            if (adapter->d_a)
+                adapter->d_a[k * op->inputs + i] += (float)(d * GET(op->x, r * op->inputs + i));
+        }
+    }
+    free(up);
+}
+
 static void linear_backward(struct backend *b, const struct linear_backward *op) {
-    int64_t weights = (int64_t)op->outputs * op->inputs;
-    float *x = widened(b, op->d_weight ? op->x : op->dy, op->d_weight ? op->rows * op->inputs : 0);
+    int64_t weights = (int64_t)op->outputs * op->inputs, inputs = op->rows * op->inputs;
+    float *x = widened(b, op->d_weight ? op->x : op->dy, op->d_weight ? inputs : 0);
     float *weight = widened(b, op->weight, weights);
     float *dy = widened(b, op->dy, op->rows * op->dy_stride);
-    for (int64_t i = 0; op->dx && i < op->rows * op->inputs; i++)
+    double *dx = NEW(double, inputs);
+    for (int i = 0; op->adapters && i < op->adapters->count; i++)
+        adapt_backward(b, op, dy, dx, i);
+    for (int64_t i = 0; op->dx && i < inputs; i++)
         PUT(op->dx, i,
             op->scale * dot(dy + i / op->inputs * op->dy_stride, 1, weight + i % op->inputs,
                             op->inputs, op->outputs) +
-                (op->accumulate ? GET(op->dx, i) : 0));
+                dx[i] + (op->accumulate ? GET(op->dx, i) : 0));
     for (int64_t i = 0; op->d_weight && i < weights; i++)
         op->d_weight[i] += (float)(op->scale * dot(dy + i / op->inputs, op->dy_stride,
                                                    x + i % op->inputs, op->inputs, op->rows));
     for (int o = 0; op->d_bias && o < op->outputs; o++)
         op->d_bias[o] += (float)dot(dy + o, op->dy_stride, &(float){1}, 0, op->rows);
+    if (op->activation != ACTIVATION_NONE)
+        activate_backward(b,
+                          &(struct activate_backward){op->activation, op->rows, op->inputs,
+                                                      op->unactivated, op->dx, op->d_unactivated});
     free(x);
     free(weight);
     free(dy);
+    free(dx);
 }
 
 static int64_t head_at(const struct attention *op, int64_t row, int head) {

@@ -182,6 +182,38 @@ static void multiply(struct backend *backend, struct product product) {
              blocks_down * divide_up(product.columns, product.block_columns), 1);
 }
 
+// An adapter's columns of `low_rank` or `d_low_rank`.
+static struct matrix low_rank_part(const struct linear_adapters *adapters, const void *array,
+                                   enum dtype dtype, int32_t index) {
+    struct matrix whole = {array, dtype, (int64_t)adapters->count * adapters->rank};
+    return matrix_from(whole, 0, (int64_t)index * adapters->rank);
+}
+
+static void adapt(struct backend *backend, const struct linear *op, int32_t index) {
+    enum dtype dtype = backend->dtype;
+    const struct linear_adapters *adapters = op->adapters;
+    const struct linear_adapter *adapter = &adapters->items[index];
+    struct matrix low_rank = low_rank_part(adapters, adapters->low_rank, dtype, index);
+    struct matrix y = {op->y, dtype, op->y_stride};
+    multiply(backend, (struct product){.rows = op->rows,
+                                       .columns = adapters->rank,
+                                       .depth = op->inputs,
+                                       .a = {op->x, dtype, op->inputs},
+                                       .b = {adapter->a, dtype, op->inputs},
+                                       .b_transposed = true,
+                                       .scale = adapters->scale,
+                                       .c = low_rank});
+    multiply(backend, (struct product){.rows = op->rows,
+                                       .columns = adapter->outputs,
+                                       .depth = adapters->rank,
+                                       .a = low_rank,
+                                       .b = {adapter->b, dtype, adapters->rank},
+                                       .b_transposed = true,
+                                       .scale = 1,
+                                       .c = matrix_from(y, 0, adapter->first),
+                                       .accumulate = true});
+}
+
 static void linear(struct backend *backend, const struct linear *op) {
     enum dtype dtype = backend->dtype;
     multiply(backend, (struct product){.rows = op->rows,
@@ -194,6 +226,8 @@ static void linear(struct backend *backend, const struct linear *op) {
                                        .bias = op->bias,
                                        .c = {op->y, op->wide ? DTYPE_FP32 : dtype, op->y_stride},
                                        .accumulate = op->accumulate});
+    for (int32_t i = 0; op->adapters && i < op->adapters->count; i++)
+        adapt(backend, op, i);
     if (op->activation == ACTIVATION_NONE)
         return;
     int32_t width = op->activation == ACTIVATION_SWIGLU ? op->outputs / 2 : op->outputs;
@@ -211,30 +245,85 @@ static void bias_gradient_task(const struct task *task) {
         store_floats(op.d_bias + i, load_floats(op.d_bias + i) + sums[k]);
 }
 
+// The gradients of y = scale * x * weight^T. Either of dx and d_weight may be NULL.
+struct gradients {
+    int64_t rows, inputs, outputs;
+    struct matrix x, dy, dx;
+    const void *weight;
+    float scale;
+    bool accumulate;
+    float *d_weight;
+};
+
+static void multiply_gradients(struct backend *backend, struct gradients op) {
+    if (op.d_weight && op.rows > 0)
+        multiply(backend, (struct product){.rows = op.outputs,
+                                           .columns = op.inputs,
+                                           .depth = op.rows,
+                                           .a = op.dy,
+                                           .a_transposed = true,
+                                           .b = op.x,
+                                           .scale = op.scale,
+                                           .c = {op.d_weight, DTYPE_FP32, op.inputs},
+                                           .accumulate = true});
+    if (op.dx.data)
+        multiply(backend, (struct product){.rows = op.rows,
+                                           .columns = op.inputs,
+                                           .depth = op.outputs,
+                                           .a = op.dy,
+                                           .b = {op.weight, backend->dtype, op.inputs},
+                                           .scale = op.scale,
+                                           .c = op.dx,
+                                           .accumulate = op.accumulate});
+}
+
+static void adapt_backward(struct backend *backend, const struct gradients *base,
+                           const struct linear_adapters *adapters, int32_t index) {
+    const struct linear_adapter *adapter = &adapters->items[index];
+    struct matrix low_rank = low_rank_part(adapters, adapters->low_rank, backend->dtype, index);
+    struct matrix d_low_rank = low_rank_part(adapters, adapters->d_low_rank, backend->dtype, index);
+    multiply_gradients(backend, (struct gradients){.rows = base->rows,
+                                                   .inputs = adapters->rank,
+                                                   .outputs = adapter->outputs,
+                                                   .x = low_rank,
+                                                   .dy = matrix_from(base->dy, 0, adapter->first),
+                                                   .dx = d_low_rank,
+                                                   .weight = adapter->b,
+                                                   .scale = 1,
+                                                   .d_weight = adapter->d_b});
+    multiply_gradients(backend, (struct gradients){.rows = base->rows,
+                                                   .inputs = base->inputs,
+                                                   .outputs = adapters->rank,
+                                                   .x = base->x,
+                                                   .dy = d_low_rank,
+                                                   .dx = base->dx,
+                                                   .weight = adapter->a,
+                                                   .scale = adapters->scale,
+                                                   .accumulate = true,
+                                                   .d_weight = adapter->d_a});
+}
+
 static void linear_backward(struct backend *backend, const struct linear_backward *op) {
     enum dtype dtype = backend->dtype;
-    struct matrix dy = {op->dy, dtype, op->dy_stride};
     if (op->d_bias)
         pool_run(cpu_of(backend)->pool, bias_gradient_task, op, op->outputs, TASK_COLUMNS);
-    if (op->d_weight && op->rows > 0)
-        multiply(backend, (struct product){.rows = op->outputs,
-                                           .columns = op->inputs,
-                                           .depth = op->rows,
-                                           .a = dy,
-                                           .a_transposed = true,
-                                           .b = {op->x, dtype, op->inputs},
-                                           .scale = op->scale,
-                                           .c = {op->d_weight, DTYPE_FP32, op->inputs},
-                                           .accumulate = true});
-    if (op->dx)
-        multiply(backend, (struct product){.rows = op->rows,
-                                           .columns = op->inputs,
-                                           .depth = op->outputs,
-                                           .a = dy,
-                                           .b = {op->weight, dtype, op->inputs},
-                                           .scale = op->scale,
-                                           .c = {op->dx, dtype, op->inputs},
-                                           .accumulate = op->accumulate});
+    struct gradients base = {.rows = op->rows,
+                             .inputs = op->inputs,
+                             .outputs = op->outputs,
+                             .x = {op->x, dtype, op->inputs},
+                             .dy = {op->dy, dtype, op->dy_stride},
+                             .dx = {op->dx, dtype, op->inputs},
+                             .weight = op->weight,
+                             .scale = op->scale,
+                             .accumulate = op->accumulate,
+                             .d_weight = op->d_weight};
+    multiply_gradients(backend, base);
+    for (int32_t i = 0; op->adapters && i < op->adapters->count; i++)
+        adapt_backward(backend, &base, op->adapters, i);
+    if (op->activation != ACTIVATION_NONE)
+        backend->activate_backward(backend, &(struct activate_backward){op->activation, op->rows,
+                                                                        op->inputs, op->unactivated,
+                                                                        op->dx, op->d_unactivated});
 }
 
 void AT_LEVEL(install_linear)(struct backend *backend) {
