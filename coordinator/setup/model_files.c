@@ -31,6 +31,10 @@ const struct config *models_earlier_job(const struct model_search *search, const
     return NULL;
 }
 
+bool models_skip_adapter(const struct model_search *search, const char *adapter) {
+    return search->without_hub_adapters && adapter && adapter[0] != '/';
+}
+
 // The earlier job that has yet to write `path`, if there is one.
 static const struct config *writer_of(const struct model_search *search, const char *path) {
     return !path || path_exists(path) ? NULL : models_earlier_job(search, path);
@@ -201,6 +205,8 @@ static bool survey_adapter(struct survey *survey, struct error *error) {
     const struct config_model *model = &survey->spec->model;
     const struct config_lora *lora = &model->lora;
     struct store *store = &survey->files->top;
+    if (models_skip_adapter(survey->search, model->adapter))
+        return true;
     if (!model->adapter)
         return !lora->rank ||
                lora_resolve(&store->shape, (int32_t)lora->rank, (float)lora->alpha,
@@ -224,8 +230,9 @@ static bool survey_adapter(struct survey *survey, struct error *error) {
 static bool survey_base_adapter(struct survey *survey, struct error *error) {
     const char *name = survey->spec->base_adapter;
     char folder[PATH_MAX];
-    return !name || (find_folder(survey->search, name, true, folder, error) &&
-                     survey_replacements(survey, folder, error));
+    return !name || models_skip_adapter(survey->search, name) ||
+           (find_folder(survey->search, name, true, folder, error) &&
+            survey_replacements(survey, folder, error));
 }
 
 static bool check_replacements(const struct survey *survey, bool with_weights,

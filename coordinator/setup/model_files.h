@@ -12,7 +12,8 @@ struct model_search {
     // its starting model stands in for its result, which has the same shape and tokenizer.
     const struct config *earlier;
     size_t earlier_count;
-    bool without_weights; // only configuration and tokenizer files are needed
+    bool without_weights;      // only configuration and tokenizer files are needed
+    bool without_hub_adapters; // of those, only the tokenizers are needed
     const struct hub_progress *progress;
     struct first_start *first_start; // gains the commits of the names that are looked up
     json_t *warnings;                // an array of texts, to add to
@@ -20,6 +21,9 @@ struct model_search {
 
 // The earlier job whose folder holds `path`, or NULL.
 const struct config *models_earlier_job(const struct model_search *search, const char *path);
+
+// Whether the weights of `adapter`, which may be NULL, are left on the hub.
+bool models_skip_adapter(const struct model_search *search, const char *adapter);
 
 // Adds a warning, unless it is there already.
 void models_warn(const struct model_search *search, const char *format, ...) PRINTF_LIKE(2);

@@ -102,10 +102,13 @@ static bool open_data(struct setup *setup, const struct model_search *search, st
     if (!task_has_data(setup->config.task) || awaits_data(search))
         return true;
     struct config *local = keep(setup, memory_copy(&setup->config, sizeof setup->config));
+    // An adapter may have resized the embeddings.
+    bool knows_vocabulary =
+        setup->models.primary != NONE && !models_skip_adapter(search, local->model.adapter);
     struct dataset_request request = {
         .config = local,
         .tokenizer = setup->models.tokenizer,
-        .vocabulary = setup->models.primary == NONE ? 0 : job->stores[0].shape.vocabulary,
+        .vocabulary = knows_vocabulary ? job->stores[0].shape.vocabulary : INT32_MAX,
         .max_prompt_tokens = (int32_t)local->data.max_prompt_tokens,
         .max_tokens = (int32_t)local->data.max_tokens,
         .lenient = setup->first_start.lenient,
@@ -184,10 +187,21 @@ static bool make_plan(struct setup *setup, struct error *error) {
     return true;
 }
 
-static bool check_columns(const struct setup *setup, const struct dataset *dataset,
-                          struct error *error) {
-    return !dataset || !setup->rewards ||
-           rewards_check_row(setup->rewards, dataset_columns(dataset), error);
+// Rows that are held out come from the same files as the others, so either may have a column for
+// both. Files of `data.eval` must have their own.
+static bool check_columns(const struct setup *setup, struct error *error) {
+    const struct datasets *data = &setup->data;
+    if (!setup->rewards || !data->train)
+        return true;
+    bool held_out = data->eval && !setup->config.data.eval.count;
+    json_t *columns = json_copy((json_t *)dataset_columns(data->train));
+    if (held_out)
+        json_object_update_missing(columns, (json_t *)dataset_columns(data->eval));
+    bool ok = rewards_check_row(setup->rewards, columns, error);
+    json_decref(columns);
+    return ok && (!data->eval || held_out ||
+                  rewards_check_row(setup->rewards, dataset_columns(data->eval), error) ||
+                  error_context(error, "data.eval"));
 }
 
 static void print_warnings(const json_t *warnings) {
@@ -211,21 +225,8 @@ static bool open_agents(struct setup *setup, struct error *error) {
     return setup->agents != NULL;
 }
 
-// Adapters are weights, and change no token.
-static void drop_adapters(struct setup *setup) {
-    struct config *config = &setup->config;
-    struct config_rewards *rewards = &config->rewards;
-    config->model.adapter = config->reference.adapter = config->critic.model.adapter = NULL;
-    if (rewards->count)
-        rewards->items =
-            keep(setup, memory_copy(rewards->items, rewards->count * sizeof *rewards->items));
-    for (size_t i = 0; i < rewards->count; i++)
-        rewards->items[i].model.adapter = NULL;
-}
-
 static bool prepare_preview(struct setup *setup, const struct model_search *search,
                             struct error *error) {
-    drop_adapters(setup);
     return check_paths(search, true, error) &&
            models_open(&setup->models, search, &setup->job, error) &&
            extent_settle_limits(&setup->config, &setup->job, &setup->models, error) &&
@@ -240,8 +241,8 @@ static bool prepare_job(struct setup *setup, const struct model_search *search, 
            models_open(&setup->models, search, &setup->job, error) &&
            extent_settle_limits(config, &setup->job, &setup->models, error) &&
            open_rewards(setup, error) && open_agents(setup, error) &&
-           open_data(setup, search, error) && check_columns(setup, setup->data.train, error) &&
-           check_columns(setup, setup->data.eval, error) && make_plan(setup, error);
+           open_data(setup, search, error) && check_columns(setup, error) &&
+           make_plan(setup, error);
 }
 
 struct setup *setup_open(const struct config_jobs *jobs, size_t index, enum setup_aim aim,
@@ -258,6 +259,7 @@ struct setup *setup_open(const struct config_jobs *jobs, size_t index, enum setu
                                   .earlier = jobs->items,
                                   .earlier_count = aim == SETUP_TO_RUN ? 0 : index,
                                   .without_weights = hypothetical || aim == SETUP_TO_PREVIEW,
+                                  .without_hub_adapters = aim == SETUP_TO_PREVIEW,
                                   .progress = &hub_progress,
                                   .first_start = &setup->first_start,
                                   .warnings = setup->warnings};

@@ -1,5 +1,6 @@
 // Models keep their meaning through LoRA, half precision, saving and foreign vocabularies.
 #include <math.h>
+#include <stdio.h>
 
 #include "common/base/file.h"
 #include "tests/jobs/oracle.h"
@@ -277,4 +278,41 @@ Test(models, an_output_folder_given_as_a_model_points_to_its_final) {
     job_run(job_new("first", "{'task': 'export', 'model': 'models/gpt2'}"));
     job_fails(job_new("second", "{'task': 'export', 'model': 'first'}"), 2,
               "the folder final in it");
+}
+
+static struct job *lora_job(const char *name, const char *model) {
+    scratch_file("chats.jsonl", "{\"messages\": [{\"role\": \"user\", \"content\": \"Q\"},"
+                                " {\"role\": \"assistant\", \"content\": \"A\"}]}\n");
+    scratch_file("own.jinja", "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}"
+                              "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}");
+    return job_new(name,
+                   "{'task': 'sft', 'model': %s, 'data': {'train': 'chats.jsonl'},"
+                   " 'training': {'steps': 1, 'learning_rate': 0.1}}",
+                   model);
+}
+
+#define WITH_OWN_TEMPLATE \
+    "{'path': 'models/llama', 'lora': {'rank': 2}, 'chat_template': 'own.jinja'}"
+
+Test(lora, a_preview_has_the_adapters_own_template) {
+    job_run(lora_job("sft", WITH_OWN_TEMPLATE));
+    struct job *job = lora_job("next", "{'path': 'models/llama', 'adapter': 'sft/final-adapter'}");
+    const char *text = job_stdout(job_run(job_argument(job, "--preview")));
+    cr_assert(strstr(text, "[user]Q<|end|>[assistant]⟦A<|end|>⟧"), "%s", text);
+}
+
+Test(lora, an_adapter_in_the_models_folder_is_applied_or_named) {
+    job_run(lora_job("sft", WITH_OWN_TEMPLATE));
+    model_copy("models/llama", "both");
+    static const char *const files[] = {"adapter_config.json", "adapter_model.safetensors"};
+    for (size_t i = 0; i < COUNT_OF(files); i++)
+        cr_assert(rename(scratch_path(formatted("sft/final-adapter/%s", files[i])),
+                         scratch_path(formatted("both/%s", files[i]))) == 0);
+    const char *warning = "warning: model: the folder also holds an adapter";
+    struct job *base = score_job("base", "'models/llama'"), *left_out = score_job("left", "'both'");
+    cr_assert(strstr(job_stderr(left_out), warning), "%s", job_stderr(left_out));
+    cr_assert_eq(largest_logprob_gap(left_out, base), 0);
+    struct job *applied = score_job("applied", "{'path': 'both', 'adapter': 'both'}");
+    cr_assert(!strstr(job_stderr(applied), "warning"), "%s", job_stderr(applied));
+    cr_assert_gt(largest_logprob_gap(applied, base), 0.05);
 }

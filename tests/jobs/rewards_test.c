@@ -203,3 +203,30 @@ Test(rewards, an_interrupt_does_not_wait_for_a_reward_to_be_imported) {
     cr_assert(strstr(job_stderr(job), "stopped by signal 2") && !strstr(job_stderr(job), "data"),
               "%s", job_stderr(job));
 }
+
+// Each row in turn is the one that has the column, so it is once among those that are held out.
+Test(rewards, a_column_that_only_one_row_has_is_none_in_the_others) {
+    scratch_file("bonus.py", "def named(completions, bonus):\n"
+                             "    return [1 if each is None else each for each in bonus]\n"
+                             "def among_all(completions, **columns):\n"
+                             "    return named(completions, columns['bonus'])\n");
+    for (int marked = 0; marked < 2; marked++) {
+        const char *plain = "{\"prompt\": \"a\"}\n", *rich = "{\"prompt\": \"b\", \"bonus\": 5}\n";
+        struct job *job = grpo_with("{'python': 'bonus.py:named'},"
+                                    "{'python': 'bonus.py:among_all', 'weight': 10}",
+                                    1);
+        scratch_file("rows.jsonl", formatted("%s%s", marked ? plain : rich, marked ? rich : plain));
+        job->name = formatted("row-%d", marked);
+        job_run(
+            job_set(job, "output_dir=%s data.eval_fraction=0.5 training.batch_size=1", job->name));
+        bool trained = number_at(job_line(job, "samples", 0), "row") == marked;
+        cr_assert_eq(number_at(job_line(job, "metrics", 0), "reward"), trained ? 55 : 11);
+        cr_assert_eq(number_at(job_line(job, "eval", -1), "reward"), trained ? 11 : 55);
+    }
+}
+
+Test(rewards, files_of_evaluation_that_lack_a_column_are_named) {
+    scratch_file("eval.jsonl", "{\"prompt\": \"a\"}\n");
+    job_fails(job_set(grpo_with(PYTHON_REWARD, 1), "data.eval=eval.jsonl"), 2,
+              "data.eval: reward \"function\": the row needs \"answer\"");
+}

@@ -1,5 +1,7 @@
 // A job's inputs are fixed when it starts, and what it has written stays its own.
 #include <fcntl.h>
+#include <linux/capability.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 
 #include "tests/recovery/trial.h"
@@ -206,4 +208,18 @@ Test(fixed_inputs, what_rows_say_in_vain_is_named_at_the_start_and_in_a_plan) {
 Test(fixed_inputs, a_failed_checkpoint_has_the_hint_of_its_cause) {
     scratch_file("job/checkpoints", "");
     job_fails(quick_job("job", 1), 1, "hint: a file stands where a folder should");
+}
+
+Test(fixed_inputs, a_checkpoint_without_permission_is_not_blamed_on_space) {
+    if (geteuid() == 0 && prctl(PR_CAPBSET_DROP, CAP_DAC_OVERRIDE, 0, 0, 0) != 0)
+        cr_skip_test("cannot start a job that root's permissions do not reach");
+    struct job *job = job_run(quick_job("job", 1));
+    cr_assert(chmod(job_path(job, "checkpoints"), 0555) == 0);
+    int status = job_wait(job_start(job_set(job, "training.steps=2")));
+    cr_assert(chmod(job_path(job, "checkpoints"), 0755) == 0);
+    cr_assert_eq(status, 1, "%s", job_stderr(job));
+    assert_said(job, "Permission denied\nhint: give this user access to it");
+    cr_assert(!strstr(job_stderr(job), "space") && !strstr(job_stderr(job), "room"));
+    assert_checkpoints(job, "step-1");
+    assert_said(job_run(job), "resuming");
 }

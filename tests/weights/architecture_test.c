@@ -115,6 +115,9 @@ Test(architecture, what_is_not_implemented_is_refused_by_name) {
         {"llama", "{'model_type': 'mixtral'}", "model_type is \"mixtral\""},
         {"llama", "{'num_local_experts': 8}", "num_local_experts is 8"},
         {"llama", "{'quantization_config': {'bits': 4}}", "quantization_config is"},
+        {"llama", "{'transformers_weights': 'other.safetensors'}",
+         "transformers_weights is \"other.safetensors\""},
+        {"qwen3", "{'per_layer_config': {'1': {'sliding_window': 4}}}", "per_layer_config is"},
         {"llama", "{'rope_scaling': {'type': 'linear'}}", "rope_scaling: type is \"linear\""},
         {"qwen2", "{'rope_parameters': {'rope_type': 'yarn'}}", "rope_type is \"yarn\""},
         {"llama", "{'rope_parameters': {'rope_type': 'llama3'}}", "factor is missing"},
@@ -145,6 +148,17 @@ Test(architecture, what_is_not_implemented_is_refused_by_name) {
         struct model_shape shape;
         assert_refused(read_changed(cases[i][0], cases[i][1], &shape, &error), cases[i][2]);
         cr_assert(strstr(error.message, "config.json: "));
+    }
+}
+
+Test(architecture, those_keys_may_spell_out_their_defaults) {
+    static const char *const cases[] = {"{'transformers_weights': 'model.safetensors'}",
+                                        "{'transformers_weights': 'model.safetensors.index.json'}",
+                                        "{'per_layer_config': {}}", "{'per_layer_config': null}"};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct error error;
+        struct model_shape shape;
+        assert_ok(read_changed("llama", cases[i], &shape, &error));
     }
 }
 
