@@ -156,10 +156,12 @@ void synopsis_print_results(const struct config *config, double seconds) {
     const struct {
         const char *label, *name;
         bool wanted;
-    } results[] = {
-        {"samples", "samples.jsonl", !saves}, {"report", "report.html", config->log.report},
-        {"adapter", "final-adapter", saves},  {"critic", "final-critic", saves},
-        {"average", "final-ema", saves},      {"model", "final", saves}};
+    } results[] = {{"samples", "samples.jsonl", !saves && config->task != TASK_SERVE},
+                   {"report", "report.html", config->log.report},
+                   {"adapter", "final-adapter", saves},
+                   {"critic", "final-critic", saves},
+                   {"average", "final-ema", saves},
+                   {"model", "final", saves}};
     terminal_line("finished in %s", phrase_duration(seconds).text);
     for (size_t i = 0; i < COUNT_OF(results); i++) {
         char *path = path_join(config->output_dir, results[i].name);
