@@ -90,10 +90,7 @@ static json_t *calls_of(const json_t *message, bool streamed) {
         json_t *function = json_object_get(call, "function");
         json_t *arguments = json_object_get(function, "arguments");
         struct buffer text = {0};
-        if (json_is_string(arguments))
-            string_append(&text, arguments);
-        else
-            INVARIANT(jinja_append_json(&text, arguments, &(struct error){0})); // see response.h
+        INVARIANT(jinja_append_json(&text, arguments, &(struct error){0})); // see response.h
         json_object_set_new(function, "arguments", string_from_buffer(&text));
         if (streamed)
             json_object_set_new(call, "index", json_integer((json_int_t)index));

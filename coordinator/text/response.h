@@ -39,7 +39,7 @@ void response_parser_free(struct response_parser *parser); // takes NULL
 void response_parser_feed(struct response_parser *parser, const char *text, size_t bytes);
 const struct response_texts *response_parser_texts(const struct response_parser *parser);
 
-// Ends the text, and returns a new message in the form of chat.h, whose calls' arguments
-// jinja_append_json can write. If a call was malformed, `fault` says how, and otherwise its message
-// is empty.
+// Ends the text, and returns a new message in the form of chat.h, whose calls' arguments are
+// objects that jinja_append_json can write. If a call was malformed, `fault` says how, and
+// otherwise its message is empty.
 json_t *response_parser_finish(struct response_parser *parser, struct error *fault);

@@ -197,6 +197,20 @@ static void type_arguments(json_t *arguments, const json_t *properties, bool quo
     json_decref(types);
 }
 
+// A new object, or NULL. Some models write it within a string, as OpenAI's API does.
+static json_t *read_arguments(const json_t *given) {
+    if (!given || json_is_null(given))
+        return json_object();
+    json_t *arguments =
+        json_is_string(given)
+            ? json_loadb(json_string_value(given), json_string_length(given), JSON_ALLOW_NUL, NULL)
+            : json_deep_copy(given);
+    if (json_is_object(arguments))
+        return arguments;
+    json_decref(arguments);
+    return NULL;
+}
+
 // Takes a call, with or without "function" round it, or a list of them.
 static bool add_calls(const struct response_field *field, json_t *value, const json_t *tools,
                       json_t *calls, struct error *error) {
@@ -207,11 +221,12 @@ static bool add_calls(const struct response_field *field, json_t *value, const j
         return true;
     }
     json_t *inner = json_object_get(value, "function"), *function = inner ? inner : value;
-    json_t *name = json_object_get(function, "name"),
-           *given = json_object_get(function, "arguments");
+    json_t *name = json_object_get(function, "name");
     if (!json_string_length(name))
         return error_set(error, "a tool call has no name");
-    json_t *arguments = !given || json_is_null(given) ? json_object() : json_deep_copy(given);
+    json_t *arguments = read_arguments(json_object_get(function, "arguments"));
+    if (!arguments)
+        return error_set(error, "a tool call's arguments are not a JSON object");
     type_arguments(arguments, properties_of(tools, name), field->syntax == SYNTAX_JSON);
     json_array_append_new(calls, json_pack("{ss s{sO so}}", "type", "function", "function", "name",
                                            name, "arguments", arguments));

@@ -244,7 +244,12 @@ def test_a_template_that_only_asks_for_calls_in_its_system_text(endpoint):
     assert essence(endpoint.say(start, tool_choice="required")) == essence(reply)
 
 
-@pytest.mark.parametrize("call", ['{"name": "weather", ', "[1]", '{"arguments": {}}', "世界"])
+MALFORMED = ['{"name": "weather", ', "[1]", '{"arguments": {}}', "世界"] + [
+    json.dumps({"name": "weather", "arguments": given}) for given in ("Oslo", "[1]", ["Oslo"], 7)
+]
+
+
+@pytest.mark.parametrize("call", MALFORMED)
 def test_a_malformed_call_stays_text(endpoint, call):
     endpoint.open("qwen2_5")
     text = f"Well\n{hermes({})}\n<tool_call>{call}</tool_call>"
@@ -448,3 +453,9 @@ def test_a_client_that_leaves_has_its_turn_cancelled(endpoint, stream):
     endpoint.command(script=[endpoint.turn("No")] * 2)
     endpoint.chat(n=2)
     assert [trained_ids(branch) for branch in endpoint.end()] == [endpoint.turn("No")] * 2
+
+
+def test_arguments_that_are_spelled_in_a_string_are_read(endpoint):
+    endpoint.open("qwen2_5")
+    endpoint.begin(endpoint.turn(hermes('{"days": "3"}')))
+    assert essence(endpoint.say()) == ("", "", '[["weather"], [{"days": 3}]]')
