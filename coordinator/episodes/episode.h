@@ -73,6 +73,7 @@ struct episode *episodes_find(const struct episodes *episodes, const char *api_k
 // Turns under way fail and leave no record, and further ones are refused. It may be called twice.
 void episode_end(struct episode *episode);
 bool episode_has_ended(const struct episode *episode);
+bool episode_is_recorded(const struct episode *episode);
 bool episode_is_waiting(const struct episode *episode); // for a turn that is under way
 void episode_free(struct episode *episode);             // ends it first; takes NULL
 

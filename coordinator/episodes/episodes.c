@@ -181,6 +181,10 @@ bool episode_has_ended(const struct episode *episode) {
     return episode->ended;
 }
 
+bool episode_is_recorded(const struct episode *episode) {
+    return !episode->options.unrecorded;
+}
+
 bool episode_is_waiting(const struct episode *episode) {
     return episode->running.count > 0;
 }

@@ -200,7 +200,7 @@ struct exchange *exchange_begin(struct episode *episode, const struct exchange_r
     INVARIANT(request->scores_prompt || !request->only_scores);
     struct running *running = NEW(struct running, 1);
     *running = (struct running){.exchange = {.choice_count = (int32_t)larger(request->choices, 1),
-                                             .recorded = !episode->options.unrecorded},
+                                             .recorded = episode_is_recorded(episode)},
                                 .episodes = episode->episodes,
                                 .episode = episode,
                                 .request = *request,

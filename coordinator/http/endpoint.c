@@ -44,6 +44,9 @@ static const struct {
 
 enum { AS_EVENT = 0 }; // in place of a status
 
+// The episode of the task serve ends only with its server. Clients retry a 503, and not a 401.
+#define STOPPING "the server is stopping"
+
 static int append_output(const char *text, size_t bytes, void *output) {
     buffer_append(output, text, bytes);
     return 0;
@@ -152,7 +155,7 @@ static void on_progress(void *context) {
             fail(completion, 401, "episode_ended",
                  &(struct error){.message = "the episode has ended"});
         else
-            fail(completion, 503, NULL, &(struct error){.message = "the server is stopping"});
+            fail(completion, 503, NULL, &(struct error){.message = STOPPING});
         return;
     }
     if (finished || completion->parameters.request.streamed)
@@ -252,6 +255,8 @@ static void handle(void *context, struct http_call *call, const struct http_requ
         refuse(endpoint, call, 401, "invalid_api_key",
                "the API key is missing or wrong, or its episode has ended; send it as "
                "\"Authorization: Bearer KEY\"");
+    else if (episode_has_ended(episode) && !episode_is_recorded(episode))
+        refuse(endpoint, call, 503, NULL, STOPPING);
     else if (episode_has_ended(episode))
         refuse(endpoint, call, 401, "episode_ended", "the episode of this API key has ended");
     else if (request->too_large)

@@ -266,6 +266,24 @@ def test_ctrl_c_tells_the_clients_that_are_waiting(taught, tmp_path):
         server.process.wait(120)
 
 
+def test_a_request_that_comes_as_the_server_stops_is_not_blamed_on_its_key(taught, tmp_path):
+    with serving(tmp_path / "serve", model=taught / "final") as server:
+        url = urlsplit(server.endpoint["base_url"])
+        connection = HTTPConnection(url.hostname, url.port)
+        headers = {"Authorization": f"Bearer {server.endpoint['api_key']}"}
+        connection.request("GET", f"{url.path}/models", headers=headers)
+        connection.getresponse().read()
+        server.process.send_signal(signal.SIGSTOP)
+        os.waitpid(server.process.pid, os.WUNTRACED)
+        body = json.dumps({"prompt": "The", "n": 256, "ignore_eos": True})
+        connection.request("POST", f"{url.path}/completions", body, headers)
+        server.process.terminate()
+        server.process.send_signal(signal.SIGCONT)
+        assert connection.getresponse().status == 503
+        connection.close()
+        server.process.wait(120)
+
+
 def post(server, body, path="/chat/completions", method="POST", **headers):
     url = urlsplit(server.endpoint["base_url"])
     connection = HTTPConnection(url.hostname, url.port)
