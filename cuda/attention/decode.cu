@@ -25,9 +25,11 @@ template <int PACKS> struct merged_sums {
 
 // After an optional split, this either merges its sums or does the work that it left out.
 // Rows vary fastest: neighbours often share their first pages, and then meet in the L2 cache.
-template <typename T, int D, int WARPS>
-__global__ __launch_bounds__(WARPS *WARP, 16 / WARPS) void decode_kernel(
-    const __grid_constant__ attention op, const __grid_constant__ partials batch) {
+template <typename T, int D, int WARPS, bool AFTER_SPLIT>
+__global__ __launch_bounds__(WARPS *WARP,
+                             16 / WARPS) void decode_kernel(const __grid_constant__ attention op,
+                                                            const __grid_constant__ partials batch,
+                                                            int room) {
     using row_decoder = decoder<T, D, WARPS>;
     int row = batch.first_row + blockIdx.x;
     dependency_trigger();
@@ -37,7 +39,7 @@ __global__ __launch_bounds__(WARPS *WARP, 16 / WARPS) void decode_kernel(
     keys.last = position / TILE;
     head_block block(op, blockIdx.y);
 
-    if (batch.were_split) {
+    if constexpr (AFTER_SPLIT) {
         dependency_wait();
         if (__ldcg(batch.were_split)) {
             if (blockIdx.x + blockIdx.y + threadIdx.x == 0)
@@ -53,8 +55,7 @@ __global__ __launch_bounds__(WARPS *WARP, 16 / WARPS) void decode_kernel(
     if (position >= 0) {
         own.start();
         if constexpr (WARPS == MANY_WARPS)
-            keys.prefetch<T>(op, block.kv_head, keys.first + row_decoder::TILES, keys.last,
-                             gridDim.x * gridDim.y);
+            keys.prefetch<T>(op, block.kv_head, keys.first + row_decoder::TILES, keys.last, room);
         for (int tile = keys.first; tile <= keys.last;) {
             own.round(tile);
             tile += row_decoder::TILES;
@@ -83,9 +84,11 @@ __global__ __launch_bounds__(WARPS *WARP, 16 / WARPS) void decode_kernel(
 template <typename T, int D, int WARPS>
 void launch(cuda_context *context, const attention &op, const partials &batch) {
     dim3 grid(batch.rows, head_block::count(op));
-    cuda_launch(context, decode_kernel<T, D, WARPS>,
+    cuda_launch(context,
+                batch.were_split ? decode_kernel<T, D, WARPS, true>
+                                 : decode_kernel<T, D, WARPS, false>,
                 {grid, WARPS * WARP, sizeof(typename decoder<T, D, WARPS>::memory), true}, op,
-                batch);
+                batch, prefetch_room<T>(op, grid.x * grid.y));
 }
 
 void decode_rows(cuda_context *context, const attention &op, const partials &batch) {

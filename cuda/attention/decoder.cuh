@@ -10,7 +10,6 @@
 
 constexpr int BLOCK_HEADS = 8;
 constexpr int FEW_WARPS = 4, MANY_WARPS = 8; // many when a block has a multiprocessor to itself
-constexpr int PREFETCH_BYTES = 16 * MIB;     // by all blocks
 
 // Up to BLOCK_HEADS query heads of one key head.
 struct head_block {
@@ -44,16 +43,22 @@ struct key_range {
         return tile - base < WARP ? __shfl_sync(ALL_LANES, held, tile - base) : pages[tile];
     }
 
-    // A few blocks have too few loads in flight to keep memory busy, so each of `blocks` asks L2
-    // for the pages of tiles `from` up to `end`, as far as it has room.
+    // Asks L2 for the pages of tiles `from` up to `end`, but for no more than `most`.
     template <typename T>
-    DEVICE void prefetch(const attention &op, int kv_head, int from, int end, int blocks) const {
-        int tile = base + lane_index(), bytes = 2 * TILE * op.head_size * sizeof(T);
-        if (threadIdx.x < WARP && tile >= from &&
-            tile < min(end, from + PREFETCH_BYTES / bytes / blocks))
-            prefetch_once(cache_at<T>(op, held, kv_head, CACHED_KEYS), bytes);
+    DEVICE void prefetch(const attention &op, int kv_head, int from, int end, int most) const {
+        int tile = base + lane_index();
+        if (threadIdx.x < WARP && tile >= from && tile < min(end, from + most))
+            prefetch_once(cache_at<T>(op, held, kv_head, CACHED_KEYS),
+                          2 * TILE * op.head_size * sizeof(T));
     }
 };
+
+// A few blocks have too few loads in flight to keep memory busy, so they prefetch pages. This is
+// how many L2 has room for from each.
+template <typename T> __host__ __device__ int prefetch_room(const attention &op, int blocks) {
+    constexpr int ALL_BYTES = 16 * MIB;
+    return ALL_BYTES / static_cast<int>(2 * TILE * op.head_size * sizeof(T)) / blocks;
+}
 
 // A lane's part of 16 weights of one head.
 struct alignas(16) step_weights {

@@ -23,13 +23,13 @@ template <typename T, int D> struct split_memory {
 
 template <typename T, int D>
 DEVICE void attend_alone(const attention &op, const partials &to, head_block block, work_item item,
-                         key_range keys, int blocks) {
+                         key_range keys, int room) {
     using row_decoder = decoder<T, D, FEW_WARPS, DEPTH>;
     int position = __ldcg(op.positions + item.row);
     keys.first = max(keys.first, row_decoder::first_tile(op, position));
     keys.last = min(keys.last, position / TILE);
     row_decoder own(op, block, item.row, position, keys);
-    keys.prefetch<T>(op, block.kv_head, keys.first, min(keys.last + 1, position / TILE), blocks);
+    keys.prefetch<T>(op, block.kv_head, keys.first, min(keys.last + 1, position / TILE), room);
     own.start();
     for (int tile = keys.first; tile <= keys.last; tile += row_decoder::TILES)
         own.round(tile);
@@ -67,7 +67,7 @@ __global__ __launch_bounds__(WARPGROUP,
     work_totals totals = shared.list.fill(op, to, bundle_rows);
     bool splits = !to.were_split || worth_splitting(totals, to.rows);
     int listed = totals.items, items = splits ? listed * head_block::count(op) : 0;
-    int blocks = min(items, static_cast<int>(gridDim.x));
+    int room = prefetch_room<T>(op, max(min(items, static_cast<int>(gridDim.x)), 1));
 
     for (int number = blockIdx.x; number < items; number = shared.next_item) {
         head_block block(op, number / listed);
@@ -76,10 +76,10 @@ __global__ __launch_bounds__(WARPGROUP,
         keys.first = keys.base;
         keys.last = keys.base + PARTITION_TILES - 1;
         if (item.rows > 1) {
-            keys.prefetch<T>(op, block.kv_head, keys.first, keys.last + 1, blocks);
+            keys.prefetch<T>(op, block.kv_head, keys.first, keys.last + 1, room);
             bundle_decoder<T, D>{op, block, item, keys}.attend(to);
         } else {
-            attend_alone<T, D>(op, to, block, item, keys, blocks);
+            attend_alone<T, D>(op, to, block, item, keys, room);
         }
         if (items <= gridDim.x)
             break;

@@ -207,10 +207,10 @@ template <typename T, int D, bool HOPPER> struct products {
 #define PANEL_NAMES                                                          \
     "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
     "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define TWO_PANEL_NAMES                                                                      \
-    PANEL_NAMES                                                                              \
-        ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define TWO_PANEL_NAMES                                                                  \
+    PANEL_NAMES                                                                          \
+    ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+    "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define FOUR_OPERANDS(as, four) as(four[0]), as(four[1]), as(four[2]), as(four[3])
 #define PANEL_SUMS(as, sums)                                                                \
     FOUR_OPERANDS(as, sums[0]), FOUR_OPERANDS(as, sums[1]), FOUR_OPERANDS(as, sums[2]),     \
