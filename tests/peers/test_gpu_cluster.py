@@ -70,7 +70,7 @@ def test_an_attachment_draws_what_the_job_would_have(tmp_path, monkeypatch, rank
     leader = start(tmp_path, job, f"cluster.listen={place}")
     until((output_dir / "status.json").exists)
     command = [BUILD / "gend" / "gend", "--attach", place, "--key", output_dir / "job.key"]
-    guest = subprocess.Popen(command)
+    attachment = subprocess.Popen(command)
 
     def status():
         command = [BUILD / "tools" / "inspect", output_dir, "--json"]
@@ -81,7 +81,7 @@ def test_an_attachment_draws_what_the_job_would_have(tmp_path, monkeypatch, rank
         os.kill(
             next(p["pid"] for p in status()["processes"] if p["name"] == "gend.0"), signal.SIGCONT
         )
-    assert [leader.wait(300), guest.wait(60)] == [0, 0]
+    assert [leader.wait(300), attachment.wait(60)] == [0, 0]
     samples = read_lines(output_dir / "samples.jsonl")
     assert {sample["worker"] for sample in samples if sample["step"] > 1} == {"gend.1"}
     assert_same(output_dir, calm)

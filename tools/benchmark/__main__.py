@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmark import engine
 from benchmark.peers import PEERS
+from benchmark.shapes import Config
 from benchmark.workloads import WORKLOADS, Seconds, Workload
 
 USUAL_PEERS = ["transformers", "graphed"]  # which need only PyTorch and transformers
@@ -28,6 +29,14 @@ def parse_arguments() -> argparse.Namespace:
 def medians(steps: list[Seconds]) -> Seconds:
     counted = steps[1:] or steps
     return {phase: statistics.median(step[phase] for step in counted) for phase in counted[0]}
+
+
+def print_rate(lines: list[Config]) -> None:
+    """From sums, since steps differ in length when samples do, or when they outlast a step."""
+    counted = lines[1:] or lines
+    tokens = sum(line["samples"] * line["completion_tokens"] for line in counted)
+    seconds = sum(line["seconds"]["total"] for line in counted)
+    print(f"  {'':13}{seconds:7.3f} s  in all, {tokens / seconds:,.0f} new tokens a second")
 
 
 def print_row(name: str, seconds: Seconds, part: str, remark: str) -> None:
@@ -55,6 +64,8 @@ def main() -> None:
         else:
             remark = f"{lines[-1]['tokens']:,} tokens"
         print_row("Baton", seconds, "total", remark)
+        if workload.stop and workload.task != "generate":
+            print_rate(lines)
         for peer in arguments.peers:
             if PEERS[peer].suits(workload):
                 run_peer(peer, workload, arguments.steps, seconds)

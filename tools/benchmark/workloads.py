@@ -54,6 +54,8 @@ WORKLOADS = {
     # About one token in 140 starts with "w23", so both have about the same number of tokens.
     "equal-1.5b": Workload("generate", "qwen2.5-1.5b", None, 512, 8, 64, 140, None),
     "unequal-1.5b": Workload("generate", "qwen2.5-1.5b", None, 512, 8, 64, 1024, None, stop="w23"),
+    # One token in 1,380 starts with "w234", so the median sample has about 960 new tokens.
+    "skewed-1.5b": Workload("grpo", "qwen2.5-1.5b", None, 32, 8, 256, 8192, None, stop="w234"),
     "ppo-cpu": Workload("ppo", "distilgpt2", "distilgpt2", 16, 1, 16, 16, None, "cpu"),
 }
 
