@@ -23,9 +23,12 @@ template <int PACKS> struct merged_sums {
     }
 };
 
-// After an optional split, this either merges its sums or does the work that it left out.
+// Small models are bound by this kernel's latency, so it carries only what a launch can need. After
+// an optional split, it either merges that one's sums or does the work that it left out.
+enum context_kind { ONE_PARTITION, ANY_PARTITIONS, AFTER_SPLIT };
+
 // Rows vary fastest: neighbours often share their first pages, and then meet in the L2 cache.
-template <typename T, int D, int WARPS, bool AFTER_SPLIT>
+template <typename T, int D, int WARPS, context_kind KIND>
 __global__ __launch_bounds__(WARPS *WARP,
                              16 / WARPS) void decode_kernel(const __grid_constant__ attention op,
                                                             const __grid_constant__ partials batch,
@@ -39,7 +42,7 @@ __global__ __launch_bounds__(WARPS *WARP,
     keys.last = position / TILE;
     head_block block(op, blockIdx.y);
 
-    if constexpr (AFTER_SPLIT) {
+    if constexpr (KIND == AFTER_SPLIT) {
         dependency_wait();
         if (__ldcg(batch.were_split)) {
             if (blockIdx.x + blockIdx.y + threadIdx.x == 0)
@@ -56,12 +59,12 @@ __global__ __launch_bounds__(WARPS *WARP,
         own.start();
         if constexpr (WARPS == MANY_WARPS)
             keys.prefetch<T>(op, block.kv_head, keys.first + row_decoder::TILES, keys.last, room);
-        for (int tile = keys.first; tile <= keys.last;) {
-            own.round(tile);
-            tile += row_decoder::TILES;
-            if (tile % PARTITION_TILES == 0 || tile > keys.last)
+        for (int tile = keys.first; tile <= keys.last; tile += row_decoder::TILES) {
+            if (KIND != ONE_PARTITION && tile > keys.first && tile % PARTITION_TILES == 0)
                 merged.take(own);
+            own.round(tile);
         }
+        merged.take(own);
     } else {
         dependency_wait();
         merged.weights.total = 1;
@@ -81,14 +84,20 @@ __global__ __launch_bounds__(WARPS *WARP,
         op.log_sums[by_head(op, head, row)] = end.log_sum;
 }
 
+// Shared memory that is reserved and not used. It decides which blocks fit beside those of the
+// products before and after: without it, an H100 decodes OPT-350m 2% more slowly.
+template <int D, int WARPS> constexpr int SPARE_BYTES = D == 64 && WARPS == MANY_WARPS ? 1152 : 0;
+
 template <typename T, int D, int WARPS>
 void launch(cuda_context *context, const attention &op, const partials &batch) {
     dim3 grid(batch.rows, head_block::count(op));
-    cuda_launch(context,
-                batch.were_split ? decode_kernel<T, D, WARPS, true>
-                                 : decode_kernel<T, D, WARPS, false>,
-                {grid, WARPS * WARP, sizeof(typename decoder<T, D, WARPS>::memory), true}, op,
-                batch, prefetch_room<T>(op, grid.x * grid.y));
+    size_t bytes = sizeof(typename decoder<T, D, WARPS>::memory) + SPARE_BYTES<D, WARPS>;
+    auto kernel = batch.were_split ? decode_kernel<T, D, WARPS, AFTER_SPLIT>
+                  : op.cache.table_stride > PARTITION_TILES
+                      ? decode_kernel<T, D, WARPS, ANY_PARTITIONS>
+                      : decode_kernel<T, D, WARPS, ONE_PARTITION>;
+    cuda_launch(context, kernel, {grid, WARPS * WARP, bytes, true}, op, batch,
+                prefetch_room<T>(op, grid.x * grid.y));
 }
 
 void decode_rows(cuda_context *context, const attention &op, const partials &batch) {
