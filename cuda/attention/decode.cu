@@ -84,7 +84,7 @@ __global__ __launch_bounds__(WARPS *WARP,
         op.log_sums[by_head(op, head, row)] = end.log_sum;
 }
 
-// Shared memory that is reserved and not used. It decides which blocks fit beside those of the
+// Shared memory that is reserved and not used. It bears on which blocks fit beside those of the
 // products before and after: without it, an H100 decodes OPT-350m 2% more slowly.
 template <int D, int WARPS> constexpr int SPARE_BYTES = D == 64 && WARPS == MANY_WARPS ? 1152 : 0;
 
