@@ -2,6 +2,7 @@
 #include "coordinator/data/dataset.h"
 
 #include "coordinator/data/columns.h"
+#include "coordinator/data/messages.h"
 #include "coordinator/data/parts.h"
 #include "coordinator/data/prompt_template.h"
 #include "coordinator/data/shuffle.h"
@@ -128,6 +129,16 @@ void example_free(struct example *example) {
     *example = (struct example){0};
 }
 
+// verl's "reward_model" may be the text of its JSON, which stays so for the user's own functions.
+static void add_spelled_answer(json_t *columns) {
+    const json_t *given = json_object_get(columns, "reward_model");
+    if (!json_is_string(given) || columns_get(columns, "answer"))
+        return;
+    json_t *decoded = structure_read(given);
+    json_object_set(columns, "answer", json_object_get(decoded, "ground_truth"));
+    json_decref(decoded);
+}
+
 json_t *corpus_read_row(const struct corpus *corpus, int64_t number, const char *json, size_t bytes,
                         struct row *row, struct error *error) {
     *row = (struct row){0};
@@ -139,8 +150,10 @@ json_t *corpus_read_row(const struct corpus *corpus, int64_t number, const char 
     json_t *columns = source_parse(json, bytes, error);
     if (columns && columns_rename(columns, part->renames, error) &&
         prompt_template_apply(part->prompt_template, columns, error) &&
-        row_read(columns, &rules, row, error))
+        row_read(columns, &rules, row, error)) {
+        add_spelled_answer(columns);
         return columns;
+    }
     json_decref(columns);
     return NULL;
 }

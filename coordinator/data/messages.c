@@ -2,6 +2,7 @@
 #include "coordinator/data/messages.h"
 
 #include <ctype.h>
+#include <strings.h>
 
 #include "common/base/text.h"
 #include "coordinator/data/columns.h"
@@ -48,6 +49,14 @@ json_t *structure_read(const json_t *value) {
                             ? source_parse(text, json_string_length(value), &ignored)
                             : NULL;
     return structure ? structure : json_incref((json_t *)value);
+}
+
+bool structure_opens(const char *text) {
+    text += strspn(text, SPACE);
+    if (*text != '[' && *text != '{')
+        return false;
+    char next = text[1 + strspn(text + 1, SPACE)];
+    return next && strchr(*text == '[' ? "{]\"'" : "\"'", next);
 }
 
 // Parquet gives every message the keys of all, as nulls, which templates would take for values.
@@ -261,15 +270,27 @@ static bool read_calls(json_t *message, struct error *error) {
     return ok;
 }
 
+// A new number, or NULL. Rows that were made from a table may have it as text.
+static json_t *weight_of(const json_t *value) {
+    const char *text = json_is_string(value) ? json_string_value(value) : "";
+    if (json_is_true(value) || strcasecmp(text, "true") == 0)
+        return json_integer(1);
+    if (json_is_false(value) || strcasecmp(text, "false") == 0)
+        return json_integer(0);
+    json_t *number = *text ? json_loads(text, JSON_DECODE_ANY, NULL) : json_incref((json_t *)value);
+    if (json_is_number(number))
+        return number;
+    json_decref(number);
+    return NULL;
+}
+
 static void read_weight(json_t *message) {
     for (size_t i = 0; i < COUNT_OF(weight_names); i++) {
-        json_t *weight = json_object_get(message, weight_names[i]);
-        if (!json_is_number(weight) && !json_is_boolean(weight))
-            continue;
-        json_object_set_new(message, "weight",
-                            json_is_number(weight) ? json_incref(weight)
-                                                   : json_integer(json_is_true(weight)));
-        return;
+        json_t *weight = weight_of(json_object_get(message, weight_names[i]));
+        if (weight) {
+            json_object_set_new(message, "weight", weight);
+            return;
+        }
     }
 }
 

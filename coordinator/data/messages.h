@@ -20,3 +20,6 @@ json_t *messages_variables(const json_t *columns, struct error *error);
 
 // A new reference to the value, or to what it spells if it is the JSON text of a list or an object.
 json_t *structure_read(const json_t *value);
+
+// Whether the text starts as a list or an object does in JSON or Python, however it goes on.
+bool structure_opens(const char *text);

@@ -94,8 +94,7 @@ static bool stands_for_messages(const struct reader *reader, const char *name,
                                 const json_t *value) {
     const char *text = json_string_value(value);
     if (strcmp(name, "messages") == 0 || strcmp(name, "conversations") == 0)
-        return strncmp(text + strspn(text, " \t\r\n"), "[{", 2) == 0 ||
-               messages_are_spelled(value) || strncmp(text, "[\"{", 3) == 0;
+        return structure_opens(text);
     if (strcmp(name, "completion") == 0)
         return json_is_array(reader->row->prompt) && messages_are_spelled(value);
     return (strcmp(name, "prompt") == 0 || strcmp(name, "chosen") == 0 ||
@@ -260,9 +259,11 @@ static const struct shape *find_shape(const json_t *columns, const struct row_ru
     return NULL;
 }
 
-// A new object of the columns, to which OpenAI's preference format has added the usual names.
+// A new object of the columns, with verl's "extra_info" decoded, and the usual names added to
+// those of OpenAI's preference format.
 static json_t *with_usual_names(const json_t *columns) {
     json_t *usual = json_copy((json_t *)columns);
+    json_object_set_new(usual, "extra_info", structure_read(columns_get(columns, "extra_info")));
     if (!columns_get(columns, "preferred_output") || columns_get(columns, "chosen"))
         return usual;
     json_t *input = structure_read(columns_get(columns, "input"));

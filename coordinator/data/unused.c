@@ -12,6 +12,7 @@ enum test {
     IS_SET,
     IS_FALSE,
     IS_MEDIA,
+    IS_AGENT,  // a loop of verl's, other than that of one turn
     IS_UNSAID, // a text that is not part of the row's own
 };
 
@@ -64,7 +65,7 @@ static const struct rule column_rules[] = {
 static const struct rule tool_rules[] = {
     {"tools_kwargs", IS_SET, USED_BY(USE_PROMPT), NO_TOOLS, false},
     {"extra_info.tools_kwargs", IS_SET, USED_BY(USE_PROMPT), NO_TOOLS, false},
-    {"agent_name", IS_SET, USED_BY(USE_PROMPT), NO_TOOLS, false},
+    {"agent_name", IS_AGENT, USED_BY(USE_PROMPT), NO_TOOLS, false},
 };
 
 static const struct rule member_rules[] = {
@@ -105,6 +106,9 @@ static bool applies(const struct rule *rule, const json_t *value, const struct r
         return columns_has_value(value);
     case IS_FALSE:
         return json_is_false(value);
+    case IS_AGENT:
+        return json_string_length(value) &&
+               strcmp(json_string_value(value), "single_turn_agent") != 0;
     case IS_MEDIA:
         return is_media(value);
     default:

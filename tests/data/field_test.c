@@ -104,7 +104,9 @@ Test(field, a_row_may_have_a_system_message_and_a_history) {
 Test(field, a_turn_of_weight_zero_is_context) {
 #define UNTRAINED(member) \
     "{'messages': [" USER("a") ", {'role': 'assistant', 'content': 'b', " member "}"
-    static const char *const starts[] = {UNTRAINED("'weight': 0"), UNTRAINED("'training': false")};
+    static const char *const starts[] = {
+        UNTRAINED("'weight': 0"), UNTRAINED("'training': false"), UNTRAINED("'weight': '0'"),
+        UNTRAINED("'loss_mask': '0.0'"), UNTRAINED("'train': 'False'")};
     for (size_t i = 0; i < COUNT_OF(starts); i++)
         assert_shows(ASKED("a") "b<|end|>\n" ASKED("Q") "[A<|end|>]\n", "sft",
                      formatted("%s]}\n%s," USER("Q") "," ASSISTANT("A") "]}", starts[i], starts[i]),
@@ -173,6 +175,9 @@ Test(field, what_is_not_used_is_named) {
         {"grpo",
          "{'prompt': 'Q', 'agent_name': 'a'}\n{'prompt': 'Q'}\n{'prompt': 'Q', 'agent_name': 'b'}",
          "data.train: 2 rows, the first at "},
+        {"grpo", "{'prompt': 'Q', 'extra_info': '{\\'tools_kwargs\\': {\\'calc\\': {}}}'}",
+         "\"extra_info.tools_kwargs\" is set"},
+        {"grpo", "{'prompt': 'Q', 'agent_name': 'single_turn_agent'}", NULL},
         {"grpo", "{'prompt': 'Q', 'image': 'python:3.12', 'extra_info': {'tools_kwargs': {}}}",
          NULL},
         {"grpo", "{'prompt': 'Q', 'documents': [{'text': 'a'}]}",
@@ -223,6 +228,15 @@ Test(field, what_would_change_the_meaning_is_refused) {
     assert_trial_refused("not the JSON of a list", "sft", "{'messages': '[{\\'role\\': '}", CHAT);
     assert_trial_refused("in Python's notation", "grpo", "{'prompt': '[{\\u0027role\\u0027: 1}]'}",
                          CHAT);
+}
+
+Test(field, a_structure_in_messages_is_never_trained_as_text) {
+    static const char *const texts[] = {"[\\n {\\'role\\': ", "[]", "[\\'Q\\', \\'A\\']",
+                                        "{\\'messages\\': []}", "[ {\\u0027role\\u0027: 1}]"};
+    for (size_t i = 0; i < COUNT_OF(texts); i++)
+        assert_trial_refused("\"messages\"", "sft", formatted("{'messages': '%s'}", texts[i]),
+                             CHAT);
+    assert_warns(NULL, "sft", "{'messages': '[INST] Q [/INST] A'}", CHAT);
 }
 
 Test(field, a_lenient_job_goes_on_with_a_warning) {

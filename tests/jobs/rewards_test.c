@@ -230,3 +230,11 @@ Test(rewards, files_of_evaluation_that_lack_a_column_are_named) {
     job_fails(job_set(grpo_with(PYTHON_REWARD, 1), "data.eval=eval.jsonl"), 2,
               "data.eval: reward \"function\": the row needs \"answer\"");
 }
+
+Test(rewards, verls_answer_may_be_within_the_text_of_its_json) {
+    scratch_file("truth.py", "def f(solution_str, ground_truth): return ground_truth\n");
+    struct job *job = grpo_with("{'python': 'truth.py:f'}", 1);
+    scratch_file("rows.jsonl",
+                 "{\"prompt\": \"a\", \"reward_model\": \"{\\\"ground_truth\\\": 7}\"}\n");
+    cr_assert_eq(number_at(job_line(job_run(job), "metrics", 0), "reward"), 7);
+}
