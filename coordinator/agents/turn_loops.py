@@ -5,6 +5,7 @@ Both ask for turns over the job's HTTP API, as any agent does.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import http.client
@@ -91,13 +92,22 @@ def text_of(message: Message) -> str:
     return result_text(message.get("content") or "")
 
 
+def extra_info_of(row: dict[str, Any]) -> dict[str, Any]:
+    """verl's column, which may be the text of its JSON."""
+    info = row.get("extra_info")
+    if isinstance(info, str):
+        with contextlib.suppress(ValueError):
+            info = json.loads(info)
+    return info if isinstance(info, dict) else {}
+
+
 class ToolLoop:
     """GRPOTrainer._tool_call_loop, for one episode."""
 
     def __init__(self, episode: Episode, tools: dict[str, Tool]) -> None:
         self.episode, self.tools = episode, tools
         row = episode.sample["row"]
-        info = row["extra_info"] if isinstance(row.get("extra_info"), dict) else {}
+        info = extra_info_of(row)
         if info.get("tool_selection"):
             self.tools = {name: tools[name] for name in info["tool_selection"] if name in tools}
         if row.get("agent_name") == "single_turn_agent":

@@ -361,7 +361,8 @@ def test_an_mcp_server_over_http(tmp_path):
             server.kill()
 
 
-def test_verl_tools(tmp_path):
+@pytest.mark.parametrize("as_text", [False, True])
+def test_verl_tools(tmp_path, as_text):
     if not importlib.util.find_spec("verl"):
         pytest.skip("needs verl")
     write_model(tmp_path / "model", [call("check", answer=1)])
@@ -418,10 +419,15 @@ def test_verl_tools(tmp_path):
         for truth in range(2)
     ]
     tools, rewards = [{"verl": "tool_config.yaml"}], [{"python": "reward.py:score"}]
+    if as_text:
+        rows = [row | {"extra_info": json.dumps(row["extra_info"])} for row in rows]
+        rewards = [{"builtin": "length"}]
     job = Job(tmp_path, rows=rows, tools=tools, rewards=rewards, episodes={"concurrency": 1})
     job.run("generation.max_new_tokens=4000").assert_on_policy()  # room for every result
     assert job.results() == {("check", "checked True 1"), ("check", "checked False 1")}
     assert "no tools" not in job.stderr
+    if as_text:
+        return
     for line in job.lines("samples"):
         right = sum("True" in message["content"] for message in line["messages"])
         assert line["reward"] == 200 * len(turns_of(line)) + right
