@@ -161,6 +161,7 @@ bool engine_open(struct engine *engine, enum purpose purpose, model_set models,
     INVARIANT(engine->machine.state == CYCLE_IDLE);
     if (purpose == PURPOSE_TRAIN && !wait_for_role(engine, ROLE_TRAIND, error))
         return false;
+    engine->uncounted_cycles += engine->fault_points_off;
     router_step(engine, (struct event){.kind = EVENT_OPEN, .purpose = purpose, .models = models});
     return wait_for_state(engine, CYCLE_LENT, error);
 }
@@ -188,6 +189,10 @@ uint64_t engine_cycle(const struct engine *engine, enum purpose purpose) {
 
 bool engine_cycle_is_aborted(const struct engine *engine) {
     return engine->machine.aborted;
+}
+
+void engine_set_fault_points(struct engine *engine, bool on) {
+    engine->fault_points_off = !on;
 }
 
 void engine_send(const struct engine *engine, enum role role, int32_t rank,

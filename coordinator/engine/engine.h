@@ -62,6 +62,9 @@ uint64_t engine_cycle(const struct engine *engine, enum purpose purpose);
 // Whether a traind has been missing for part of the cycle, whose work must then be done again.
 bool engine_cycle_is_aborted(const struct engine *engine);
 
+// While they are off, cycles are no fault points, and do not count in the numbers of later ones.
+void engine_set_fault_points(struct engine *engine, bool on);
+
 // Work. Replicas count as ranks after the job's own.
 
 void engine_send(const struct engine *engine, enum role role, int32_t rank,

@@ -15,8 +15,9 @@
 static void pass_point(const struct engine *engine, enum role role, int32_t rank, uint64_t cycle_id,
                        enum message_type type) {
     pid_t pid = supervisor_process(&engine->supervisor, role, rank)->pid;
-    if (pid)
-        fault_point(pid, "turn-%llu.%s", (unsigned long long)cycle_id, message_name(type));
+    if (pid && !engine->fault_points_off)
+        fault_point(pid, "turn-%llu.%s", (unsigned long long)(cycle_id - engine->uncounted_cycles),
+                    message_name(type));
 }
 
 void router_step(struct engine *engine, struct event event) {

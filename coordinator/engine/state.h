@@ -28,6 +28,8 @@ struct engine {
     struct replica *replicas[MAX_REPLICAS];
 
     struct machine machine;
+    bool fault_points_off;
+    uint64_t uncounted_cycles; // that were opened while they were
     struct close_request close_request;
     struct file_request files;
     struct message_handler handlers[MESSAGE_TYPES];

@@ -56,8 +56,10 @@ bool self_test_measure_gap(struct run *run, double *gap, struct error *error) {
                               .workload = {&sample, 1, 1, OUTPUT_BEFORE_TRAINED},
                               .loss = {.kind = LOSS_NONE, .inverse_temperature = 1},
                               .outputs = logprobs};
+    engine_set_fault_points(run->engine, false); // so that they are the same on every device
     bool ok = generate(run, &trajectory, new_tokens, error) &&
               trainer_score(run->trainer, &pass, 1, error);
+    engine_set_fault_points(run->engine, true);
     *gap = 0;
     for (int32_t t = 0; ok && t < new_tokens; t++)
         *gap = larger_or_nan(*gap, fabs((double)logprobs[t] - trajectory.logprobs.items[t]));

@@ -268,3 +268,17 @@ static void the_self_test_finds_no_gap(const char *device) {
 
 TEST_WITH(the_self_test_finds_no_gap, cpu, "cpu")
 TEST_WITH(the_self_test_finds_no_gap, cuda, "cuda")
+
+Test(sampler, the_self_test_leaves_the_fault_points_their_numbers) {
+    const char *point = scratch_file("faults/turn-1.grant", "18"); // SIGCONT, which harms no one
+    cr_assert(setenv("BATON_FAULTS", scratch_path("faults"), 1) == 0);
+    struct error error;
+    struct rig *rig = rig_open("cpu", 1);
+    double gap;
+    assert_ok(self_test_measure_gap(&rig->run, &gap, &error));
+    cr_assert(path_exists(point));
+    lend(rig);
+    cr_assert(!path_exists(point));
+    recall(rig);
+    rig_close(rig);
+}
