@@ -34,6 +34,7 @@ enum {
     { path, IS_MEDIA, ANY_USE, "Baton takes no images, audio or video", true }
 #define NO_TOOLS "the job runs no tools, so each sample is one turn"
 #define NOT_IN_PROMPT "it is not part of the prompt"
+#define NOT_IN_ANSWER "only a message's own reasoning is trained, not a column's"
 #define NOT_IN_RAW "it does not reach the model: the prompt is raw text, or has a system message"
 #define WHOLE_TURNS "a turn is trained whole or not at all"
 
@@ -49,6 +50,9 @@ static const struct rule column_rules[] = {
     {"instruction", IS_UNSAID, GIVEN, NOT_IN_PROMPT, false},
     {"input", IS_UNSAID, GIVEN, NOT_IN_PROMPT, false},
     {"context", IS_UNSAID, GIVEN, NOT_IN_PROMPT, false},
+    {"reasoning", IS_UNSAID, TRAINED, NOT_IN_ANSWER, false},
+    {"reasoning_content", IS_UNSAID, TRAINED, NOT_IN_ANSWER, false},
+    {"thinking", IS_UNSAID, TRAINED, NOT_IN_ANSWER, false},
     {"label", IS_FALSE, USED_BY(USE_SFT), "the row is trained on like any other", false},
     {"kto_tag", IS_FALSE, USED_BY(USE_SFT), "the row is trained on like any other", false},
     {"margin", IS_SET, USED_BY(USE_REWARD), "the loss has no margin", false},

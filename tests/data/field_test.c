@@ -185,6 +185,7 @@ Test(field, what_is_not_used_is_named) {
         {"grpo", "{'prompt': [{'role': 'user', 'name': 'Ann', 'content': 'Q'}]}",
          "the \"name\" of a message"},
         {"sft", "{'prompt': 'Q', 'completion': 'A', 'label': false}", "\"label\" is false"},
+        {"sft", "{'prompt': 'Q', 'reasoning': 'R', 'completion': 'A'}", "\"reasoning\" is set"},
         {"sft", "{'instruction': 'Q', 'context': 'C', 'output': 'A'}", "\"context\" is set"},
         {"sft", "{'instruction': 'Q', 'input': 'I', 'output': 'A', 'text': 'T'}", NULL},
         {"sft", "{'text': 'T', 'images': ['a.png']}", "no images"},
