@@ -79,6 +79,7 @@ static void assert_nan_gets_through(struct loss loss) {
     problem.outputs[0] = NAN;
     cr_assert(isnan(evaluate(&problem).loss));
     cr_assert(loss.kind == LOSS_CROSS_ENTROPY || isnan(problem.d_outputs[0]));
+    cr_assert(loss.kind != LOSS_POLICY || isnan(evaluate(&problem).gap));
 }
 
 #define LOSS(name, clips, ...)                               \
