@@ -34,7 +34,7 @@ def test_no_spelling_in_any_sentence_is_paid_against_math_verify(tmp_path):
 
 
 def test_the_example_pays_all_that_math_verify_does(tmp_path):
-    function = f"{SOURCE}/examples/math-verify/reward.py:correct"
+    function = f"{SOURCE}/examples/math-verify/verifier.py:correct"
     rows = [(row["completion"], row["answer"]) for row in TABLE]
     values = values_of({"python": function}, samples_of(rows), tmp_path)
     assert [value == 1 for value in values] == [row["math_verify"] for row in TABLE]
