@@ -252,12 +252,12 @@ void exchange_proceed(struct running *running) {
         scores_probe(running);
     if (running->unanswered)
         return;
-    struct request_place *place =
-        running->exchange.recorded ? &running->episode->places.items[running->place] : NULL;
-    for (int32_t i = 0; place && !place->recorded && i < running->exchange.choice_count; i++)
-        history_add(running, i);
-    if (place)
+    if (running->exchange.recorded) {
+        struct request_place *place = &running->episode->places.items[running->place];
+        for (int32_t i = 0; !place->recorded && i < running->exchange.choice_count; i++)
+            history_add(running, i);
         place->recorded = true;
+    }
     leave_episode(running, EXCHANGE_FINISHED);
     notify(running);
 }
