@@ -23,10 +23,10 @@ subdir('fuzz')
 
 # These start workers themselves, so they must lie as deep in the build tree as those do.
 test('sampler',
-  executable('sampler_test', 'sampler/sampler_test.c', dependencies: [support, tasks],
-    build_rpath: program_build_rpath),
+  executable('sampler_test', 'sampler/sampler_test.c', 'sampler/live_job.c',
+    dependencies: [support, tasks], build_rpath: program_build_rpath),
   depends: programs, timeout: 300)
 test('episodes',
-  executable('episodes_test', 'serve/episodes_test.c', dependencies: [support, tasks],
-    build_rpath: program_build_rpath),
+  executable('episodes_test', 'serve/episodes_test.c', 'sampler/live_job.c',
+    dependencies: [support, tasks], build_rpath: program_build_rpath),
   depends: programs, timeout: 300)

@@ -3,6 +3,7 @@
 #include "common/base/file.h"
 #include "common/base/random.h"
 #include "coordinator/tasks/self_test.h"
+#include "tests/sampler/live_job.h"
 #include "tests/support/support.h"
 
 enum { VOCABULARY = 250, MAX_POSITIONS = 3 * PAGE_TOKENS + 20, MAX_REQUESTS = 64 };
@@ -15,21 +16,18 @@ struct result {
 };
 
 struct rig {
-    struct config_jobs jobs;
-    struct setup *setup;
-    struct remotes remotes;
-    struct run run;
+    struct live_job job;
     struct result results[MAX_REQUESTS]; // by id
 };
 
 static void lend(struct rig *rig) {
     struct error error;
-    assert_ok(engine_open(rig->run.engine, PURPOSE_GENERATE, model_bit(0), &error));
+    assert_ok(engine_open(rig->job.run.engine, PURPOSE_GENERATE, model_bit(0), &error));
 }
 
 static void recall(struct rig *rig) {
     struct error error;
-    assert_ok(engine_close(rig->run.engine, NULL, &error));
+    assert_ok(engine_close(rig->job.run.engine, NULL, &error));
 }
 
 static const char *write_config(const char *device, int ranks) {
@@ -48,48 +46,21 @@ static const char *write_config(const char *device, int ranks) {
 static struct rig *rig_open(const char *device, int ranks) {
     if (strcmp(device, "cuda") == 0 && !path_exists("/dev/nvidiactl"))
         cr_skip_test("there is no GPU");
-    struct error error;
     struct rig *rig = NEW(struct rig, 1);
-    assert_ok(config_load(write_config(device, ranks), NULL, 0, &rig->jobs, &error));
-    rig->jobs.items[0].cluster.nodes = 1;
-    assert_ok(rig->setup = setup_open(&rig->jobs, 0, SETUP_TO_RUN, &error));
-    cr_assert_geq(rig->setup->job.plan.max_positions, MAX_POSITIONS);
-
-    struct run *run = &rig->run;
-    *run = (struct run){.setup = rig->setup,
-                        .config = &rig->setup->config,
-                        .models = &rig->setup->models,
-                        .loop = event_loop_new()};
-    assert_ok(folder_make(run->config->output_dir, &error));
-    assert_ok(run->journal = journal_open(run->config, 0, &error));
-    struct engine_options options = {.config = run->config,
-                                     .job = &rig->setup->job,
-                                     .request = &rig->setup->request,
-                                     .loop = run->loop,
-                                     .remotes = &rig->remotes,
-                                     .journal = run->journal};
-    assert_ok(run->engine = engine_create(&options, &error));
-    run->sampler = sampler_open(run->engine, run->models->tokenizer);
-    run->trainer = trainer_open(run->engine);
-    assert_ok(engine_start(run->engine, &error));
+    live_job_start(&rig->job, write_config(device, ranks));
+    cr_assert_geq(rig->job.setup->job.plan.max_positions, MAX_POSITIONS);
     return rig;
 }
 
 static void rig_close(struct rig *rig) {
-    trainer_close(rig->run.trainer);
-    sampler_close(rig->run.sampler);
-    engine_destroy(rig->run.engine, true);
-    event_loop_free(rig->run.loop);
-    journal_close(rig->run.journal);
-    setup_close(rig->setup);
-    config_jobs_free(&rig->jobs);
+    live_job_stop(&rig->job);
     for (int id = 0; id < MAX_REQUESTS; id++)
         ARRAY_FREE(&rig->results[id].draws);
     free(rig);
 }
 
 static void take_events(struct rig *rig) {
-    for (struct sample_event event; sampler_next(rig->run.sampler, &event);) {
+    for (struct sample_event event; sampler_next(rig->job.run.sampler, &event);) {
         struct result *result = &rig->results[event.id];
         cr_assert(!result->finish && event.draw_count > 0 && event.version == 0);
         if (!result->draws.count)
@@ -106,13 +77,13 @@ static const struct result *run_until(struct rig *rig, int64_t id, size_t tokens
     for (double deadline = clock_now() + DEADLINE_SECONDS;
          !result->finish && result->draws.count < tokens; take_events(rig)) {
         cr_assert(clock_now() < deadline, "request %d gets no tokens", (int)id);
-        assert_ok(event_loop_run_once(rig->run.loop, &error));
+        assert_ok(event_loop_run_once(rig->job.run.loop, &error));
     }
     return result;
 }
 
 static int64_t submit(struct rig *rig, struct sample_request request) {
-    int64_t id = sampler_submit(rig->run.sampler, &request);
+    int64_t id = sampler_submit(rig->job.run.sampler, &request);
     cr_assert_lt(id, MAX_REQUESTS);
     return id;
 }
@@ -177,20 +148,20 @@ static void each_request_gets_what_it_would_get_alone(const char *device, int ra
     run_until(rig, ids[RUNNING], 1);
     for (int number = BEFORE; number < DURING; number++)
         ids[number] = submit(rig, request_numbered(number, stop_token));
-    sampler_cancel(rig->run.sampler, ids[RUNNING]);
-    sampler_cancel(rig->run.sampler, ids[UNSENT]);
+    sampler_cancel(rig->job.run.sampler, ids[RUNNING]);
+    sampler_cancel(rig->job.run.sampler, ids[UNSENT]);
     size_t drawn = rig->results[ids[RUNNING]].draws.count;
     run_until(rig, ids[1], 20);
     recall(rig);
 
-    sampler_cancel(rig->run.sampler, ids[UNLEASED]);
+    sampler_cancel(rig->job.run.sampler, ids[UNLEASED]);
     for (int number = DURING; number < COUNT; number++)
         ids[number] = submit(rig, request_numbered(number, stop_token));
     lend(rig);
     for (int number = 0; number < COUNT; number++)
         if (number != RUNNING && number != UNSENT && number != UNLEASED)
             run_until(rig, ids[number], SIZE_MAX);
-    sampler_cancel(rig->run.sampler, ids[0]); // it has finished
+    sampler_cancel(rig->job.run.sampler, ids[0]); // it has finished
     recall(rig);
 
     const struct result *results = &rig->results[ids[0]];
@@ -248,7 +219,7 @@ Test(sampler, a_stop_text_may_begin_in_tokens_that_were_sampled_earlier) {
                                      .sampling = {.inverse_temperature = 1, .top_p = 1}};
     tokens[3] = run_alone(rig, request)->draws.items[0].token;
     struct buffer text = {0};
-    tokenizer_decode(rig->run.models->tokenizer, tokens + 2, 2, DECODE_KEEP_SPECIAL, &text);
+    tokenizer_decode(rig->job.run.models->tokenizer, tokens + 2, 2, DECODE_KEEP_SPECIAL, &text);
     request.stop_texts = (struct config_texts){.items = (const char *[]){text.data}, .count = 1};
     cr_assert_eq(run_alone(rig, request)->finish, FINISH_LENGTH);
     request.sampled_tokens = 1;
@@ -261,7 +232,7 @@ static void the_self_test_finds_no_gap(const char *device) {
     struct error error;
     struct rig *rig = rig_open(device, 1);
     double gap = -1;
-    assert_ok(self_test_measure_gap(&rig->run, &gap, &error));
+    assert_ok(self_test_measure_gap(&rig->job.run, &gap, &error));
     cr_assert_eq(gap, 0);
     rig_close(rig);
 }
@@ -275,7 +246,7 @@ Test(sampler, the_self_test_leaves_the_fault_points_their_numbers) {
     struct error error;
     struct rig *rig = rig_open("cpu", 1);
     double gap;
-    assert_ok(self_test_measure_gap(&rig->run, &gap, &error));
+    assert_ok(self_test_measure_gap(&rig->job.run, &gap, &error));
     cr_assert(path_exists(point));
     lend(rig);
     cr_assert(!path_exists(point));

@@ -3,16 +3,14 @@
 #include "common/base/file.h"
 #include "coordinator/episodes/exchange.h"
 #include "coordinator/tasks/run.h"
+#include "tests/sampler/live_job.h"
 #include "tests/support/support.h"
 
 enum { DEADLINE_SECONDS = 300 }; // tells a hang from a slow machine
 enum { TURN_TOKENS = 12 };
 
 struct rig {
-    struct config_jobs jobs;
-    struct setup *setup;
-    struct remotes remotes;
-    struct run run;
+    struct live_job job;
     struct episodes *episodes;
 };
 
@@ -32,25 +30,9 @@ static struct rig *rig_open(const char *device, int ranks) {
 
     struct error error;
     struct rig *rig = NEW(struct rig, 1);
-    assert_ok(config_load(path, NULL, 0, &rig->jobs, &error));
-    rig->jobs.items[0].cluster.nodes = 1;
-    assert_ok(rig->setup = setup_open(&rig->jobs, 0, SETUP_TO_RUN, &error));
-    const struct job *job = &rig->setup->job;
-    struct run *run = &rig->run;
-    *run = (struct run){
-        .config = &rig->setup->config, .models = &rig->setup->models, .loop = event_loop_new()};
-    assert_ok(folder_make(run->config->output_dir, &error));
-    assert_ok(run->journal = journal_open(run->config, 0, &error));
-    struct engine_options engine = {.config = run->config,
-                                    .job = job,
-                                    .request = &rig->setup->request,
-                                    .loop = run->loop,
-                                    .remotes = &rig->remotes,
-                                    .journal = run->journal};
-    assert_ok(run->engine = engine_create(&engine, &error));
-    run->sampler = sampler_open(run->engine, run->models->tokenizer);
-    run->trainer = trainer_open(run->engine);
-    assert_ok(engine_start(run->engine, &error));
+    live_job_start(&rig->job, path);
+    const struct job *job = &rig->job.setup->job;
+    struct run *run = &rig->job.run;
     assert_ok(engine_open(run->engine, PURPOSE_GENERATE, model_bit(0), &error));
     struct episodes_options options = {.loop = run->loop,
                                        .sampler = run->sampler,
@@ -65,18 +47,13 @@ static struct rig *rig_open(const char *device, int ranks) {
 
 static void rig_close(struct rig *rig) {
     episodes_close(rig->episodes);
-    trainer_close(rig->run.trainer);
-    sampler_close(rig->run.sampler);
-    engine_destroy(rig->run.engine, true);
-    event_loop_free(rig->run.loop);
-    journal_close(rig->run.journal);
-    setup_close(rig->setup);
-    config_jobs_free(&rig->jobs);
+    live_job_stop(&rig->job);
     free(rig);
 }
 
 static struct episode *begin(const struct rig *rig, uint64_t key, int64_t max_turns) {
-    struct episode_options options = {key, &rig->run.config->generation, .max_turns = max_turns};
+    struct episode_options options = {key, &rig->job.run.config->generation,
+                                      .max_turns = max_turns};
     return episode_begin(rig->episodes, &options);
 }
 
@@ -100,7 +77,7 @@ static struct exchange *finish(const struct rig *rig, struct exchange *exchange)
     struct error error;
     for (double start = clock_now(); exchange->state == EXCHANGE_RUNNING;) {
         cr_assert(clock_now() < start + DEADLINE_SECONDS);
-        assert_ok(event_loop_run_once(rig->run.loop, &error));
+        assert_ok(event_loop_run_once(rig->job.run.loop, &error));
         episodes_advance(rig->episodes);
     }
     return exchange;
@@ -160,7 +137,7 @@ static void assert_trainer_agrees(const struct rig *rig, const struct branch *br
     struct model_pass pass = {.workload = {&sample, 1, 1, OUTPUT_BEFORE_TRAINED},
                               .loss = {.kind = LOSS_NONE, .inverse_temperature = 1},
                               .outputs = NEW(float, branch->logprobs.count)};
-    assert_ok(trainer_score(rig->run.trainer, &pass, 1, &error));
+    assert_ok(trainer_score(rig->job.run.trainer, &pass, 1, &error));
     cr_assert_arr_eq(pass.outputs, branch->logprobs.items, branch->logprobs.count * sizeof(float));
     free(pass.outputs);
 }
@@ -180,7 +157,7 @@ static void branches_are_on_policy_in_any_order(const char *device, int ranks) {
     cr_assert_eq(branches[1].count, 5);
     if (ranks == 1)
         cr_assert_geq(counts.cached_tokens, 3 * PAGE_TOKENS);
-    assert_ok(engine_close(rig->run.engine, NULL, &error));
+    assert_ok(engine_close(rig->job.run.engine, NULL, &error));
     int64_t trained = 0;
     for (size_t i = 0; i < branches[1].count; i++) {
         const struct branch *branch = &branches[1].items[i];
@@ -218,7 +195,7 @@ Test(episodes, the_jobs_settings_win_with_one_notice) {
               same_branches(&branches[0], &branches[2]));
 
     struct buffer events = {0};
-    assert_ok(journal_flush(rig->run.journal, &error));
+    assert_ok(journal_flush(rig->job.run.journal, &error));
     assert_ok(file_read(scratch_path("out/events.jsonl"), 1 << 20, &events, &error));
     const char *notice = strstr(events.data, "its own temperature");
     cr_assert(notice && !strstr(notice + 1, "its own temperature"), "%s", events.data);
