@@ -286,12 +286,8 @@ static bool await_workers(struct rewards *rewards, int (*stop_signal)(void), str
     }
 }
 
-struct rewards *rewards_open(const struct config *config, struct error *error) {
-    return rewards_open_until(config, NULL, error);
-}
-
-struct rewards *rewards_open_until(const struct config *config, int (*stop_signal)(void),
-                                   struct error *error) {
+struct rewards *rewards_open(const struct config *config, int (*stop_signal)(void),
+                             struct error *error) {
     curl_global_init(CURL_GLOBAL_DEFAULT);
     raise_file_limit(config);
     struct rewards *rewards = NEW(struct rewards, 1);

@@ -20,10 +20,10 @@
 struct rewards;
 
 // Starts the children and imports the Python functions. `config` must outlive the result.
-struct rewards *rewards_open(const struct config *config, struct error *error);
-// The same, but it fails within a twentieth of a second once `stop_signal` returns other than 0.
-struct rewards *rewards_open_until(const struct config *config, int (*stop_signal)(void),
-                                   struct error *error);
+// It fails within a twentieth of a second once `stop_signal`, which may be NULL, gives other than
+// 0.
+struct rewards *rewards_open(const struct config *config, int (*stop_signal)(void),
+                             struct error *error);
 void rewards_close(struct rewards *rewards); // abandons unfinished work; NULL is fine
 
 int rewards_count(const struct rewards *rewards);

@@ -214,7 +214,7 @@ static bool open_rewards(struct setup *setup, struct error *error) {
     if (!setup->config.rewards.count ||
         !(task_is_rl(task) || task == TASK_GENERATE || task == TASK_SCORE))
         return true;
-    setup->rewards = rewards_open_until(&setup->config, signals_stop, error);
+    setup->rewards = rewards_open(&setup->config, signals_stop, error);
     return setup->rewards != NULL;
 }
 

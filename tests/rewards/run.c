@@ -13,7 +13,7 @@ int main(int count, char **arguments) {
         error_print(&error);
         return 2;
     }
-    struct rewards *rewards = rewards_open(jobs.items, &error);
+    struct rewards *rewards = rewards_open(jobs.items, NULL, &error);
     int64_t slots = (int64_t)json_array_size(samples);
     bool ok = rewards && batch_run(rewards, samples, slots, &error);
     for (int64_t slot = 0; ok && slot < slots; slot++)

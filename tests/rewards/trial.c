@@ -49,7 +49,7 @@ struct rewards *trial_open(const char *list, struct error *error) {
                   config_load(path, &current_setting, current_setting != NULL, &jobs, error),
               "%s", error->message);
     json_decref(config);
-    return current = rewards_open_until(jobs.items, current_stop_signal, error);
+    return current = rewards_open(jobs.items, current_stop_signal, error);
 }
 
 const char *trial_totals(const char *list, const char *samples, int group_size,

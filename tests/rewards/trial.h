@@ -10,7 +10,7 @@ json_t *parsed(const char *json);
 struct rewards *trial_open(const char *list, struct error *error);
 void trial_close(void);
 
-// For the trials that follow: one --set argument, and what rewards_open_until watches.
+// For the trials that follow: one --set argument, and what rewards_open watches.
 void trial_set(const char *setting);
 void trial_watch(int (*stop_signal)(void));
 const struct config *trial_config(void);
