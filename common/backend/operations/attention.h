@@ -1,0 +1,68 @@
+// Attention, and the paged cache that it reads.
+#pragma once
+
+#include <stdint.h>
+
+enum {
+    PAGE_TOKENS = 64,   // in a page of the KV cache; a shared prefix is a multiple of it too
+    MAX_HEAD_SIZE = 128 // head sizes are multiples of 8
+};
+
+// Consecutive rows that belong to one sequence, at positions past, past + 1, ...
+struct segment {
+    int32_t start, length;
+    int32_t past;
+    // Where the first `past` keys are. With a cache, this is the sequence's row of the page table.
+    // Without, they are the rows from `source` on, which is the start of the nearest earlier
+    // segment that has no past; `past` is then a multiple of PAGE_TOKENS, at most that one's
+    // length.
+    int32_t source;
+};
+
+// One layer's view of the paged cache. A page holds 2 * kv_heads * PAGE_TOKENS * head_size
+// elements for the layer, arranged as the back end likes. Sequences that share a page have the same
+// keys and values in all the pages before it.
+struct kv_pages {
+    void *data;           // page p is at data + p * page_stride
+    int64_t page_stride;  // in elements
+    int32_t page_count;   // in the whole cache
+    const int32_t *table; // [sequences, table_stride]: the page of each PAGE_TOKENS positions
+    int32_t table_stride;
+};
+
+// Causal attention with scores q.k / sqrt(head_size). First q and k are RMS-normed head by head
+// and rotated, where the model asks for that, with one rounding after both. With a cache, the
+// rows' keys and values are then stored in it, all before any is read.
+//
+// `attention` takes segments that tile the rows in order, and leaves the prepared q and k in `qkv`.
+// `attention_decode` takes a cache and no segments: row r is the newest token of the sequence in
+// row r of the page table. It gives zeros for a row with a negative position, and may spoil `qkv`.
+// Its host-side arguments do not change as positions advance, so it can be replayed in a graph.
+struct attention {
+    int64_t rows;
+    int32_t heads, kv_heads, head_size;
+    int32_t window;              // a query sees this many keys, its own included; 0 for all
+    const float *slopes;         // [heads]: ALiBi adds slope * (key position - query position)
+    const float *rotations;      // [positions, head_size / 2, 2]: cos, sin; i pairs with i + half
+    const void *q_norm, *k_norm; // [head_size]; these three may be NULL, and `slopes` too
+    float epsilon;
+
+    const int32_t *positions;                       // [rows]
+    const struct segment *segments, *host_segments; // the same list, on the device and on the host
+    int32_t segment_count;
+    struct kv_pages cache; // `data` is NULL when there is none
+
+    void *qkv;       // [rows, heads + 2 * kv_heads, head_size]
+    void *y;         // [rows, heads, head_size]
+    float *log_sums; // [rows * heads], in the back end's own form, for backward; may be NULL
+    void *unnormed;  // [rows, heads + kv_heads, head_size]: q and k as they came; may be NULL
+};
+
+struct attention_backward {
+    struct attention forward; // as it was called, with no cache; `unnormed` is set if `q_norm` is
+    const void *dy;
+    void *d_qkv; // with respect to `qkv` as it came
+    float *d_q_norm, *d_k_norm;
+    float *scratch; // [rows, heads, head_size + ATTENTION_SCRATCH_EXTRA]
+};
+enum { ATTENTION_SCRATCH_EXTRA = 4 };
