@@ -10,10 +10,15 @@ static int32_t key_width(const struct attention_shape *shape) {
     return shape->kv_heads * shape->head_size;
 }
 
+// With their gates.
+static int32_t projected_query_width(const struct attention_shape *shape) {
+    return (shape->gated ? 2 : 1) * query_width(shape);
+}
+
 static void list_tensors(struct tensor_list *list, const struct layer_shape *layer,
                          int32_t hidden) {
     const struct attention_shape *shape = &layer->attention;
-    int32_t queries = query_width(shape), keys = key_width(shape);
+    int32_t queries = projected_query_width(shape), keys = key_width(shape);
     tensor_list_add_matrix(list, TENSOR_QKV, queries + 2 * keys, hidden);
     list->parts[PART_QUERY] = (struct row_range){0, queries};
     list->parts[PART_KEY] = (struct row_range){queries, keys};
@@ -21,10 +26,11 @@ static void list_tensors(struct tensor_list *list, const struct layer_shape *lay
     if (shape->qkv_bias)
         tensor_list_add_vector(list, TENSOR_QKV_BIAS, queries + 2 * keys);
     if (shape->qk_norm) {
-        tensor_list_add_vector(list, TENSOR_Q_NORM, shape->head_size);
-        tensor_list_add_vector(list, TENSOR_K_NORM, shape->head_size);
+        bool across = shape->qk_norm_across_heads;
+        tensor_list_add_vector(list, TENSOR_Q_NORM, across ? query_width(shape) : shape->head_size);
+        tensor_list_add_vector(list, TENSOR_K_NORM, across ? keys : shape->head_size);
     }
-    tensor_list_add_matrix(list, TENSOR_OUT, hidden, queries);
+    tensor_list_add_matrix(list, TENSOR_OUT, hidden, query_width(shape));
     if (shape->out_bias)
         tensor_list_add_vector(list, TENSOR_OUT_BIAS, hidden);
 }
@@ -40,9 +46,10 @@ struct buffers {
 static struct buffers take_buffers(struct sublayer_memory *memory,
                                    const struct attention_shape *shape) {
     int64_t queries = query_width(shape), keys = key_width(shape);
+    int64_t projected = projected_query_width(shape) + 2 * keys;
     int64_t column_bytes = memory->column_bytes, head_rows = memory->rows * shape->heads;
     struct buffers buffers = {0};
-    buffers.qkv = arena_take(&memory->saved, column_bytes * (queries + 2 * keys));
+    buffers.qkv = arena_take(&memory->saved, column_bytes * projected);
     buffers.attended = arena_take(&memory->saved, column_bytes * queries);
     if (!memory->backward)
         return buffers;
@@ -50,7 +57,7 @@ static struct buffers take_buffers(struct sublayer_memory *memory,
         buffers.unnormed = arena_take(&memory->saved, column_bytes * (queries + keys));
     buffers.log_sums = ARENA_TAKE(&memory->saved, float, head_rows);
     buffers.d_attended = arena_take(&memory->scratch, column_bytes * queries);
-    buffers.d_qkv = arena_take(&memory->scratch, column_bytes * (queries + 2 * keys));
+    buffers.d_qkv = arena_take(&memory->scratch, column_bytes * projected);
     buffers.scratch = ARENA_TAKE(&memory->scratch, float,
                                  (shape->head_size + ATTENTION_SCRATCH_EXTRA) * head_rows);
     return buffers;
@@ -75,11 +82,18 @@ static struct attention attention_call(const struct sublayer_pass *sublayer,
                               .kv_heads = shape->kv_heads,
                               .head_size = shape->head_size,
                               .window = shape->window,
+                              .scale = shape->score_scale,
                               .slopes = alibi ? sublayer->table : NULL,
-                              .rotations = alibi ? NULL : sublayer->table,
+                              .gated = shape->gated,
                               .q_norm = unit_weights(&sublayer->unit, TENSOR_Q_NORM),
                               .k_norm = unit_weights(&sublayer->unit, TENSOR_K_NORM),
+                              .norm_across_heads = shape->qk_norm_across_heads,
+                              .norm_offset = shape->qk_norm_offset,
                               .epsilon = pass->model->shape.norm_epsilon,
+                              .rotations = alibi ? NULL : sublayer->table,
+                              .rotary_size = attention_rotary_size(shape),
+                              .query_growth = shape->query_growth,
+                              .query_growth_period = shape->query_growth_period,
                               .positions = pass->positions.index,
                               .segments = pass->segments,
                               .host_segments = pass->host_segments,
@@ -136,7 +150,7 @@ static float *make_table(const struct model_shape *model, const struct layer_sha
     }
     if (shape->rotary_base == 0)
         return NULL;
-    *count = (int64_t)positions * shape->head_size;
+    *count = (int64_t)positions * attention_rotary_size(shape);
     return rotary_table(shape, positions);
 }
 

@@ -69,7 +69,7 @@ struct alignas(16) step_weights {
 // DEPTH multiplies the keys of a round, and so the loads in flight and the shared memory.
 template <typename T, int D, int WARPS, int DEPTH = 1> struct decoder {
     static constexpr int THREADS = WARPS * WARP;
-    static constexpr int WARP_STEPS = DEPTH * MAX_HEAD_SIZE / D; // of keys, in a round
+    static constexpr int WARP_STEPS = DEPTH * WIDEST_HEAD / D; // of keys, in a round
     static constexpr int TILE_WARPS = TILE_STEPS / WARP_STEPS;
     static constexpr int TILES = WARPS / TILE_WARPS;    // in a round
     static constexpr int WARP_PACKS = D / PACK / WARPS; // of the output

@@ -85,7 +85,7 @@ DEVICE void norm_backward(const attention &op, const head_part<T> &part, int64_t
 
 // Adds up the block's shares of a weight gradient, into its row of `partials`.
 template <typename T> DEVICE void store_partial(const attention &op, float *partials, pack share) {
-    __shared__ float shares[HEADS_AT_ONCE][MAX_HEAD_SIZE];
+    __shared__ float shares[HEADS_AT_ONCE][WIDEST_HEAD];
     head_part<T> part(op, true);
     __syncthreads();
 #pragma unroll
@@ -94,7 +94,7 @@ template <typename T> DEVICE void store_partial(const attention &op, float *part
             shares[threadIdx.x / HEAD_LANES][part.first + i % QUARTET + i / QUARTET * part.half] =
                 share[i];
     __syncthreads();
-    static_assert(THREADS >= MAX_HEAD_SIZE);
+    static_assert(THREADS >= WIDEST_HEAD);
     if (threadIdx.x >= op.head_size)
         return;
     float sum = 0;

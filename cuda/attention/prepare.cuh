@@ -5,8 +5,9 @@
 #pragma once
 
 #include "cuda/attention/layout.cuh"
+#include "cuda/attention/tile.cuh"
 
-constexpr int HEAD_LANES = MAX_HEAD_SIZE / PACK, QUARTET = PACK / 2;
+constexpr int HEAD_LANES = WIDEST_HEAD / PACK, QUARTET = PACK / 2;
 
 // One lane's part of a head. Lanes with no part hold zeros, and still join in the sums.
 template <typename T> struct head_part {

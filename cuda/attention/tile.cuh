@@ -8,6 +8,7 @@
 #include "cuda/context.cuh"
 #include "cuda/linear/hopper.cuh"
 
+constexpr int WIDEST_HEAD = 128;
 constexpr int TILE = PAGE_TOKENS; // rows, and the columns of a panel
 constexpr int STEP = 16;          // terms that one instruction sums
 constexpr int TILE_STEPS = TILE / STEP;

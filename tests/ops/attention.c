@@ -4,11 +4,21 @@
 #include <math.h>
 
 struct attention attention_model(struct rig *rig, struct attention_shape shape, int longest) {
+    int unrotated = (shape.options & LESS_A_QUARTER ? shape.head_size / 4 : 0) +
+                    (shape.options & LESS_A_HALF ? shape.head_size / 2 : 0);
     struct attention op = {.heads = shape.heads,
                            .kv_heads = shape.kv_heads,
                            .head_size = shape.head_size,
                            .window = shape.window,
-                           .epsilon = 1e-3F};
+                           .scale =
+                               shape.options & OWN_SCALE ? 0.6F / sqrtf((float)shape.head_size) : 0,
+                           .gated = shape.options & GATED,
+                           .norm_across_heads = shape.options & ACROSS_HEADS,
+                           .norm_offset = shape.options & NORM_OFFSET ? 1 : 0,
+                           .epsilon = 1e-3F,
+                           .rotary_size = shape.head_size - unrotated,
+                           .query_growth = shape.options & QUERY_GROWTH ? 0.1F : 0,
+                           .query_growth_period = 50};
     if (shape.options & ALIBI) {
         float *slopes = NEW(float, op.heads);
         for (int head = 0; head < op.heads; head++)
@@ -17,7 +27,7 @@ struct attention attention_model(struct rig *rig, struct attention_shape shape, 
         free(slopes);
     }
     if (shape.options & ROTARY) {
-        int half = op.head_size / 2;
+        int half = op.rotary_size / 2;
         float *turns = NEW(float, 2L * longest * half);
         for (int64_t i = 0; i < half; i++) {
             float frequency = powf(1e4F, -(float)i / (float)half);
@@ -30,8 +40,9 @@ struct attention attention_model(struct rig *rig, struct attention_shape shape, 
         free(turns);
     }
     if (shape.options & HEAD_NORM) {
-        op.q_norm = rig_random(rig, rig->dtype, op.head_size, 1);
-        op.k_norm = rig_random(rig, rig->dtype, op.head_size, 1);
+        float spread = shape.options & NORM_OFFSET ? 0.3F : 1;
+        op.q_norm = rig_random(rig, rig->dtype, norm_width(&op, op.heads), spread);
+        op.k_norm = rig_random(rig, rig->dtype, norm_width(&op, op.kv_heads), spread);
     }
     return op;
 }

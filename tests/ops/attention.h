@@ -3,7 +3,20 @@
 
 #include "tests/ops/rig.h"
 
-enum { ALIBI = 1, ROTARY = 2, HEAD_NORM = 4 };
+enum {
+    ALIBI = 1,
+    ROTARY = 2,
+    HEAD_NORM = 4,
+    ACROSS_HEADS = 8, // with HEAD_NORM, as is the next
+    NORM_OFFSET = 16,
+    OWN_SCALE = 32,
+    QUERY_GROWTH = 64,
+    GATED = 128,
+    // With ROTARY, these are taken off the part of a head that rotates.
+    LESS_A_QUARTER = 256,
+    LESS_A_HALF = 512,
+    QWEN3_5 = ROTARY | LESS_A_QUARTER | LESS_A_HALF | HEAD_NORM | NORM_OFFSET | GATED
+};
 
 struct attention_shape {
     int heads, kv_heads, head_size, window, options;
@@ -22,7 +35,12 @@ struct kv_pages attention_cache(struct rig *rig, const struct attention *op, int
                                 int longest);
 
 static inline int64_t qkv_width(const struct attention *op) {
-    return (int64_t)(op->heads + 2 * op->kv_heads) * op->head_size;
+    return (int64_t)((op->gated ? 2 : 1) * op->heads + 2 * op->kv_heads) * op->head_size;
+}
+
+// Of `q_norm` and `k_norm`.
+static inline int64_t norm_width(const struct attention *op, int heads) {
+    return (int64_t)(op->norm_across_heads ? heads : 1) * op->head_size;
 }
 
 static inline int64_t y_width(const struct attention *op) {

@@ -22,6 +22,15 @@ static const struct attention_case odd_cases[] = {
     {{4, 2, 40, 64, HEAD_NORM | ALIBI}, {{140}}, true},
 };
 
+static const struct attention_case option_cases[] = {
+    {{4, 2, 32, 0, ROTARY | OWN_SCALE | LESS_A_QUARTER}, {{70}, {9, 64}}, false},
+    {{2, 2, 24, 0, ALIBI | OWN_SCALE | QUERY_GROWTH}, {{110}}, false},
+    {{4, 2, 24, 33, ROTARY | HEAD_NORM | ACROSS_HEADS}, {{70}, {9, 64}}, false},
+    {{3, 1, 16, 0, HEAD_NORM | ACROSS_HEADS | NORM_OFFSET | GATED}, {{20}}, true},
+    {{2, 1, 256, 0, QWEN3_5}, {{66}, {3, 64}}, false},
+    {{2, 1, 136, 40, ROTARY | QUERY_GROWTH | GATED}, {{67}}, false},
+};
+
 static const struct attention_case real_cases[] = {
     {{12, 12, 64, 0, 0}, {{1024}, {511}, {77}}, false},
     {{32, 32, 80, 0, 0}, {{300}, {129}}, false},
@@ -64,20 +73,23 @@ static void run_attention(struct rig *rig, const void *parameters) {
     struct attention_backward back = {.forward = op, .dy = rig_random(rig, dtype, y, 1)};
     back.d_qkv = rig_garbage(rig, dtype, qkv);
     back.scratch = rig_garbage(rig, DTYPE_FP32, y + op.rows * op.heads * ATTENTION_SCRATCH_EXTRA);
+    int64_t q_weights = norm_width(&op, op.heads), k_weights = norm_width(&op, op.kv_heads);
     if (op.q_norm && !c->frozen) {
-        back.d_q_norm = rig_random(rig, DTYPE_FP32, op.head_size, 1);
-        back.d_k_norm = rig_random(rig, DTYPE_FP32, op.head_size, 1);
+        back.d_q_norm = rig_random(rig, DTYPE_FP32, q_weights, 1);
+        back.d_k_norm = rig_random(rig, DTYPE_FP32, k_weights, 1);
     }
     b->attention_backward(b, &back);
     rig_result(rig, "d_qkv", back.d_qkv, dtype, qkv, roundings(dtype, 12));
-    rig_result(rig, "d_q_norm", back.d_q_norm, DTYPE_FP32, op.head_size, roundings(dtype, 12));
-    rig_result(rig, "d_k_norm", back.d_k_norm, DTYPE_FP32, op.head_size, roundings(dtype, 12));
+    rig_result(rig, "d_q_norm", back.d_q_norm, DTYPE_FP32, q_weights, roundings(dtype, 12));
+    rig_result(rig, "d_k_norm", back.d_k_norm, DTYPE_FP32, k_weights, roundings(dtype, 12));
 }
 
 ON_EACH_DEVICE(attention) {
     check_cases(kind, CASES(run_attention, odd_cases));
     if (kind == DEVICE_CUDA)
         check_cases(kind, CASES(run_attention, real_cases));
+    else
+        check_cases(kind, CASES(run_attention, option_cases));
 }
 
 // One sequence, and the results that it gets when it is packed alone.

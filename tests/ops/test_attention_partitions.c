@@ -169,7 +169,7 @@ static void check_families(struct rig *rig) {
 }
 
 static void check_head_sizes(struct rig *rig) {
-    for (int size = 8; size <= MAX_HEAD_SIZE; size += 8) {
+    for (int size = 8; size <= 128; size += 8) {
         rig_label(rig, "heads of %d", size);
         struct attention_shape shape = {5, 1, size, 0, ROTARY | HEAD_NORM};
         struct family f = make_family(rig, (struct family_case){shape, 1100, .shared_pages = 9});

@@ -1,11 +1,12 @@
 // Attention, and the paged cache that it reads.
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 enum {
     PAGE_TOKENS = 64,   // in a page of the KV cache; a shared prefix is a multiple of it too
-    MAX_HEAD_SIZE = 128 // head sizes are multiples of 8
+    MAX_HEAD_SIZE = 256 // head sizes are multiples of 8
 };
 
 // Consecutive rows that belong to one sequence, at positions past, past + 1, ...
@@ -30,9 +31,9 @@ struct kv_pages {
     int32_t table_stride;
 };
 
-// Causal attention with scores q.k / sqrt(head_size). First q and k are RMS-normed head by head
-// and rotated, where the model asks for that, with one rounding after both. With a cache, the
-// rows' keys and values are then stored in it, all before any is read.
+// Causal attention with scores scale * q.k. First q and k are prepared, as far as the model asks:
+// RMS-normed, rotated, and q multiplied by its growth, with one rounding after all three. With a
+// cache, the rows' keys and values are then stored in it, all before any is read.
 //
 // `attention` takes segments that tile the rows in order, and leaves the prepared q and k in `qkv`.
 // `attention_decode` takes a cache and no segments: row r is the newest token of the sequence in
@@ -41,18 +42,29 @@ struct kv_pages {
 struct attention {
     int64_t rows;
     int32_t heads, kv_heads, head_size;
-    int32_t window;              // a query sees this many keys, its own included; 0 for all
-    const float *slopes;         // [heads]: ALiBi adds slope * (key position - query position)
-    const float *rotations;      // [positions, head_size / 2, 2]: cos, sin; i pairs with i + half
-    const void *q_norm, *k_norm; // [head_size]; these three may be NULL, and `slopes` too
+    int32_t window;      // a query sees this many keys, its own included; 0 for all
+    float scale;         // 0 for 1 / sqrt(head_size)
+    const float *slopes; // [heads]: ALiBi adds slope * (key position - query position); or NULL
+    bool gated; // each query head is followed by a head of gates, and y is multiplied by their
+                // sigmoid
+
+    const void *q_norm, *k_norm; // [head_size], or both NULL
+    bool norm_across_heads;      // all of a row's q is one vector, as is its k, and the weights too
+    float norm_offset;           // added to each weight
     float epsilon;
+
+    const float *rotations; // [positions, rotary_size / 2, 2]: cos, sin; or NULL
+    int32_t rotary_size;    // a multiple of 8; below it, element i pairs with i + rotary_size / 2
+
+    float query_growth; // q is multiplied by 1 + growth * log(1 + floor(position / period))
+    int32_t query_growth_period;
 
     const int32_t *positions;                       // [rows]
     const struct segment *segments, *host_segments; // the same list, on the device and on the host
     int32_t segment_count;
     struct kv_pages cache; // `data` is NULL when there is none
 
-    void *qkv;       // [rows, heads + 2 * kv_heads, head_size]
+    void *qkv;       // [rows, heads (twice if gated) + 2 * kv_heads, head_size]
     void *y;         // [rows, heads, head_size]
     float *log_sums; // [rows * heads], in the back end's own form, for backward; may be NULL
     void *unnormed;  // [rows, heads + kv_heads, head_size]: q and k as they came; may be NULL

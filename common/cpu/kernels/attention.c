@@ -1,7 +1,10 @@
-// Causal attention. For one head, with s = q k^T / sqrt(head_size) + ALiBi, masked:
+// Causal attention. For one head, with s = scale * q k^T + ALiBi, masked:
 //
 //   p = softmax(s)    y = p v
-//   dv = p^T dy       ds = p * (dy v^T - dy . y) / sqrt(head_size)    dq = ds k    dk = ds^T q
+//   dv = p^T dy       ds = scale * p * (dy v^T - dy . y)    dq = ds k    dk = ds^T q
+//
+// Gates g make the output y * sigmoid(g). Then dg = dy * y * sigmoid(-g) in terms of that output,
+// the dy above is dy * sigmoid(g), and dy . y is the same on either side of the gates.
 //
 // Keys are taken in blocks of PAGE_TOKENS at absolute positions, in order, with a running maximum
 // and sum. A masked key adds an exact zero. So a query's result is the same whichever queries share
@@ -35,11 +38,29 @@ static int first_visible(const struct attention *op, int position) {
     return op->window ? (int)larger(0, position - op->window + 1) : 0;
 }
 
-// Where a head starts in `qkv`, counting through the q, k and v heads; and its number in `y`.
-static int64_t qkv_offset(const struct attention *op, int64_t row, int head) {
-    return (row * (op->heads + 2 * op->kv_heads) + head) * op->head_size;
+static float score_scale(const struct attention *op) {
+    return op->scale != 0 ? op->scale : 1 / sqrtf((float)op->head_size);
 }
 
+// From one head to the next in a task's arrays.
+static int64_t head_stride(const struct attention *op) {
+    return round_up(op->head_size, TILE_COLUMNS);
+}
+
+// Where a query's gates start in `qkv`.
+static int64_t gates_offset(const struct attention *op, struct query query) {
+    return qkv_offset(op, query.row, query.head) + op->head_size;
+}
+
+// Multiplies one head by the sigmoid of its gates, if it has any.
+static void apply_gates(const struct attention *op, enum dtype dtype, struct query query,
+                        float *x) {
+    for (int k = 0; op->gated && k < op->head_size; k += LANES)
+        store_floats(x + k, load_floats(x + k) *
+                                sigmoid(load(op->qkv, dtype, gates_offset(op, query) + k)));
+}
+
+// A head's number in `y`.
 static int64_t y_number(const struct attention *op, struct query query) {
     return query.row * op->heads + query.head;
 }
@@ -65,7 +86,7 @@ static struct matrix stored_rows(const struct attention *op, enum dtype dtype,
 // Turns q . k into s for the block of keys at position `block`, and returns the largest.
 static float finish_scores(const struct attention *op, struct query query, int block,
                            float scores[KEYS]) {
-    float scale = 1 / sqrtf((float)op->head_size), slope = op->slopes ? op->slopes[query.head] : 0;
+    float scale = score_scale(op), slope = op->slopes ? op->slopes[query.head] : 0;
     int farthest = first_visible(op, query.position) - query.position;
     floats largest = splat(-INFINITY);
     for (int i = 0; i < KEYS; i += LANES) {
@@ -95,7 +116,7 @@ struct forward {
 };
 
 struct forward_space {
-    float q[BATCH_QUERIES][MAX_HEAD_SIZE], y[BATCH_QUERIES][MAX_HEAD_SIZE];
+    float q[BATCH_QUERIES * MAX_HEAD_SIZE], y[BATCH_QUERIES * MAX_HEAD_SIZE];
     float k_transposed[MAX_HEAD_SIZE][KEYS], v[KEYS * MAX_HEAD_SIZE];
     float p[TILE_ROWS][KEYS];
     floats sum[BATCH_QUERIES]; // of exp(s - largest), lane by lane
@@ -108,7 +129,7 @@ static void prepare_task(const struct task *task) {
     const struct forward *forward = task->arguments;
     const struct attention *op = forward->op;
     const enum dtype dtype = task->dtype;
-    const int size = op->head_size, prepared = op->heads + op->kv_heads;
+    const int size = op->head_size;
     for (int64_t row = task->first; row < task->end; row++) {
         const struct segment *segment = &forward->row_segments[row];
         if (segment->length == 0) {
@@ -116,17 +137,7 @@ static void prepare_task(const struct task *task) {
                    op->heads * size * dtype_bytes(dtype));
             continue;
         }
-        if (op->unnormed)
-            memcpy(element(op->unnormed, dtype, row * prepared * size),
-                   element(op->qkv, dtype, qkv_offset(op, row, 0)),
-                   prepared * size * dtype_bytes(dtype));
-        for (int head = 0; (op->rotations || op->q_norm || op->k_norm) && head < prepared; head++) {
-            float x[MAX_HEAD_SIZE];
-            void *stored = element(op->qkv, dtype, qkv_offset(op, row, head));
-            widen(x, stored, dtype, size);
-            head_prepare(op, dtype, row, head < op->heads ? op->q_norm : op->k_norm, x);
-            narrow(stored, dtype, x, size);
-        }
+        heads_prepare(op, dtype, row);
         int position = segment->past + (int)(row - segment->start);
         for (int head = 0; op->cache.data && head < 2 * op->kv_heads; head++)
             memcpy((void *)stored_rows(op, dtype, segment, head, position).data,
@@ -143,8 +154,9 @@ static void update_softmax(const struct attention *op, struct forward_space *spa
         floats shrink = exponential(splat(space->largest[i] - largest));
         space->largest[i] = largest;
         space->sum[i] *= shrink;
+        float *y = space->y + i * head_stride(op);
         for (int k = 0; k < op->head_size; k += LANES)
-            store_floats(space->y[i] + k, load_floats(space->y[i] + k) * shrink);
+            store_floats(y + k, load_floats(y + k) * shrink);
     }
     largest = space->largest[i];
     floats sum = space->sum[i];
@@ -163,15 +175,15 @@ static void attend_tile(const struct attention *op, struct forward_space *space,
     int end = (int)smaller(KEYS, space->queries[first + rows - 1].position + 1 - block);
     if (start >= end)
         return;
-    int64_t v_stride = round_up(op->head_size, TILE_COLUMNS);
-    tiles_multiply(&(struct tiles){rows, end, op->head_size, space->q[first], MAX_HEAD_SIZE, 1,
+    int64_t stride = head_stride(op);
+    tiles_multiply(&(struct tiles){rows, end, op->head_size, space->q + first * stride, stride, 1,
                                    space->k_transposed[0], KEYS, space->p[0], KEYS,
                                    .resume = false});
     for (int i = 0; i < rows; i++)
         update_softmax(op, space, first + i, block, space->p[i]);
     tiles_multiply(&(struct tiles){rows, op->head_size, end - start, space->p[0] + start, KEYS, 1,
-                                   space->v + start * v_stride, v_stride, space->y[first],
-                                   MAX_HEAD_SIZE, .resume = true});
+                                   space->v + start * stride, stride, space->y + first * stride,
+                                   stride, .resume = true});
 }
 
 static void attend_task(const struct task *task) {
@@ -180,13 +192,14 @@ static void attend_task(const struct task *task) {
     const enum dtype dtype = task->dtype;
     const struct batch *batch = &forward->batches[task->first / op->kv_heads];
     const int kv_head = (int)(task->first % op->kv_heads), size = op->head_size;
+    const int64_t stride = head_stride(op);
     struct forward_space *space = task->scratch;
 
     for (int i = 0; i < batch->count; i++) {
         struct query query = query_at(op, &batch->segment, kv_head, batch->first + i);
-        widen(space->q[i], element(op->qkv, dtype, qkv_offset(op, query.row, query.head)), dtype,
-              size);
-        memset(space->y[i], 0, sizeof space->y[i]);
+        widen(space->q + i * stride, element(op->qkv, dtype, qkv_offset(op, query.row, query.head)),
+              dtype, size);
+        memset(space->y + i * stride, 0, stride * sizeof(float));
         space->queries[i] = query;
         space->largest[i] = -FLT_MAX; // finite, so that a masked score minus it is not NaN
         space->sum[i] = splat(0);
@@ -197,7 +210,7 @@ static void attend_task(const struct task *task) {
         int keys = (int)smaller(KEYS, end - block);
         matrix_transpose(space->k_transposed[0], KEYS,
                          stored_rows(op, dtype, &batch->segment, kv_head, block), keys, size);
-        matrix_copy(space->v, round_up(size, TILE_COLUMNS),
+        matrix_copy(space->v, stride,
                     stored_rows(op, dtype, &batch->segment, op->kv_heads + kv_head, block), keys,
                     size);
         for (int i = 0; i < batch->count; i += TILE_ROWS)
@@ -205,9 +218,11 @@ static void attend_task(const struct task *task) {
     }
     for (int i = 0; i < batch->count; i++) {
         int64_t number = y_number(op, space->queries[i]);
-        float sum = sum_of_lanes(space->sum[i]);
+        float sum = sum_of_lanes(space->sum[i]), *y = space->y + i * stride;
         for (int k = 0; k < size; k += LANES)
-            store(op->y, dtype, number * size + k, load_floats(space->y[i] + k) / sum);
+            store_floats(y + k, load_floats(y + k) / sum);
+        apply_gates(op, dtype, space->queries[i], y);
+        narrow(element(op->y, dtype, number * size), dtype, y, size);
         if (op->log_sums)
             op->log_sums[number] = space->largest[i] + logf(sum);
     }
@@ -261,9 +276,9 @@ struct backward {
 };
 
 struct backward_space {
-    float k[KEYS][MAX_HEAD_SIZE], dk[KEYS][MAX_HEAD_SIZE], dv[KEYS][MAX_HEAD_SIZE];
+    float k[KEYS * MAX_HEAD_SIZE], dk[KEYS * MAX_HEAD_SIZE], dv[KEYS * MAX_HEAD_SIZE];
     float k_transposed[MAX_HEAD_SIZE][KEYS], v_transposed[MAX_HEAD_SIZE][KEYS];
-    float q[KEYS][MAX_HEAD_SIZE], dy[KEYS][MAX_HEAD_SIZE], dq[KEYS][MAX_HEAD_SIZE];
+    float q[KEYS * MAX_HEAD_SIZE], dy[KEYS * MAX_HEAD_SIZE], dq[KEYS * MAX_HEAD_SIZE];
     float p[KEYS][KEYS], ds[KEYS][KEYS];
 };
 _Static_assert(sizeof(struct backward_space) <= TASK_SCRATCH_BYTES, "a task's scratch holds it");
@@ -279,18 +294,21 @@ static void backward_block(const struct attention_backward *op, enum dtype dtype
                            struct backward_space *space, const struct query *queries, int rows,
                            int block, int keys) {
     const struct attention *f = &op->forward;
-    const int size = f->head_size, wide = MAX_HEAD_SIZE;
+    const int size = f->head_size;
+    const int64_t stride = head_stride(f);
     for (int i = 0; i < rows; i++) {
-        widen(space->q[i], element(f->qkv, dtype, qkv_offset(f, queries[i].row, queries[i].head)),
-              dtype, size);
-        widen(space->dy[i], element(op->dy, dtype, y_number(f, queries[i]) * size), dtype, size);
-        widen(space->dq[i], query_scratch(op, queries[i]), DTYPE_FP32, size);
+        widen(space->q + i * stride,
+              element(f->qkv, dtype, qkv_offset(f, queries[i].row, queries[i].head)), dtype, size);
+        widen(space->dy + i * stride, element(op->dy, dtype, y_number(f, queries[i]) * size), dtype,
+              size);
+        apply_gates(f, dtype, queries[i], space->dy + i * stride);
+        widen(space->dq + i * stride, query_scratch(op, queries[i]), DTYPE_FP32, size);
     }
-    tiles_multiply(&(struct tiles){rows, keys, size, space->q[0], wide, 1, space->k_transposed[0],
+    tiles_multiply(&(struct tiles){rows, keys, size, space->q, stride, 1, space->k_transposed[0],
                                    KEYS, space->p[0], KEYS, .resume = false});
-    tiles_multiply(&(struct tiles){rows, keys, size, space->dy[0], wide, 1, space->v_transposed[0],
+    tiles_multiply(&(struct tiles){rows, keys, size, space->dy, stride, 1, space->v_transposed[0],
                                    KEYS, space->ds[0], KEYS, .resume = false});
-    float scale = 1 / sqrtf((float)size);
+    float scale = score_scale(f);
     for (int i = 0; i < rows; i++) {
         finish_scores(f, queries[i], block, space->p[i]);
         float log_sum = f->log_sums[y_number(f, queries[i])];
@@ -307,14 +325,14 @@ static void backward_block(const struct attention_backward *op, enum dtype dtype
             store_floats(space->ds[i] + k, load_floats(space->p[i] + k) *
                                                (load_floats(space->ds[i] + k) - dy_y) * scale);
     }
-    tiles_multiply(&(struct tiles){keys, size, rows, space->p[0], 1, KEYS, space->dy[0], wide,
-                                   space->dv[0], wide, .resume = true});
-    tiles_multiply(&(struct tiles){keys, size, rows, space->ds[0], 1, KEYS, space->q[0], wide,
-                                   space->dk[0], wide, .resume = true});
-    tiles_multiply(&(struct tiles){rows, size, keys, space->ds[0], KEYS, 1, space->k[0], wide,
-                                   space->dq[0], wide, .resume = true});
+    tiles_multiply(&(struct tiles){keys, size, rows, space->p[0], 1, KEYS, space->dy, stride,
+                                   space->dv, stride, .resume = true});
+    tiles_multiply(&(struct tiles){keys, size, rows, space->ds[0], 1, KEYS, space->q, stride,
+                                   space->dk, stride, .resume = true});
+    tiles_multiply(&(struct tiles){rows, size, keys, space->ds[0], KEYS, 1, space->k, stride,
+                                   space->dq, stride, .resume = true});
     for (int i = 0; i < rows; i++)
-        narrow(query_scratch(op, queries[i]), DTYPE_FP32, space->dq[i], size);
+        narrow(query_scratch(op, queries[i]), DTYPE_FP32, space->dq + i * stride, size);
 }
 
 // Takes every query of `segment` that can see them against the keys in `space`.
@@ -344,16 +362,17 @@ static void backward_keys(const struct task *task, const struct segment *owner,
     const struct attention *f = &op->forward;
     const enum dtype dtype = task->dtype;
     const int kv_head = (int)(task->first % f->kv_heads), size = f->head_size;
+    const int64_t stride = head_stride(f);
     struct backward_space *space = task->scratch;
 
     int keys = (int)smaller(KEYS, owner->past + owner->length - block);
     struct matrix k = stored_rows(f, dtype, owner, kv_head, block);
-    matrix_copy(space->k[0], MAX_HEAD_SIZE, k, keys, size);
+    matrix_copy(space->k, stride, k, keys, size);
     matrix_transpose(space->k_transposed[0], KEYS, k, keys, size);
     matrix_transpose(space->v_transposed[0], KEYS,
                      stored_rows(f, dtype, owner, f->kv_heads + kv_head, block), keys, size);
-    memset(space->dk, 0, keys * sizeof space->dk[0]);
-    memset(space->dv, 0, keys * sizeof space->dv[0]);
+    memset(space->dk, 0, keys * stride * sizeof(float));
+    memset(space->dv, 0, keys * stride * sizeof(float));
 
     backward_segment(op, task, owner, block, keys);
     for (const struct segment *sharer = sharers; sharer < end; sharer++)
@@ -363,12 +382,23 @@ static void backward_keys(const struct task *task, const struct segment *owner,
     for (int i = 0; i < keys; i++) {
         int64_t row = owner->start + block - owner->past + i;
         int head = f->heads + kv_head;
-        head_prepare_backward(f, dtype, row, head, space->dk[i],
+        head_prepare_backward(f, dtype, row, head, space->dk + i * stride,
                               backward->norm_gradients[task->first].k);
-        narrow(element(op->d_qkv, dtype, qkv_offset(f, row, head)), dtype, space->dk[i], size);
+        narrow(element(op->d_qkv, dtype, qkv_offset(f, row, head)), dtype, space->dk + i * stride,
+               size);
         narrow(element(op->d_qkv, dtype, qkv_offset(f, row, head + f->kv_heads)), dtype,
-               space->dv[i], size);
+               space->dv + i * stride, size);
     }
+}
+
+static void gates_backward(const struct attention_backward *op, enum dtype dtype,
+                           struct query query) {
+    const struct attention *f = &op->forward;
+    int64_t gates = gates_offset(f, query), start = y_number(f, query) * f->head_size;
+    for (int k = 0; k < f->head_size; k += LANES)
+        store(op->d_qkv, dtype, gates + k,
+              load(op->dy, dtype, start + k) * load(f->y, dtype, start + k) *
+                  sigmoid(-load(f->qkv, dtype, gates + k)));
 }
 
 static void backward_task(const struct task *task) {
@@ -397,6 +427,8 @@ static void backward_task(const struct task *task) {
             store_floats(dq + k, splat(0));
         }
         dq[size] = sum_of_lanes(dy_y);
+        if (f->gated)
+            gates_backward(op, dtype, query);
     }
     for (const struct segment *owner = root; owner < end; owner++)
         for (int block = owner->past; block < owner->past + owner->length; block += KEYS)
@@ -414,6 +446,8 @@ static void attention_backward(struct backend *backend, const struct attention_b
     int64_t tasks = (int64_t)op->forward.segment_count * op->forward.kv_heads;
     struct backward backward = {op, NEW(struct norm_gradients, tasks)};
     pool_run(cpu_of(backend)->pool, backward_task, &backward, tasks, 1);
+    if (op->forward.norm_across_heads)
+        heads_norm_backward(op, backend->dtype);
     for (int64_t task = 0; task < tasks; task++) {
         for (int i = 0; i < op->forward.head_size; i++) {
             if (op->d_q_norm)
