@@ -24,8 +24,19 @@ struct attention_shape {
     int32_t window;    // of sliding attention; 0 for none
     float rotary_base; // 0 in a layer that does not rotate
     struct rotary_scaling rotary_scaling;
-    bool qk_norm, qkv_bias, out_bias;
+    int32_t rotary_size; // the elements at a head's start that rotate, a multiple of 8; 0 for all
+    float score_scale;   // 0 for 1 / sqrt(head_size)
+    float query_growth;  // q is multiplied by 1 + growth * log(1 + floor(position / period))
+    int32_t query_growth_period;
+    float qk_norm_offset; // added to the weights of those norms
+    bool qk_norm, qk_norm_across_heads;
+    bool gated; // the output, by a sigmoid; each query head's rows are followed by its gates'
+    bool qkv_bias, out_bias;
 };
+
+static inline int32_t attention_rotary_size(const struct attention_shape *shape) {
+    return shape->rotary_size ? shape->rotary_size : shape->head_size;
+}
 
 struct mlp_shape {
     int32_t width;

@@ -21,6 +21,38 @@ static int32_t add_store(struct job *job, const struct store *store, bool any_he
     return job->store_count++;
 }
 
+// The first of a layer's options that only the CPU back end has, or NULL.
+static const char *cpu_only_option(const struct attention_shape *shape) {
+    const struct {
+        bool used;
+        const char *name;
+    } options[] = {
+        {shape->head_size > 128, "heads wider than 128"},
+        {attention_rotary_size(shape) != shape->head_size, "partial rotation"},
+        {shape->score_scale != 0, "a score scale of the model's own"},
+        {shape->query_growth != 0, "a query scale that grows with position"},
+        {shape->qk_norm && shape->qk_norm_offset != 0, "q and k norms with weights 1 + w"},
+        {shape->qk_norm_across_heads, "q and k norms across heads"},
+        {shape->gated, "an output gate"},
+    };
+    for (size_t i = 0; i < COUNT_OF(options); i++)
+        if (options[i].used)
+            return options[i].name;
+    return NULL;
+}
+
+static bool check_device(const struct job *job, const struct model_shape *shape,
+                         struct error *error) {
+    for (int32_t type = 0; job->device == DEVICE_CUDA && type < shape->type_count; type++) {
+        const char *option = cpu_only_option(&shape->types[type].attention);
+        if (option) {
+            error_set(error, "attention with %s does not run on a GPU", option);
+            return error_hint(error, "set device to \"cpu\"");
+        }
+    }
+    return true;
+}
+
 static bool add_model(const struct model_search *search, struct model_spec spec, struct job *job,
                       struct model_files *files, int32_t *index, struct error *error) {
     if (job->model_count == MAX_MODELS) {
@@ -29,7 +61,8 @@ static bool add_model(const struct model_search *search, struct model_spec spec,
                   spec.key, MAX_MODELS);
         return error_hint(error, "serve some of the reward models by url or command");
     }
-    if (!model_files_find(search, spec, files, error))
+    if (!model_files_find(search, spec, files, error) ||
+        !check_device(job, &files->top.shape, error))
         return error_context(error, "%s", spec.key);
     struct store top = files->top;
     top.averaged = spec.trained && job->model_count == 0 && search->config->training.ema > 0;

@@ -226,38 +226,64 @@ static void linear_backward(struct backend *b, const struct linear_backward *op)
 }
 
 static int64_t head_at(const struct attention *op, int64_t row, int head) {
-    return (row * (op->heads + 2 * op->kv_heads) + head) * op->head_size;
+    int per_query = op->gated ? 2 : 1, queries = per_query * op->heads;
+    int place = head < op->heads ? per_query * head : queries + head - op->heads;
+    return (row * (queries + 2 * op->kv_heads) + place) * op->head_size;
 }
 
-// Multiplies each pair, as a complex number, by cos + i * direction * sin.
-static void rotate(const struct attention *op, int64_t row, int direction, double *x) {
-    int half = op->head_size / 2;
+static double score_scale(const struct attention *op) {
+    return op->scale != 0 ? op->scale : 1 / sqrt(op->head_size);
+}
+
+// The factor for element `i` of the output of the query at `query`.
+static double gate_at(const struct attention *op, const float *qkv, int64_t query, int i) {
+    return op->gated ? 1 / (1 + exp(-(double)qkv[query + op->head_size + i])) : 1;
+}
+
+// Multiplies each pair, as a complex number, by cos + i * direction * sin, and a query by its
+// growth.
+static void rotate(const struct attention *op, int64_t row, int head, int direction, double *x) {
+    int half = op->rotary_size / 2;
     for (int i = 0; op->rotations && i < half; i++) {
         const float *turn = op->rotations + ((int64_t)op->positions[row] * half + i) * 2;
         double real = x[i] * turn[0] - x[i + half] * direction * turn[1];
         x[i + half] = x[i] * direction * turn[1] + x[i + half] * turn[0];
         x[i] = real;
     }
+    for (int i = 0; op->query_growth != 0 && head < op->heads && i < op->head_size; i++)
+        x[i] *= 1 + op->query_growth *
+                        log(1 + floor((double)op->positions[row] / op->query_growth_period));
+}
+
+// How many heads from `first` on are normed as one vector.
+static int normed_together(const struct attention *op, int first) {
+    if (!op->norm_across_heads)
+        return 1;
+    return first < op->heads ? op->heads : op->kv_heads;
 }
 
 static void prepare_heads(struct backend *b, const struct attention *op) {
     int size = op->head_size, heads = op->heads + op->kv_heads;
-    for (int64_t n = 0; n < op->rows * heads; n++) {
-        int64_t at = head_at(op, n / heads, (int)(n % heads));
-        const void *weight = n % heads < op->heads ? op->q_norm : op->k_norm;
-        double x[MAX_HEAD_SIZE] = {0}, variance = op->epsilon;
-        for (int i = 0; i < size; i++) {
-            x[i] = GET(op->qkv, at + i);
-            variance += x[i] * x[i] / size;
+    double *x = NEW(double, (int64_t)op->heads *size);
+    for (int64_t n = 0; n < op->rows * heads; n += normed_together(op, (int)(n % heads))) {
+        int64_t row = n / heads;
+        int first = (int)(n % heads), width = normed_together(op, first) * size;
+        const void *weight = first < op->heads ? op->q_norm : op->k_norm;
+        double variance = op->epsilon;
+        for (int i = 0; i < width; i++) {
+            x[i] = GET(op->qkv, head_at(op, row, first + i / size) + i % size);
+            variance += x[i] * x[i] / width;
             if (op->unnormed)
                 PUT(op->unnormed, n * size + i, x[i]);
         }
-        for (int i = 0; weight && i < size; i++)
-            x[i] *= GET(weight, i) / sqrt(variance);
-        rotate(op, n / heads, 1, x);
-        for (int i = 0; i < size; i++)
-            PUT(op->qkv, at + i, x[i]);
+        for (int i = 0; weight && i < width; i++)
+            x[i] *= (GET(weight, i) + op->norm_offset) / sqrt(variance);
+        for (int i = 0; i < width; i += size)
+            rotate(op, row, first, 1, x + i);
+        for (int i = 0; i < width; i++)
+            PUT(op->qkv, head_at(op, row, first + i / size) + i % size, x[i]);
     }
+    free(x);
 }
 
 // What one query sees: for each key, where it is in `qkv` and its probability.
@@ -280,7 +306,7 @@ static struct view view_of(const struct attention *op, const float *qkv, int64_t
             position < segment->past ? segment->source + position : row - own + position;
         int64_t key = head_at(op, key_row, op->heads + kv_head);
         double score = dot(qkv + head_at(op, row, head), 1, qkv + key, 1, op->head_size);
-        score = score / sqrt(op->head_size) +
+        score = score * score_scale(op) +
                 (op->slopes ? (double)op->slopes[head] * (position - own) : 0);
         view.keys[view.count] = key;
         sum += view.p[view.count++] = exp(score);
@@ -296,11 +322,12 @@ static void attention(struct backend *b, const struct attention *op) {
     const float *values = qkv + op->kv_heads * op->head_size; // each is this far after its key
     for (int64_t n = 0; n < op->rows * op->heads; n++) {
         struct view view = view_of(op, qkv, n / op->heads, (int)(n % op->heads));
+        int64_t query = head_at(op, n / op->heads, (int)(n % op->heads));
         for (int i = 0; i < op->head_size; i++) {
             double y = 0;
             for (int j = 0; j < view.count; j++)
                 y += view.p[j] * values[view.keys[j] + i];
-            PUT(op->y, n * op->head_size + i, y);
+            PUT(op->y, n * op->head_size + i, y * gate_at(op, qkv, query, i));
         }
         free(view.keys);
         free(view.p);
@@ -311,22 +338,26 @@ static void attention(struct backend *b, const struct attention *op) {
 static void unprepare_heads(struct backend *b, const struct attention_backward *op, double *d_qkv) {
     const struct attention *f = &op->forward;
     int size = f->head_size, heads = f->heads + f->kv_heads;
-    for (int64_t n = 0; n < f->rows * heads; n++) {
-        double *d = d_qkv + head_at(f, n / heads, (int)(n % heads));
-        rotate(f, n / heads, -1, d);
-        const void *weight = n % heads < f->heads ? f->q_norm : f->k_norm;
-        float *d_weight = n % heads < f->heads ? op->d_q_norm : op->d_k_norm;
-        if (!weight)
-            continue;
-        float *x = widened(b, skip_elements(f->unnormed, b->dtype, n * size), size);
-        double variance = dot(x, 1, x, 1, size) / size + f->epsilon, d_variance = 0;
-        for (int i = 0; i < size; i++) {
-            d_variance -= d[i] * GET(weight, i) * x[i] / (2 * variance * sqrt(variance));
+    for (int64_t n = 0; n < f->rows * heads; n++)
+        rotate(f, n / heads, (int)(n % heads), -1, d_qkv + head_at(f, n / heads, (int)(n % heads)));
+    for (int64_t n = 0; f->q_norm && n < f->rows * heads;
+         n += normed_together(f, (int)(n % heads))) {
+        int first = (int)(n % heads), width = normed_together(f, first) * size;
+        const void *weight = first < f->heads ? f->q_norm : f->k_norm;
+        float *d_weight = first < f->heads ? op->d_q_norm : op->d_k_norm;
+        float *x = widened(b, skip_elements(f->unnormed, b->dtype, n * size), width);
+        double variance = dot(x, 1, x, 1, width) / width + f->epsilon, d_variance = 0;
+        for (int i = 0; i < width; i++) {
+            double *d = d_qkv + head_at(f, n / heads, first + i / size) + i % size;
             if (d_weight)
-                d_weight[i] += (float)(d[i] * x[i] / sqrt(variance));
+                d_weight[i] += (float)(*d * x[i] / sqrt(variance));
+            *d *= GET(weight, i) + f->norm_offset;
+            d_variance -= *d * x[i] / (2 * variance * sqrt(variance));
         }
-        for (int i = 0; i < size; i++)
-            d[i] = d[i] * GET(weight, i) / sqrt(variance) + d_variance * 2 * x[i] / size;
+        for (int i = 0; i < width; i++) {
+            double *d = d_qkv + head_at(f, n / heads, first + i / size) + i % size;
+            *d = *d / sqrt(variance) + d_variance * 2 * x[i] / width;
+        }
         free(x);
     }
 }
@@ -340,14 +371,21 @@ static void attention_backward(struct backend *b, const struct attention_backwar
     for (int64_t n = 0; n < f->rows * f->heads; n++) {
         struct view view = view_of(f, qkv, n / f->heads, (int)(n % f->heads));
         int64_t query = head_at(f, n / f->heads, (int)(n % f->heads));
-        const float *dy = all_dy + n * size;
+        float *dy = all_dy + n * size;
+        for (int i = 0; f->gated && i < size; i++) {
+            double gate = gate_at(f, qkv, query, i);
+            for (int j = 0; j < view.count; j++)
+                d[query + size + i] +=
+                    dy[i] * view.p[j] * qkv[view.keys[j] + to_value + i] * gate * (1 - gate);
+            dy[i] = (float)(dy[i] * gate);
+        }
         double mean_dp = 0;
         for (int j = 0; j < view.count; j++)
             mean_dp += view.p[j] * dot(dy, 1, qkv + view.keys[j] + to_value, 1, size);
         for (int j = 0; j < view.count; j++) {
             int64_t key = view.keys[j];
             double ds =
-                view.p[j] * (dot(dy, 1, qkv + key + to_value, 1, size) - mean_dp) / sqrt(size);
+                view.p[j] * (dot(dy, 1, qkv + key + to_value, 1, size) - mean_dp) * score_scale(f);
             for (int i = 0; i < size; i++) {
                 d[query + i] += ds * qkv[key + i];
                 d[key + i] += ds * qkv[query + i];

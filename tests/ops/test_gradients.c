@@ -92,11 +92,11 @@ static void run_attention(struct backend *backend, const void *argument) {
     backend->attention(backend, &run->op);
 }
 
-Test(cpu, attention_gradients) {
+static void check_attention_gradients(struct attention_shape shape) {
     struct rig *rig = open_fp32();
     struct segment segments[] = {{.length = 70}, {.length = 20, .past = 64}, {.length = 3}, {0}};
-    struct attention op = attention_model(
-        rig, (struct attention_shape){4, 2, 16, 40, ALIBI | ROTARY | HEAD_NORM}, 84);
+    struct attention op = attention_model(rig, shape, 84);
+    int64_t q_weights = norm_width(&op, op.heads), k_weights = norm_width(&op, op.kv_heads);
     attention_set_rows(rig, &op, segments);
     int64_t inputs = op.rows * qkv_width(&op), outputs = op.rows * y_width(&op);
     op.qkv = zeros(rig, inputs);
@@ -105,16 +105,23 @@ Test(cpu, attention_gradients) {
     struct attention_run run = {op, noise(rig, inputs)};
     struct attention_backward back = {op, .dy = noise(rig, outputs)};
     back.d_qkv = zeros(rig, inputs);
-    back.d_q_norm = zeros(rig, op.head_size);
-    back.d_k_norm = zeros(rig, op.head_size);
+    back.d_q_norm = zeros(rig, q_weights);
+    back.d_k_norm = zeros(rig, k_weights);
     back.scratch = zeros(rig, 2 * outputs);
     struct function f = {run_attention, &run, op.y, back.dy, outputs};
     loss(rig, &f);
     rig->backend->attention_backward(rig->backend, &back);
     check_slopes(rig, &f, "qkv", run.qkv, back.d_qkv, inputs);
-    check_slopes(rig, &f, "q_norm", op.q_norm, back.d_q_norm, op.head_size);
-    check_slopes(rig, &f, "k_norm", op.k_norm, back.d_k_norm, op.head_size);
+    check_slopes(rig, &f, "q_norm", op.q_norm, back.d_q_norm, q_weights);
+    check_slopes(rig, &f, "k_norm", op.k_norm, back.d_k_norm, k_weights);
     rig_close(rig);
+}
+
+Test(cpu, attention_gradients) {
+    int usual = ALIBI | ROTARY | HEAD_NORM;
+    int others = ACROSS_HEADS | NORM_OFFSET | OWN_SCALE | QUERY_GROWTH | GATED;
+    check_attention_gradients((struct attention_shape){4, 2, 16, 40, usual});
+    check_attention_gradients((struct attention_shape){4, 2, 16, 40, usual | others | LESS_A_HALF});
 }
 
 static void run_score(struct backend *backend, const void *op) {

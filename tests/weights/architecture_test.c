@@ -131,7 +131,7 @@ Test(architecture, what_is_not_implemented_is_refused_by_name) {
         {"qwen3",
          "{'layer_types': ['full_attention', 'sliding_attention'], 'num_hidden_layers': 3}",
          "layer_types has 2 entries"},
-        {"llama", "{'head_dim': 256}", "head_dim is 256"},
+        {"llama", "{'head_dim': 264}", "head_dim is 264"},
         {"llama", "{'intermediate_size': 44}", "intermediate_size is 44"},
         {"llama", "{'num_key_value_heads': 3}", "num_key_value_heads is 3"},
         {"gpt2", "{'n_embd': 24, 'n_head': 2}", "the head size is 12"},

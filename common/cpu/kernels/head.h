@@ -1,15 +1,26 @@
-// What is done to one head of q or k before attention: an RMS norm, then a rotation by position.
+// What is done to the heads of q and k before attention: an RMS norm, a rotation by position, and
+// the growth of the queries. Heads are numbered through q, then k, then v.
 #pragma once
 
 #include "common/cpu/kernels/kernels.h"
 
-// Both work in place on `head_size` floats. `weight` is q_norm or k_norm, and may be NULL.
-#define head_prepare AT_LEVEL(head_prepare)
-void head_prepare(const struct attention *op, enum dtype dtype, int64_t row, const void *weight,
-                  float *x);
+// Where a head starts in `qkv`. A query's gates follow it.
+INLINE int64_t qkv_offset(const struct attention *op, int64_t row, int head) {
+    int gates = op->gated ? op->heads : 0;
+    return (row * (op->heads + gates + 2 * op->kv_heads) + head + smaller(head, gates)) *
+           op->head_size;
+}
+
+// Prepares one row of `qkv` in place, and fills its row of `unnormed`.
+#define heads_prepare AT_LEVEL(heads_prepare)
+void heads_prepare(const struct attention *op, enum dtype dtype, int64_t row);
 
 // Turns the gradient of a prepared head into that of the head as it came, and adds to `d_weight`.
-// `head` counts through the q heads and then the k heads.
+// It stops short of a norm across heads.
 #define head_prepare_backward AT_LEVEL(head_prepare_backward)
 void head_prepare_backward(const struct attention *op, enum dtype dtype, int64_t row, int head,
                            float *dx, float *d_weight);
+
+// Takes all of `d_qkv` back through the norms across heads.
+#define heads_norm_backward AT_LEVEL(heads_norm_backward)
+void heads_norm_backward(const struct attention_backward *op, enum dtype dtype);
