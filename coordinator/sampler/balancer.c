@@ -185,22 +185,41 @@ static size_t group_end(const struct balancer *balancer, size_t first) {
     return end;
 }
 
-void balancer_assign(struct balancer *balancer, int32_t rank, size_t quota, double now) {
-    struct worker_load *worker = &balancer->workers[rank];
+static bool has_room(const struct balancer *balancer, const size_t *quotas, int32_t rank,
+                     size_t requests) {
+    return balancer->workers[rank].attempts + requests <= quotas[rank];
+}
+
+// For a group that starts with `work`. It is NONE if no rank has room.
+static int32_t choose_rank(const struct balancer *balancer, const size_t *quotas,
+                           const struct work *work, size_t requests) {
+    if (work->preferred_rank != NONE && has_room(balancer, quotas, work->preferred_rank, requests))
+        return work->preferred_rank;
+    for (int32_t rank = 0; rank < balancer->ranks; rank++)
+        if (has_room(balancer, quotas, rank, requests))
+            return rank;
+    return NONE;
+}
+
+void balancer_assign(struct balancer *balancer, const size_t *quotas, double now) {
     struct work **works = balancer->works.items;
     for (size_t next = lower_bound(balancer, balancer->first_unassigned);
          next < balancer->works.count;) {
         size_t end = group_end(balancer, next);
-        if (worker->attempts + (end - next) > quota)
+        int32_t rank = choose_rank(balancer, quotas, works[next], end - next);
+        if (rank == NONE)
             break;
         for (; next < end; next++)
             if (!exists(&works[next]->primary))
                 start_attempt(balancer, works[next], rank, now);
         balancer->first_unassigned = works[end - 1]->id + 1;
     }
-    if (worker->attempts == 0 && now - worker->looked >= LOOK_SECONDS) {
-        worker->looked = now;
-        start_backups(balancer, rank, quota, now);
+    for (int32_t rank = 0; rank < balancer->ranks; rank++) {
+        struct worker_load *worker = &balancer->workers[rank];
+        if (quotas[rank] && !worker->attempts && now - worker->looked >= LOOK_SECONDS) {
+            worker->looked = now;
+            start_backups(balancer, rank, quotas[rank], now);
+        }
     }
 }
 

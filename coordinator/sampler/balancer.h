@@ -21,6 +21,7 @@ struct attempt {
 struct work {
     int64_t id;
     int64_t group; // adjacent requests of one group share a prompt, so they go to one worker
+    int32_t preferred_rank; // which it goes to if that has room; or NONE
     struct attempt primary, backup;
     uint16_t attempts;
 };
@@ -54,7 +55,7 @@ void balancer_free(struct balancer *balancer);
 // Forgets the workers' paces and the size of the load, for a new lease.
 void balancer_reset(struct balancer *balancer);
 
-// Its `id`, which is above every earlier one, and its `group` must be set.
+// Its `id`, which is above every earlier one, its `group` and its `preferred_rank` must be set.
 void balancer_add(struct balancer *balancer, struct work *work);
 // Cancels its attempts too.
 void balancer_remove(struct balancer *balancer, struct work *work);
@@ -68,8 +69,9 @@ struct attempt *balancer_find_attempt(const struct balancer *balancer, int64_t s
 // batch full.
 size_t balancer_quota(const struct balancer *balancer, int32_t rank, int32_t workers,
                       int32_t decode_rows);
-// Starts attempts on the worker, up to its quota.
-void balancer_assign(struct balancer *balancer, int32_t rank, size_t quota, double now);
+// Starts attempts in the order of the requests, up to each rank's quota. That is 0 for a rank that
+// cannot work now.
+void balancer_assign(struct balancer *balancer, const size_t *quotas, double now);
 // Ends the attempts of a worker that has lost its lease.
 void balancer_take_back(struct balancer *balancer, int32_t rank);
 

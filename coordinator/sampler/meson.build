@@ -1,5 +1,6 @@
-sampler_needs = [engine, text]
+sampler_needs = [engine, text, xxhash]
 sampler = declare_dependency(
-  link_with: static_library('sampler', 'balancer.c', 'sampler.c', dependencies: sampler_needs),
+  link_with: static_library('sampler', 'affinity.c', 'balancer.c', 'sampler.c',
+    dependencies: sampler_needs),
   dependencies: sampler_needs,
 )

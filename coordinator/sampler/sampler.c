@@ -5,6 +5,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/number.h"
+#include "coordinator/sampler/affinity.h"
 #include "coordinator/sampler/balancer.h"
 
 struct request {
@@ -21,11 +22,13 @@ struct sampler {
     struct engine *engine;
     const struct tokenizer *tokenizer;
     struct balancer balancer;
+    struct affinity affinity;
     int64_t next_id;
 
     // As the last look at the engine found them.
     uint64_t cycle_id;
     int32_t *holders; // by rank
+    size_t *quotas;   // likewise
 
     // The events' draws lie one after another. A cancelled request's events have the id NONE.
     ARRAY(struct sample_event) events;
@@ -60,6 +63,8 @@ int64_t sampler_submit(struct sampler *sampler, const struct sample_request *req
                             .limit = request->token_count + request->max_new_tokens,
                             .sampling = request->sampling,
                             .stop_tokens = request->stop_tokens};
+    own->work.preferred_rank =
+        affinity_find(&sampler->affinity, request->tokens, request->token_count);
     ARRAY_APPEND(&own->tokens, request->tokens, request->token_count);
     for (size_t i = 0; i < request->stop_texts.count; i++) {
         const char *text = request->stop_texts.items[i];
@@ -112,6 +117,7 @@ static void follow_leases(struct sampler *sampler) {
     for (int32_t rank = own; sampler->cycle_id && rank < balancer->ranks; rank++)
         engine_note_pace(sampler->engine, rank, balancer_kept_pace(balancer, rank, own));
     balancer_reset(balancer);
+    memset(&sampler->affinity, 0, sizeof sampler->affinity); // the caches are empty
     sampler->cycle_id = cycle_id;
 }
 
@@ -136,6 +142,8 @@ static void send_attempts(struct sampler *sampler, int32_t rank) {
         struct work *work;
         struct attempt *attempt =
             balancer_find_attempt(balancer, balancer->started.items[i], &work);
+        if (attempt->rank != rank)
+            continue;
         const struct request *request = request_of(work);
         attempt->start = (int32_t)request->tokens.count;
         ARRAY_PUSH(&sequences, (struct sequence_request){.id = attempt->sequence_id,
@@ -149,7 +157,6 @@ static void send_attempts(struct sampler *sampler, int32_t rank) {
         engine_send(sampler->engine, ROLE_GEND, rank,
                     &(struct message){.type = MESSAGE_GENERATE,
                                       .generate = {LIST_OF(sequences), LIST_OF(tokens)}});
-    balancer->started.count = 0;
     ARRAY_FREE(&sequences);
     ARRAY_FREE(&tokens);
 }
@@ -157,19 +164,20 @@ static void send_attempts(struct sampler *sampler, int32_t rank) {
 void sampler_dispatch(struct sampler *sampler) {
     struct balancer *balancer = &sampler->balancer;
     follow_leases(sampler);
-    send_cancellations(sampler);
     int32_t workers = 0;
     for (int32_t rank = 0; rank < balancer->ranks; rank++)
         workers += engine_gend(sampler->engine, rank).expected;
     for (int32_t rank = 0; rank < balancer->ranks; rank++) {
         struct gend_status gend = engine_gend(sampler->engine, rank);
-        if (gend.holder == NONE)
-            continue;
-        size_t quota = balancer_quota(balancer, rank, workers, gend.decode_rows);
-        balancer_assign(balancer, rank, quota, clock_now());
-        send_cancellations(sampler);
-        send_attempts(sampler, rank);
+        sampler->quotas[rank] =
+            gend.holder == NONE ? 0 : balancer_quota(balancer, rank, workers, gend.decode_rows);
     }
+    balancer_assign(balancer, sampler->quotas, clock_now());
+    send_cancellations(sampler);
+    for (int32_t rank = 0; rank < balancer->ranks; rank++)
+        if (sampler->quotas[rank])
+            send_attempts(sampler, rank);
+    balancer->started.count = 0;
 }
 
 // Earlier tokens have been looked at, so any match ends in the newest. No token is shorter than a
@@ -197,6 +205,14 @@ static enum finish add_token(const struct sampler *sampler, struct request *requ
     if (end_tokens_include(&request->stop_tokens, token) || completes_stop_text(sampler, request))
         return FINISH_STOP;
     return request->tokens.count == (size_t)request->limit ? FINISH_LENGTH : FINISH_NONE;
+}
+
+// The next turn starts with all of this one, or with its prompt if the client rewrites the reply.
+// The last token has not been through the model.
+static void note_prefixes(struct sampler *sampler, const struct request *request, int32_t rank) {
+    const int32_t *tokens = request->tokens.items;
+    affinity_note(&sampler->affinity, tokens, request->prompt_tokens, rank);
+    affinity_note(&sampler->affinity, tokens, (int64_t)request->tokens.count - 1, rank);
 }
 
 // Of two attempts, the one behind reports tokens that are known. They differ only if the job allows
@@ -230,6 +246,7 @@ static void take_draws(struct sampler *sampler, struct request *request, struct 
     }
     if (!report.finished) // the gend knows nothing of stop texts
         ARRAY_PUSH(&balancer->cancelled, (struct cancellation){attempt->rank, report.id});
+    note_prefixes(sampler, request, attempt->rank);
     balancer_finish(balancer, &request->work, attempt, clock_now());
     request_free(request);
 }
@@ -272,8 +289,10 @@ static bool before_wait(void *context, struct error *error) {
 struct sampler *sampler_open(struct engine *engine, const struct tokenizer *tokenizer) {
     int32_t ranks = engine_job(engine)->ranks + MAX_REPLICAS;
     struct sampler *sampler = NEW(struct sampler, 1);
-    *sampler =
-        (struct sampler){.engine = engine, .tokenizer = tokenizer, .holders = NEW(int32_t, ranks)};
+    sampler->engine = engine;
+    sampler->tokenizer = tokenizer;
+    sampler->holders = NEW(int32_t, ranks);
+    sampler->quotas = NEW(size_t, ranks);
     balancer_init(&sampler->balancer, ranks);
     engine_subscribe(engine, MESSAGE_PROGRESS, (struct message_handler){take_progress, sampler});
     event_loop_add_hook(engine_loop(engine), (struct event_handler){before_wait, sampler});
@@ -291,5 +310,6 @@ void sampler_close(struct sampler *sampler) {
     ARRAY_FREE(&sampler->events);
     ARRAY_FREE(&sampler->draws);
     free(sampler->holders);
+    free(sampler->quotas);
     free(sampler);
 }

@@ -39,9 +39,10 @@ static void draw(struct simulation *run, struct balancer *balancer, struct work 
 }
 
 static void assign(struct simulation *run, struct balancer *balancer, int rank) {
-    size_t quota = balancer_quota(balancer, rank, run->expected, run->decode_rows);
-    balancer_assign(balancer, rank, quota, run->ticks * TICK);
-    cr_assert_leq(balancer->workers[rank].attempts, quota);
+    size_t quotas[WORKERS] = {0};
+    quotas[rank] = balancer_quota(balancer, rank, run->expected, run->decode_rows);
+    balancer_assign(balancer, quotas, run->ticks * TICK);
+    cr_assert_leq(balancer->workers[rank].attempts, quotas[rank]);
     for (size_t i = 0; i < balancer->started.count; i++) {
         struct work *work;
         struct attempt *attempt =
@@ -57,7 +58,7 @@ static void simulate(struct simulation *run) {
     struct work works[MOST_REQUESTS];
     balancer_init(&balancer, WORKERS);
     for (int64_t id = 0; id < (int64_t)run->requests; id++) {
-        works[id] = (struct work){.id = id, .group = id / GROUP};
+        works[id] = (struct work){.id = id, .group = id / GROUP, .preferred_rank = NONE};
         balancer_add(&balancer, &works[id]);
     }
     while (balancer.works.count) {
@@ -170,10 +171,25 @@ Test(balancer, a_lone_request_does_not_wait_for_the_room_of_a_whole_group) {
     struct work works[LARGE + 1];
     balancer_init(&balancer, 1);
     for (int64_t id = 0; id <= LARGE; id++) {
-        works[id] = (struct work){.id = id, .group = id / LARGE};
+        works[id] = (struct work){.id = id, .group = id / LARGE, .preferred_rank = NONE};
         balancer_add(&balancer, &works[id]);
     }
-    balancer_assign(&balancer, 0, LARGE + 1, 0);
+    balancer_assign(&balancer, (size_t[]){LARGE + 1}, 0);
     cr_assert_eq(works[LARGE].primary.rank, 0);
+    balancer_free(&balancer);
+}
+
+Test(balancer, a_request_goes_to_its_preferred_rank_while_that_has_room) {
+    static const int32_t preferred[] = {2, NONE, 2, 2, 1, 3}, expected[] = {2, 0, 2, 0, 1, 1};
+    struct work works[COUNT_OF(preferred)];
+    struct balancer balancer;
+    balancer_init(&balancer, WORKERS);
+    for (int64_t id = 0; id < (int64_t)COUNT_OF(works); id++) {
+        works[id] = (struct work){.id = id, .group = id, .preferred_rank = preferred[id]};
+        balancer_add(&balancer, &works[id]);
+    }
+    balancer_assign(&balancer, (size_t[WORKERS]){2, 2, 2, 0}, 0);
+    for (size_t id = 0; id < COUNT_OF(works); id++)
+        cr_assert_eq(works[id].primary.rank, expected[id]);
     balancer_free(&balancer);
 }
