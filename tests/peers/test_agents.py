@@ -1,5 +1,6 @@
 """Agents, with the `openai` client and smolagents, and what holds for every kind of episode."""
 
+import functools
 import json
 import os
 import signal
@@ -11,9 +12,15 @@ from collections import defaultdict
 
 import baton
 import pytest
+from gpu import needs_gpu
 from tool_model import Job, call, turns_of, write, write_model
 
 WORDS = ["red! ", "green! ", "blue! "]
+
+DEVICES = [
+    pytest.param({}, id="cpu"),
+    pytest.param(dict(device="cuda", ranks_per_node=1, memory_gb=4), id="cuda", marks=needs_gpu),
+]
 
 BRANCHING_AGENT = """
     import asyncio, json, os
@@ -73,8 +80,9 @@ def branching_job(folder, **config):
     )
 
 
-def test_each_sampled_token_is_trained_once_in_its_context(tmp_path):
-    job = branching_job(tmp_path).run().assert_on_policy()
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_sampled_token_is_trained_once_in_its_context(tmp_path, device):
+    job = branching_job(tmp_path, **device).run().assert_on_policy()
     samples = job.lines("samples")
     asked = [turn for episode in baton.read_lines(tmp_path / "drawn.jsonl") for turn in episode]
     assert sorted(turn for line in samples for turn in trained_turns(line)) == sorted(asked)
@@ -252,9 +260,9 @@ GATED_GAME = '''
 class Game(Job):
     """Its tools wait for as long as the gate is closed."""
 
-    def __init__(self, folder, name):
+    def __init__(self, folder, device, name):
         config = {"environment": {"python": "game.py:Game"}, "checkpoint": {"every": 1}}
-        super().__init__(folder, name, data={"eval": f"{name}.jsonl"}, **config)
+        super().__init__(folder, name, data={"eval": f"{name}.jsonl"}, **config, **device)
         self.gate, self.calls = folder / "closed", folder / f"{name}.calls"
         self.command = ["env", f"CALLS={self.calls}", *self.command]
 
@@ -276,17 +284,18 @@ class Game(Job):
         return self.weights(), samples, self.lines("eval"), sorted(self.calls.read_text().split())
 
 
-@pytest.fixture(scope="module")
-def games(tmp_path_factory):
+@pytest.fixture(scope="module", params=DEVICES)
+def games(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("games")
     write_model(folder / "model", [call("add", amount=1), call("add", amount=10), "done! "])
     write(folder / "game.py", GATED_GAME)
-    return folder, Game(folder, "calm").run().outcome()
+    game = functools.partial(Game, folder, request.param)
+    return game, game("calm").run().outcome()
 
 
 def test_a_killed_gend_changes_nothing_and_repeats_no_call(games):
-    folder, calm = games
-    job = Game(folder, "killed")
+    game, calm = games
+    job = game("killed")
     with job.start_behind_gate() as process:
         gend = job.pid_of("gend.0")
         os.kill(gend, signal.SIGSTOP)
@@ -298,8 +307,8 @@ def test_a_killed_gend_changes_nothing_and_repeats_no_call(games):
 
 
 def test_an_attachment_that_races_changes_nothing_and_repeats_no_call(games):
-    folder, calm = games
-    job = Game(folder, "raced")
+    game, calm = games
+    job = game("raced")
     with job.start_behind_gate() as process:
         with subprocess.Popen([baton.BUILD / "gend" / "gend", "--attach", job.output]):
             baton.until(lambda: job.pid_of("gend.1"))
@@ -314,10 +323,10 @@ def test_an_attachment_that_races_changes_nothing_and_repeats_no_call(games):
 
 
 def test_a_resumed_job_with_few_episodes_at_once_is_the_same(games):
-    folder, calm = games
-    job = Game(folder, "resumed").run("training.steps=1").run("episodes.concurrency=5")
+    game, calm = games
+    job = game("resumed").run("training.steps=1").run("episodes.concurrency=5")
     assert job.outcome()[:2] == calm[:2]
-    other = write(folder / "other.py", GATED_GAME)
+    other = write(job.output.parent / "other.py", GATED_GAME)
     job.run(f"environment.python={other}:Game", "training.steps=3", status=2)
     assert "the job was started with environment.python" in job.stderr
 

@@ -1,7 +1,6 @@
 """Times whole steps of Baton and of its peers, and prints the medians of those after the first."""
 
 import argparse
-import os
 import statistics
 import tempfile
 from pathlib import Path
@@ -15,14 +14,12 @@ USUAL_PEERS = ["transformers", "graphed"]  # which need only PyTorch and transfo
 
 
 def parse_arguments() -> argparse.Namespace:
-    build = Path(os.environ.get("BATON_BUILD", Path(__file__).parents[2] / "build"))
     usual = [name for name, workload in WORKLOADS.items() if workload.floor]
     parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=usual)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=USUAL_PEERS)
     parser.add_argument("--steps", type=int, default=4, help="the first of which is not counted")
-    parser.add_argument("--set", action="append", default=[], help="passed to the coordinator")
-    parser.add_argument("--coordinator", default=str(build / "coordinator" / "coordinator"))
+    engine.add_arguments(parser)
     return parser.parse_args()
 
 
@@ -52,7 +49,7 @@ def run_peer(name: str, workload: Workload, steps: int, baton: Seconds) -> None:
 
 def main() -> None:
     arguments = parse_arguments()
-    command = [arguments.coordinator, *(f"--set={setting}" for setting in arguments.set)]
+    command = engine.command_of(arguments)
     for name in arguments.workloads:
         workload = WORKLOADS[name]
         print(name, flush=True)

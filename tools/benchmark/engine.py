@@ -1,12 +1,24 @@
 """Runs a workload through the real coordinator."""
 
+import argparse
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 from benchmark.shapes import Config, random_model
 from benchmark.workloads import Workload
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    build = Path(os.environ.get("BATON_BUILD", Path(__file__).parents[2] / "build"))
+    parser.add_argument("--set", action="append", default=[], help="passed to the coordinator")
+    parser.add_argument("--coordinator", default=str(build / "coordinator" / "coordinator"))
+
+
+def command_of(arguments: argparse.Namespace) -> list[str]:
+    return [arguments.coordinator, *(f"--set={setting}" for setting in arguments.set)]
 
 
 def write_data(workload: Workload, path: Path, steps: int) -> Config:
