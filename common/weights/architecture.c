@@ -1,12 +1,12 @@
 // Reads a model's shape and end tokens from its configuration files.
 #include "common/weights/architecture.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "common/base/file.h"
 #include "common/weights/architecture_table.h"
-
-enum { MAX_POSITIONS = 1 << 24 };
+#include "common/weights/rope.h"
 
 static const struct config_key common_keys[] = {
     {"vocab_size", KEY_SIZE, FIELD(vocabulary)},
@@ -14,42 +14,30 @@ static const struct config_key common_keys[] = {
     {0},
 };
 
+// Each holds unless the architecture reads that key.
 static const struct requirement common_requirements[] = {
     {"quantization_config", "null"},
     {"num_experts", "0"},
     {"num_local_experts", "0"},
     {"pruned_heads", "{}"},
-    {"partial_rotary_factor", "1, 1.0"},
     {"is_causal", "true"},
     {"per_layer_config", "{}"},
     {"transformers_weights", "\"model.safetensors\", \"model.safetensors.index.json\""},
     {0},
 };
 
-static const struct requirement rotary_requirements[] = {
-    {"rope_type", "\"default\", \"llama3\""},
-    {"type", "\"default\", \"llama3\""},
-    {"partial_rotary_factor", "1, 1.0"},
-    {"full_attention", "null"},
-    {"sliding_attention", "null"},
-    {0},
-};
-
 // The limits keep every count of rows within 32 bits.
-static const struct size_rule {
-    size_t field;
-    const char *noun; // for a size that has no key of its own
-    int32_t least, most, multiple;
-} size_rules[] = {
-    {FIELD(layers), "the number of layers", 1, MAX_LAYERS, 1},
-    {FIELD(hidden), "the hidden size", 8, 1 << 16, 8},
-    {LAYER_FIELD(attention.heads), "the number of heads", 1, 1024, 1},
-    {LAYER_FIELD(attention.kv_heads), "the number of key heads", 1, 1024, 1},
-    {LAYER_FIELD(attention.head_size), "the head size", 8, MAX_HEAD_SIZE, 8},
-    {LAYER_FIELD(mlp.width), "the feed-forward size", 8, 1 << 18, 8},
-    {FIELD(embedding_width), "the embeddings' width", 8, 1 << 16, 8},
-    {FIELD(vocabulary), "vocab_size", 1, MAX_VOCABULARY, 1},
-    {FIELD(max_positions), "the number of positions", 1, MAX_POSITIONS, 1},
+static const struct size_rule common_size_rules[] = {
+    {"the number of layers", FIELD(layers), 1, MAX_LAYERS, 1},
+    {"the hidden size", FIELD(hidden), 8, 1 << 16, 8},
+    {"the number of heads", LAYER_FIELD(attention.heads), 1, 1024, 1},
+    {"the number of key heads", LAYER_FIELD(attention.kv_heads), 1, 1024, 1},
+    {"the head size", LAYER_FIELD(attention.head_size), 8, MAX_HEAD_SIZE, 8},
+    {"the feed-forward size", LAYER_FIELD(mlp.width), 8, 1 << 18, 8},
+    {"the embeddings' width", FIELD(embedding_width), 8, 1 << 16, 8},
+    {"vocab_size", FIELD(vocabulary), 1, MAX_VOCABULARY, 1},
+    {"the number of positions", FIELD(max_positions), 1, MAX_POSITIONS, 1},
+    {0},
 };
 
 static const struct {
@@ -61,10 +49,6 @@ static const struct {
     {"silu", ACTIVATION_SWIGLU},    {"swish", ACTIVATION_SWIGLU},
 };
 
-static bool is_text(const json_t *value, const char *text) {
-    return json_is_string(value) && strcmp(json_string_value(value), text) == 0;
-}
-
 // Whether the feed-forward block is gated is the architecture's choice, not the key's.
 static bool read_activation(const json_t *config, const char *key, enum activation *activation,
                             struct error *error) {
@@ -73,7 +57,8 @@ static bool read_activation(const json_t *config, const char *key, enum activati
         return true;
     for (size_t i = 0; i < COUNT_OF(activations); i++) {
         bool gated = activations[i].activation == ACTIVATION_SWIGLU;
-        if (is_text(value, activations[i].name) && gated == (*activation == ACTIVATION_SWIGLU)) {
+        if (settings_is_text(value, activations[i].name) &&
+            gated == (*activation == ACTIVATION_SWIGLU)) {
             *activation = activations[i].activation;
             return true;
         }
@@ -109,38 +94,39 @@ static bool read_keys(const json_t *config, const struct config_key *keys,
     return true;
 }
 
-static bool read_llama3_scaling(const json_t *rotary, struct model_shape *shape,
-                                struct error *error) {
-    struct rotary_scaling *scaling = &shape->types[0].attention.rotary_scaling;
-    scaling->original_positions = shape->max_positions;
-    if (!settings_real(rotary, "factor", &scaling->factor, error) ||
-        !settings_real(rotary, "low_freq_factor", &scaling->low_frequency_factor, error) ||
-        !settings_real(rotary, "high_freq_factor", &scaling->high_frequency_factor, error) ||
-        !settings_size(rotary, "original_max_position_embeddings", MAX_POSITIONS,
-                       &scaling->original_positions, error))
-        return false;
-    if (scaling->factor == 0)
-        return settings_refuse(rotary, "factor", "and must be above 0", error);
-    if (scaling->high_frequency_factor <= scaling->low_frequency_factor)
-        return settings_refuse(rotary, "high_freq_factor", "and must exceed low_freq_factor",
-                               error);
-    return true;
+static bool read_all_keys(const json_t *config, struct model_shape *shape, struct error *error) {
+    bool ok = read_keys(config, common_keys, shape, error);
+    for (int list = 0; ok && list < MAX_KEY_LISTS; list++)
+        ok = read_keys(config, architecture_of(shape)->keys[list], shape, error);
+    return ok;
 }
 
-// transformers 4 writes rope_theta and rope_scaling, and 5 puts both in rope_parameters.
-static bool read_rotary(const json_t *config, struct model_shape *shape, struct error *error) {
-    const char *key = json_object_size(json_object_get(config, "rope_scaling")) ? "rope_scaling"
-                                                                                : "rope_parameters";
-    const json_t *rotary = json_object_get(config, key);
-    const json_t *type = json_object_get(rotary, "rope_type");
-    float *base = &shape->types[0].attention.rotary_base;
-    bool scaled = is_text(type ? type : json_object_get(rotary, "type"), "llama3");
-    if (!settings_require(rotary, rotary_requirements, error) ||
-        !settings_real(rotary, "rope_theta", base, error) ||
-        (scaled && !read_llama3_scaling(rotary, shape, error)))
-        return error_context(error, "%s", key);
-    return *base > 0 || error_set(error, "rope_theta must be above 0");
+static bool has_key(const struct architecture *row, const char *name) {
+    for (int list = 0; list < MAX_KEY_LISTS; list++)
+        for (const struct config_key *key = row->keys[list]; key && key->name; key++)
+            if (strcmp(key->name, name) == 0)
+                return true;
+    return false;
 }
+
+static bool check_requirements(const json_t *config, const struct architecture *row,
+                               struct error *error) {
+    for (const struct requirement *common = common_requirements; common->key; common++)
+        if (!has_key(row, common->key) &&
+            !settings_require(config, (const struct requirement[]){*common, {0}}, error))
+            return false;
+    return !row->requirements || settings_require(config, row->requirements, error);
+}
+
+static void remove_window(struct layer_shape *layer) {
+    layer->attention.window = 0;
+}
+
+static const struct layer_type attention_types[] = {
+    {"full_attention", remove_window},
+    {"sliding_attention", NULL},
+    {0},
+};
 
 static bool all_equal(const json_t *list) {
     for (size_t i = 1; i < json_array_size(list); i++)
@@ -149,36 +135,72 @@ static bool all_equal(const json_t *list) {
     return true;
 }
 
-// A list that names one type throughout applies to every layer, whatever its length.
-static bool read_layer_type(const json_t *config, int32_t layers, int32_t number,
-                            struct layer_shape *layer, struct error *error) {
-    const json_t *types = json_object_get(config, "layer_types");
-    size_t count = json_array_size(types);
-    if (count == 0)
-        return true;
-    if (count != (size_t)layers && !all_equal(types))
-        return error_set(error, "layer_types has %zu entries, and the model has %d layers", count,
-                         layers);
-    const json_t *type = json_array_get(types, count == (size_t)layers ? number : 0);
-    if (is_text(type, "full_attention"))
-        layer->attention.window = 0;
-    else if (!is_text(type, "sliding_attention"))
-        return settings_refuse(config, "layer_types",
-                               "and Baton implements only full_attention and sliding_attention",
-                               error);
+static bool name_by_pattern(const json_t *config, const struct layer_pattern *pattern,
+                            int32_t number, const char **name, struct error *error) {
+    int32_t period = pattern->period;
+    const char *key = pattern->period_key;
+    if (key && !settings_size(config, key, INT32_MAX, &period, error))
+        return false;
+    if (period == 0)
+        return !key || settings_refuse(config, key, "and must be above 0", error);
+    *name = (number + 1) % period ? pattern->usual : "full_attention";
     return true;
+}
+
+// Gives NULL if nothing names the type. A list that names one type throughout applies to every
+// layer, whatever its length.
+static bool name_layer_type(const json_t *config, const struct model_shape *shape, int32_t number,
+                            const char **name, struct error *error) {
+    const json_t *types = json_object_get(config, "layer_types");
+    size_t count = json_array_size(types), layers = shape->layers;
+    *name = NULL;
+    if (count == 0)
+        return name_by_pattern(config, &architecture_of(shape)->layer_pattern, number, name, error);
+    if (count != layers && !all_equal(types))
+        return error_set(error, "layer_types has %zu entries, and the model has %zu layers", count,
+                         layers);
+    *name = json_string_value(json_array_get(types, count == layers ? number : 0));
+    return *name || settings_refuse(config, "layer_types", "and must be a list of names", error);
+}
+
+static bool apply_layer_type(const json_t *config, const struct architecture *row, const char *name,
+                             struct layer_shape *layer, struct error *error) {
+    const struct layer_type *types = row->layer_types ? row->layer_types : attention_types;
+    for (const struct layer_type *type = types; type->name; type++) {
+        if (strcmp(type->name, name) != 0)
+            continue;
+        if (type->apply)
+            type->apply(layer);
+        return true;
+    }
+    struct buffer reason = {0};
+    for (const struct layer_type *type = types; type->name; type++)
+        buffer_printf(&reason, "%s %s", type == types ? "and Baton implements only" : " and",
+                      type->name);
+    settings_refuse(config, "layer_types", reason.data, error);
+    buffer_free(&reason);
+    return false;
+}
+
+static bool describe_layer(const json_t *config, const struct model_shape *shape, int32_t number,
+                           struct layer_shape *layer, struct error *error) {
+    const struct architecture *row = architecture_of(shape);
+    const char *type;
+    return name_layer_type(config, shape, number, &type, error) &&
+           (shape->position != POSITION_ROTARY ||
+            rope_read(config, shape, type, &layer->attention, error)) &&
+           (!type || apply_layer_type(config, row, type, layer, error)) &&
+           (!row->adjust_layer || row->adjust_layer(config, number, layer, error));
 }
 
 // Replaces the one type that the keys have described with those that the layers have.
 static bool describe_layers(const json_t *config, struct model_shape *shape, struct error *error) {
-    const struct architecture *row = architecture_of(shape);
     struct layer_shape common, layer;
     memcpy(&common, &shape->types[0], sizeof common);
     shape->type_count = 0;
     for (int32_t number = 0; number < shape->layers; number++) {
         memcpy(&layer, &common, sizeof layer);
-        if ((row->adjust_layer && !row->adjust_layer(config, number, &layer, error)) ||
-            !read_layer_type(config, shape->layers, number, &layer, error))
+        if (!describe_layer(config, shape, number, &layer, error))
             return false;
         if (!shape_set_layer(shape, number, &layer))
             return error_set(error, "the layers are of more than the limit of %d types",
@@ -187,13 +209,42 @@ static bool describe_layers(const json_t *config, struct model_shape *shape, str
     return true;
 }
 
-static const char *name_of_size(const json_t *config, const struct model_shape *shape,
+// Qwen's manuals have users add YaRN to a config.json, and leave max_position_embeddings as it is.
+static void extend_positions(struct model_shape *shape) {
+    for (int32_t type = 0; type < shape->type_count; type++) {
+        const struct rotary_scaling *scaling = &shape->types[type].attention.rotary_scaling;
+        double extended =
+            fmin((double)scaling->factor * scaling->original_positions, MAX_POSITIONS);
+        if (scaling->kind == ROPE_YARN && extended > shape->max_positions)
+            shape->max_positions = (int32_t)extended;
+    }
+}
+
+static const char *name_of_size(const json_t *config, const struct architecture *row,
                                 const struct size_rule *rule) {
     const char *name = rule->noun;
-    for (const struct config_key *key = architecture_of(shape)->keys; key->name; key++)
-        if (key->field == rule->field && json_is_number(json_object_get(config, key->name)))
-            name = key->name;
+    for (int list = 0; list < MAX_KEY_LISTS; list++)
+        for (const struct config_key *key = row->keys[list]; key && key->name; key++)
+            if (key->field == rule->field && json_is_number(json_object_get(config, key->name)))
+                name = key->name;
     return name;
+}
+
+static bool check_sizes(const json_t *config, const struct model_shape *shape,
+                        const struct size_rule *rules, struct error *error) {
+    for (const struct size_rule *rule = rules; rule && rule->noun; rule++) {
+        if (rule->field == FIELD(max_positions) && shape->position == POSITION_ALIBI)
+            continue;
+        const char *name = name_of_size(config, architecture_of(shape), rule);
+        int32_t size = *(const int32_t *)((const char *)shape + rule->field);
+        if (size < rule->least || size > rule->most)
+            return error_set(error, "%s is %d, and Baton takes %d to %d", name, size, rule->least,
+                             rule->most);
+        if (size % rule->multiple)
+            return error_set(error, "%s is %d, and Baton takes only multiples of %d", name, size,
+                             rule->multiple);
+    }
+    return true;
 }
 
 static bool complete_sizes(const json_t *config, struct model_shape *shape, struct error *error) {
@@ -212,55 +263,78 @@ static bool complete_sizes(const json_t *config, struct model_shape *shape, stru
     if (!mlp->width)
         mlp->width = 4 * shape->hidden;
 
-    for (const struct size_rule *rule = size_rules; rule < size_rules + COUNT_OF(size_rules);
-         rule++) {
-        if (rule->field == FIELD(max_positions) && shape->position == POSITION_ALIBI)
-            continue;
-        int32_t size = *(const int32_t *)((const char *)shape + rule->field);
-        if (size < rule->least || size > rule->most)
-            return error_set(error, "%s is %d, and Baton takes %d to %d",
-                             name_of_size(config, shape, rule), size, rule->least, rule->most);
-        if (size % rule->multiple)
-            return error_set(error, "%s is %d, and Baton takes only multiples of %d",
-                             name_of_size(config, shape, rule), size, rule->multiple);
-    }
+    if (!check_sizes(config, shape, common_size_rules, error) ||
+        !check_sizes(config, shape, architecture_of(shape)->size_rules, error))
+        return false;
     if (attention->heads % attention->kv_heads)
         return error_set(error, "num_key_value_heads is %d, which does not divide the %d heads",
                          attention->kv_heads, attention->heads);
     return true;
 }
 
-static bool read_architecture(const json_t *config, struct model_shape *shape,
-                              struct error *error) {
-    for (int32_t i = 0; architectures[i].model_type; i++) {
-        if (is_text(json_object_get(config, "model_type"), architectures[i].model_type)) {
-            // With its padding, so that equal shapes have equal bytes.
-            memcpy(shape, &architectures[i].defaults, sizeof *shape);
-            shape->architecture = i;
-            return true;
-        }
-    }
+// Gives -1 for none.
+static int32_t find_architecture(const char *model_type) {
+    for (int32_t i = 0; model_type && architectures[i]; i++)
+        if (strcmp(model_type, architectures[i]->model_type) == 0)
+            return i;
+    return -1;
+}
+
+static bool refuse_model_type(const json_t *config, struct error *error) {
     struct buffer known = {0};
-    for (const struct architecture *row = architectures; row->model_type; row++)
-        buffer_printf(&known, "%s%s", known.bytes ? ", " : "", row->model_type);
+    for (int32_t i = 0; architectures[i]; i++)
+        buffer_printf(&known, "%s%s", i ? ", " : "", architectures[i]->model_type);
+    for (const struct wrapper *wrapper = wrappers; wrapper->model_type; wrapper++)
+        if (find_architecture(wrapper->text_type) >= 0)
+            buffer_printf(&known, ", %s", wrapper->model_type);
     settings_refuse(config, "model_type", "which Baton does not implement", error);
     error_hint(error, "the architectures are %s", known.data);
     buffer_free(&known);
     return false;
 }
 
-static bool read_shape(const json_t *config, struct model_shape *shape, struct error *error) {
-    if (!read_architecture(config, shape, error))
+static bool read_text_model(const json_t *config, const struct wrapper *wrapper,
+                            struct model_shape *shape, struct error *error) {
+    const json_t *named = json_object_get(config, "model_type");
+    int32_t index =
+        find_architecture(wrapper && !named ? wrapper->text_type : json_string_value(named));
+    if (index < 0)
+        return refuse_model_type(config, error);
+    const struct architecture *row = architectures[index];
+    // With its padding, so that equal shapes have equal bytes.
+    memcpy(shape, &row->defaults, sizeof *shape);
+    shape->architecture = index;
+    if (wrapper) {
+        shape->wrapper = 1 + (int32_t)(wrapper - wrappers);
+        shape->tied = wrapper->tied;
+    }
+    if (!check_requirements(config, row, error) || !read_all_keys(config, shape, error) ||
+        (row->adjust && !row->adjust(config, shape, error)) ||
+        !complete_sizes(config, shape, error) || !describe_layers(config, shape, error))
         return false;
-    const struct architecture *row = architecture_of(shape);
-    return settings_require(config, common_requirements, error) &&
-           (!row->requirements || settings_require(config, row->requirements, error)) &&
-           read_keys(config, common_keys, shape, error) &&
-           read_keys(config, row->keys, shape, error) &&
-           read_keys(config, row->more_keys, shape, error) &&
-           (!row->adjust || row->adjust(config, shape, error)) &&
-           (shape->position != POSITION_ROTARY || read_rotary(config, shape, error)) &&
-           complete_sizes(config, shape, error) && describe_layers(config, shape, error);
+    extend_positions(shape);
+    return true;
+}
+
+// The head is the wrapper's, and so is the last word on whether it is tied.
+static bool read_wrapped(const json_t *config, const struct wrapper *wrapper,
+                         struct model_shape *shape, struct error *error) {
+    const json_t *text = settings_of_text_model(config);
+    if (text == config)
+        return settings_refuse(config, "text_config", "and must describe the language model",
+                               error);
+    if (!settings_require(config, common_requirements, error))
+        return false;
+    if (!read_text_model(text, wrapper, shape, error))
+        return error_context(error, "text_config");
+    return settings_flag(config, "tie_word_embeddings", &shape->tied, error);
+}
+
+static bool read_shape(const json_t *config, struct model_shape *shape, struct error *error) {
+    for (const struct wrapper *wrapper = wrappers; wrapper->model_type; wrapper++)
+        if (settings_is_text(json_object_get(config, "model_type"), wrapper->model_type))
+            return read_wrapped(config, wrapper, shape, error);
+    return read_text_model(config, NULL, shape, error);
 }
 
 // For the folders that are most often taken for a model's.
@@ -290,7 +364,8 @@ bool shape_read(const char *folder, enum head_kind head, struct model_shape *sha
 }
 
 const char *architecture_name(const struct model_shape *shape) {
-    return architecture_of(shape)->model_type;
+    const struct wrapper *wrapper = wrapper_of(shape);
+    return wrapper ? wrapper->model_type : architecture_of(shape)->model_type;
 }
 
 static bool add_end_tokens(const json_t *settings, struct end_tokens *tokens, struct error *error) {
@@ -318,8 +393,9 @@ bool end_tokens_add(const char *folder, struct end_tokens *tokens, struct error 
     for (size_t i = 0; ok && i < COUNT_OF(files); i++) {
         char *path = path_join(folder, files[i]);
         json_t *settings = path_exists(path) ? settings_read(path, error) : json_object();
-        ok = settings &&
-             (add_end_tokens(settings, tokens, error) || error_context(error, "%s", path));
+        ok = settings && ((add_end_tokens(settings, tokens, error) &&
+                           add_end_tokens(settings_of_text_model(settings), tokens, error)) ||
+                          error_context(error, "%s", path));
         json_decref(settings);
         free(path);
     }

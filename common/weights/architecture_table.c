@@ -1,244 +1,29 @@
-// The table of architectures. One that the transformer's options can express needs only a row here.
+// The tables of architectures, whose rows are in architectures/, and of the wrappers round them.
 #include "common/weights/architecture_table.h"
 
-static const struct config_key opt_keys[] = {
-    {"num_hidden_layers", KEY_SIZE, FIELD(layers)},
-    {"hidden_size", KEY_SIZE, FIELD(hidden)},
-    {"ffn_dim", KEY_SIZE, LAYER_FIELD(mlp.width)},
-    {"num_attention_heads", KEY_SIZE, LAYER_FIELD(attention.heads)},
-    {"word_embed_proj_dim", KEY_SIZE, FIELD(embedding_width)},
-    {"max_position_embeddings", KEY_SIZE, FIELD(max_positions)},
-    {"do_layer_norm_before", KEY_NEGATED_FLAG, FIELD(post_norm)},
-    {"_remove_final_layer_norm", KEY_NEGATED_FLAG, FIELD(final_norm)},
-    {"activation_function", KEY_ACTIVATION, LAYER_FIELD(mlp.activation)},
-    {"enable_bias", KEY_FLAG, LAYER_FIELD(attention.qkv_bias)},
-    {"enable_bias", KEY_FLAG, LAYER_FIELD(attention.out_bias)},
-    {"enable_bias", KEY_FLAG, LAYER_FIELD(mlp.bias)},
-    {"init_std", KEY_REAL, FIELD(initial_deviation)},
-    {0},
-};
+// clang-format off
+#define ARCHITECTURES(X)          \
+    X(opt) X(bloom) X(gpt2)       \
+    X(llama) X(mistral) X(qwen2)  \
+    X(qwen3)
+// clang-format on
 
-static const struct requirement opt_requirements[] = {
-    {"layer_norm_elementwise_affine", "true"},
-    {0},
-};
+#define DECLARE(name) extern const struct architecture name##_architecture;
+#define POINT_AT(name) &name##_architecture,
 
-static bool adjust_opt(const json_t *config, struct model_shape *shape, struct error *error) {
-    (void)config, (void)error;
-    shape->final_norm = shape->final_norm && !shape->post_norm;
-    return true;
-}
-
-static const struct module opt_modules[] = {
-    {"decoder.embed_tokens", .tensor = TENSOR_TOKENS},
-    {"decoder.embed_positions", .tensor = TENSOR_POSITIONS},
-    {"decoder.project_in", .tensor = TENSOR_PROJECT_IN},
-    {"self_attn_layer_norm", .tensor = TENSOR_MIXER_NORM},
-    {"self_attn.q_proj", .tensor = TENSOR_QKV, .part = PART_QUERY},
-    {"self_attn.k_proj", .tensor = TENSOR_QKV, .part = PART_KEY},
-    {"self_attn.v_proj", .tensor = TENSOR_QKV, .part = PART_VALUE},
-    {"self_attn.out_proj", .tensor = TENSOR_OUT},
-    {"final_layer_norm", .tensor = TENSOR_FEED_FORWARD_NORM},
-    {"fc1", .tensor = TENSOR_UP},
-    {"fc2", .tensor = TENSOR_DOWN},
-    {"decoder.final_layer_norm", .tensor = TENSOR_FINAL_NORM},
-    {"decoder.project_out", .tensor = TENSOR_PROJECT_OUT},
-    {0},
-};
-
-static const struct config_key bloom_keys[] = {
-    {"n_layer", KEY_SIZE, FIELD(layers)},
-    {"num_hidden_layers", KEY_SIZE, FIELD(layers)},
-    {"hidden_size", KEY_SIZE, FIELD(hidden)},
-    {"n_embed", KEY_SIZE, FIELD(hidden)},
-    {"n_head", KEY_SIZE, LAYER_FIELD(attention.heads)},
-    {"num_attention_heads", KEY_SIZE, LAYER_FIELD(attention.heads)},
-    {"layer_norm_epsilon", KEY_REAL, FIELD(norm_epsilon)},
-    {"initializer_range", KEY_REAL, FIELD(initial_deviation)},
-    {0},
-};
-
-static const struct requirement bloom_requirements[] = {
-    {"apply_residual_connection_post_layernorm", "false"},
-    {0},
-};
-
-static const struct module bloom_modules[] = {
-    {"word_embeddings", .tensor = TENSOR_TOKENS},
-    {"word_embeddings_layernorm", .tensor = TENSOR_EMBEDDING_NORM},
-    {"input_layernorm", .tensor = TENSOR_MIXER_NORM},
-    {"self_attention.query_key_value", .tensor = TENSOR_QKV, .order = ORDER_BY_HEAD},
-    {"self_attention.dense", .tensor = TENSOR_OUT},
-    {"post_attention_layernorm", .tensor = TENSOR_FEED_FORWARD_NORM},
-    {"mlp.dense_h_to_4h", .tensor = TENSOR_UP},
-    {"mlp.dense_4h_to_h", .tensor = TENSOR_DOWN},
-    {"ln_f", .tensor = TENSOR_FINAL_NORM},
-    {0},
-};
-
-static const struct config_key gpt2_keys[] = {
-    {"n_layer", KEY_SIZE, FIELD(layers)},
-    {"num_hidden_layers", KEY_SIZE, FIELD(layers)},
-    {"n_embd", KEY_SIZE, FIELD(hidden)},
-    {"hidden_size", KEY_SIZE, FIELD(hidden)},
-    {"n_inner", KEY_SIZE, LAYER_FIELD(mlp.width)},
-    {"n_head", KEY_SIZE, LAYER_FIELD(attention.heads)},
-    {"num_attention_heads", KEY_SIZE, LAYER_FIELD(attention.heads)},
-    {"n_positions", KEY_SIZE, FIELD(max_positions)},
-    {"max_position_embeddings", KEY_SIZE, FIELD(max_positions)},
-    {"layer_norm_epsilon", KEY_REAL, FIELD(norm_epsilon)},
-    {"activation_function", KEY_ACTIVATION, LAYER_FIELD(mlp.activation)},
-    {"initializer_range", KEY_REAL, FIELD(initial_deviation)},
-    {0},
-};
-
-static const struct requirement gpt2_requirements[] = {
-    {"scale_attn_weights", "true"},
-    {"scale_attn_by_inverse_layer_idx", "false"},
-    {"add_cross_attention", "false"},
-    {0},
-};
-
-static const struct module gpt2_modules[] = {
-    {"wte", .tensor = TENSOR_TOKENS},
-    {"wpe", .tensor = TENSOR_POSITIONS},
-    {"ln_1", .tensor = TENSOR_MIXER_NORM},
-    {"attn.c_attn", .tensor = TENSOR_QKV, .order = ORDER_TRANSPOSED},
-    {"attn.c_proj", .tensor = TENSOR_OUT, .order = ORDER_TRANSPOSED},
-    {"ln_2", .tensor = TENSOR_FEED_FORWARD_NORM},
-    {"mlp.c_fc", .tensor = TENSOR_UP, .order = ORDER_TRANSPOSED},
-    {"mlp.c_proj", .tensor = TENSOR_DOWN, .order = ORDER_TRANSPOSED},
-    {"ln_f", .tensor = TENSOR_FINAL_NORM},
-    {0},
-};
-
-static const struct config_key llama_family_keys[] = {
-    {"num_hidden_layers", KEY_SIZE, FIELD(layers)},
-    {"hidden_size", KEY_SIZE, FIELD(hidden)},
-    {"intermediate_size", KEY_SIZE, LAYER_FIELD(mlp.width)},
-    {"num_attention_heads", KEY_SIZE, LAYER_FIELD(attention.heads)},
-    {"num_key_value_heads", KEY_SIZE, LAYER_FIELD(attention.kv_heads)},
-    {"head_dim", KEY_SIZE, LAYER_FIELD(attention.head_size)},
-    {"max_position_embeddings", KEY_SIZE, FIELD(max_positions)},
-    {"rope_theta", KEY_REAL, LAYER_FIELD(attention.rotary_base)},
-    {"rms_norm_eps", KEY_REAL, FIELD(norm_epsilon)},
-    {"hidden_act", KEY_ACTIVATION, LAYER_FIELD(mlp.activation)},
-    {"initializer_range", KEY_REAL, FIELD(initial_deviation)},
-    {0},
-};
-
-static const struct config_key llama_keys[] = {
-    {"attention_bias", KEY_FLAG, LAYER_FIELD(attention.qkv_bias)},
-    {"attention_bias", KEY_FLAG, LAYER_FIELD(attention.out_bias)},
-    {"mlp_bias", KEY_FLAG, LAYER_FIELD(mlp.bias)},
-    {0},
-};
-
-static const struct config_key window_keys[] = {
-    {"sliding_window", KEY_SIZE, LAYER_FIELD(attention.window)},
-    {0},
-};
-
-static const struct config_key qwen3_keys[] = {
-    {"sliding_window", KEY_SIZE, LAYER_FIELD(attention.window)},
-    {"attention_bias", KEY_FLAG, LAYER_FIELD(attention.qkv_bias)},
-    {"attention_bias", KEY_FLAG, LAYER_FIELD(attention.out_bias)},
-    {0},
-};
-
-// Qwen's window is off unless asked for, and then starts at layer `max_window_layers`, unless
-// `layer_types` says where it applies.
-static bool adjust_qwen_layer(const json_t *config, int32_t number, struct layer_shape *layer,
-                              struct error *error) {
-    bool used = false;
-    int32_t first_layer = 28;
-    if (!settings_flag(config, "use_sliding_window", &used, error) ||
-        !settings_size(config, "max_window_layers", INT32_MAX, &first_layer, error))
-        return false;
-    bool listed = json_is_array(json_object_get(config, "layer_types"));
-    if (!used || (!listed && number < first_layer))
-        layer->attention.window = 0;
-    return true;
-}
-
-static const struct module llama_family_modules[] = {
-    {"embed_tokens", .tensor = TENSOR_TOKENS},
-    {"input_layernorm", .tensor = TENSOR_MIXER_NORM},
-    {"self_attn.q_proj", .tensor = TENSOR_QKV, .part = PART_QUERY},
-    {"self_attn.k_proj", .tensor = TENSOR_QKV, .part = PART_KEY},
-    {"self_attn.v_proj", .tensor = TENSOR_QKV, .part = PART_VALUE},
-    {"self_attn.q_norm", .tensor = TENSOR_Q_NORM},
-    {"self_attn.k_norm", .tensor = TENSOR_K_NORM},
-    {"self_attn.o_proj", .tensor = TENSOR_OUT},
-    {"post_attention_layernorm", .tensor = TENSOR_FEED_FORWARD_NORM},
-    {"mlp.gate_proj", .tensor = TENSOR_UP, .part = PART_GATE},
-    {"mlp.up_proj", .tensor = TENSOR_UP, .part = PART_UP},
-    {"mlp.down_proj", .tensor = TENSOR_DOWN},
-    {"norm", .tensor = TENSOR_FINAL_NORM},
-    {0},
-};
-
-#define ATTENTION types[0].attention
-#define MLP types[0].mlp
-
-#define GPT_FAMILY_DEFAULTS                                                             \
-    .norm = NORM_LAYER, .norm_epsilon = 1e-5F, .final_norm = true, .tied = true,        \
-    .initial_deviation = 0.02F, .ATTENTION.qkv_bias = true, .ATTENTION.out_bias = true, \
-    .MLP.bias = true
-
-#define LLAMA_FAMILY_DEFAULTS                                                                     \
-    .layers = 32, .hidden = 4096, .position = POSITION_ROTARY, .norm = NORM_RMS,                  \
-    .norm_epsilon = 1e-6F, .final_norm = true, .initial_deviation = 0.02F, .ATTENTION.heads = 32, \
-    .ATTENTION.rotary_base = 10000, .MLP.activation = ACTIVATION_SWIGLU
-
-#define LLAMA_FAMILY                                                          \
-    .keys = llama_family_keys, .prefix = "model.", .layer_prefix = "layers.", \
-    .modules = llama_family_modules
+ARCHITECTURES(DECLARE)
+const struct architecture *const architectures[] = {ARCHITECTURES(POINT_AT) NULL};
 
 // clang-format off
-const struct architecture architectures[] = {
-    {.model_type = "opt", .class_name = "OPT",
-     .defaults = {GPT_FAMILY_DEFAULTS, .layers = 12, .hidden = 768, .vocabulary = 50272,
-                  .max_positions = 2048, .position = POSITION_LEARNED, .position_offset = 2,
-                  .ATTENTION.heads = 12, .MLP.width = 3072, .MLP.activation = ACTIVATION_RELU},
-     .keys = opt_keys, .requirements = opt_requirements, .adjust = adjust_opt,
-     .prefix = "model.", .layer_prefix = "decoder.layers.", .modules = opt_modules},
-
-    {.model_type = "bloom", .class_name = "Bloom",
-     .defaults = {GPT_FAMILY_DEFAULTS, .layers = 2, .hidden = 64, .vocabulary = 250880,
-                  .position = POSITION_ALIBI, .embedding_norm = true,
-                  .ATTENTION.heads = 8, .MLP.activation = ACTIVATION_GELU},
-     .keys = bloom_keys, .requirements = bloom_requirements,
-     .prefix = "transformer.", .layer_prefix = "h.", .modules = bloom_modules},
-
-    {.model_type = "gpt2", .class_name = "GPT2", .causal_class = "LMHeadModel",
-     .defaults = {GPT_FAMILY_DEFAULTS, .layers = 12, .hidden = 768, .vocabulary = 50257,
-                  .max_positions = 1024, .position = POSITION_LEARNED,
-                  .ATTENTION.heads = 12, .MLP.activation = ACTIVATION_GELU},
-     .keys = gpt2_keys, .requirements = gpt2_requirements,
-     .prefix = "transformer.", .layer_prefix = "h.", .buffer_suffix = ".attn.bias",
-     .modules = gpt2_modules},
-
-    {.model_type = "llama", .class_name = "Llama", LLAMA_FAMILY, .more_keys = llama_keys,
-     .defaults = {LLAMA_FAMILY_DEFAULTS, .vocabulary = 32000, .max_positions = 2048,
-                  .MLP.width = 11008}},
-
-    {.model_type = "mistral", .class_name = "Mistral", LLAMA_FAMILY, .more_keys = window_keys,
-     .defaults = {LLAMA_FAMILY_DEFAULTS, .vocabulary = 32000, .max_positions = 131072,
-                  .ATTENTION.kv_heads = 8, .ATTENTION.window = 4096, .MLP.width = 14336}},
-
-    {.model_type = "qwen2", .class_name = "Qwen2", LLAMA_FAMILY, .more_keys = window_keys,
-     .defaults = {LLAMA_FAMILY_DEFAULTS, .vocabulary = 151936, .max_positions = 32768,
-                  .ATTENTION.kv_heads = 32, .ATTENTION.window = 4096, .ATTENTION.qkv_bias = true,
-                  .MLP.width = 22016},
-     .adjust_layer = adjust_qwen_layer},
-
-    {.model_type = "qwen3", .class_name = "Qwen3", LLAMA_FAMILY, .more_keys = qwen3_keys,
-     .defaults = {LLAMA_FAMILY_DEFAULTS, .vocabulary = 151936, .max_positions = 32768,
-                  .ATTENTION.kv_heads = 32, .ATTENTION.head_size = 128, .ATTENTION.window = 4096,
-                  .ATTENTION.qk_norm = true, .MLP.width = 22016},
-     .adjust_layer = adjust_qwen_layer},
-
+const struct wrapper wrappers[] = {
+    {.model_type = "gemma3", .class_name = "Gemma3", .text_type = "gemma3_text", .tied = true,
+     .stored_prefix = "language_model.model.", .stored_head_prefix = "language_model."},
+    {.model_type = "mistral3", .class_name = "Mistral3", .text_type = "mistral", .tied = true,
+     .stored_prefix = "language_model.model.", .stored_head_prefix = "language_model."},
+    {.model_type = "qwen3_5", .class_name = "Qwen3_5", .text_type = "qwen3_5_text",
+     .stored_prefix = WRAPPED_PREFIX, .stored_head_prefix = ""},
+    {.model_type = "qwen3_5_moe", .class_name = "Qwen3_5Moe", .text_type = "qwen3_5_moe_text",
+     .stored_prefix = WRAPPED_PREFIX, .stored_head_prefix = ""},
     {0},
 };
 // clang-format on

@@ -5,6 +5,7 @@
 
 #include "common/base/memory.h"
 #include "common/base/random.h"
+#include "common/weights/architecture_table.h"
 
 // One unit while it is filled.
 struct filling {
@@ -18,29 +19,38 @@ static void *address_of(const struct filling *filling, struct tensor tensor) {
     return filling->to + tensor.offset;
 }
 
-// `stream` tells the tensors of a unit apart. Rows from `rows` on are padding.
+// `stream` tells the tensors of a unit apart.
+static uint64_t key_of(const struct filling *filling, uint64_t stream) {
+    uint64_t weights_key = random_bits(filling->weights->seed, RANDOM_WEIGHTS);
+    return random_bits(random_bits(weights_key, filling->unit), stream);
+}
+
+// Rows from `rows` on are padding.
 static void fill_noise(const struct filling *filling, struct tensor tensor, int32_t rows,
                        uint64_t stream, float scale, bool uniform) {
-    uint64_t unit_key =
-        random_bits(random_bits(filling->weights->seed, RANDOM_WEIGHTS), filling->unit);
     struct fill_random fill = {.count = (int64_t)rows * tensor.columns,
                                .to = address_of(filling, tensor),
                                .dtype = tensor.format,
-                               .key = random_bits(unit_key, stream),
+                               .key = key_of(filling, stream),
                                .scale = scale,
                                .uniform = uniform};
     filling->backend->fill_random(filling->backend, &fill);
 }
 
-static void fill_ones(const struct filling *filling, struct tensor tensor) {
-    enum dtype dtype = tensor.format;
-    int64_t bytes = dtype_bytes(dtype);
-    char *ones = memory_new(tensor.columns, bytes);
-    for (int32_t i = 0; i < tensor.columns; i++)
-        dtype_convert(ones + i * bytes, dtype, &(float){1}, DTYPE_FP32, 1);
-    filling->backend->copy(filling->backend, LANE_COMPUTE, address_of(filling, tensor), ones,
-                           tensor.columns * bytes);
-    free(ones);
+static void fill_vector(const struct filling *filling, enum tensor_id id, struct tensor tensor) {
+    const struct model_shape *shape = filling->weights->shape;
+    bool ones = tensor_role(id) == ROLE_NORM && !shape->zero_centered_norms;
+    float *values = NEW(float, tensor.columns);
+    for (int32_t i = 0; ones && i < tensor.columns; i++)
+        values[i] = 1;
+    if (architecture_of(shape)->start_vector)
+        architecture_of(shape)->start_vector(id, key_of(filling, id), tensor.columns, values);
+    char *stored = NEW(char, tensor_bytes(tensor));
+    dtype_convert(stored, tensor.format, values, DTYPE_FP32, tensor.columns);
+    filling->backend->copy(filling->backend, LANE_COMPUTE, address_of(filling, tensor), stored,
+                           tensor_bytes(tensor));
+    free(stored);
+    free(values);
 }
 
 static void fill_tensor(const struct filling *filling, enum tensor_id id, struct tensor tensor) {
@@ -51,8 +61,8 @@ static void fill_tensor(const struct filling *filling, enum tensor_id id, struct
     else if (tensor_role(id) == ROLE_MATRIX)
         fill_noise(filling, tensor, by_token ? shape->vocabulary : tensor.rows, id,
                    shape->initial_deviation, false);
-    else if (tensor_role(id) == ROLE_NORM)
-        fill_ones(filling, tensor);
+    else
+        fill_vector(filling, id, tensor);
 }
 
 // Its stream depends on its target alone, and not on which other adapters there are.

@@ -12,7 +12,8 @@ struct initial_weights {
 };
 
 // Queues the filling of a whole unit, padding included, on the compute lane. Matrices are
-// bell-shaped with the shape's deviation, norms are 1 and biases 0. An adapter's A is uniform in
+// bell-shaped with the shape's deviation, norms multiply by 1, and other vectors are 0
+// unless the architecture's `start_vector` says otherwise. An adapter's A is uniform in
 // +-1 / sqrt(inputs) and its B is 0. A scalar head has the deviation 1 / sqrt(width + 1).
 void initial_unit(struct backend *backend, const struct initial_weights *weights, int32_t unit,
                   void *to);

@@ -1,8 +1,12 @@
 weights_needs = [base, model, libzip, threads, xxhash]
+weights_architectures = files(
+  'architectures/gpt.c',
+  'architectures/llama.c',
+)
 weights = declare_dependency(
   link_with: static_library('weights', 'adapter.c', 'architecture.c', 'architecture_table.c', 'catalog.c',
-    'initial.c', 'model_config.c', 'pickle.c', 'reader.c', 'replacements.c', 'safetensors.c',
-    'settings.c', 'slices.c', 'tensor_index.c', 'torch_file.c', 'writer.c',
+    'initial.c', 'model_config.c', 'pickle.c', 'reader.c', 'replacements.c', 'rope.c', 'safetensors.c',
+    'settings.c', 'slices.c', 'tensor_index.c', 'torch_file.c', 'writer.c', weights_architectures,
     dependencies: weights_needs),
   dependencies: weights_needs,
 )

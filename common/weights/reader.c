@@ -22,7 +22,7 @@ static const struct {
 
 struct unit_source {
     struct slices slices;
-    const struct stored_tensor *tensors[MAX_SLICES]; // NULL for a missing scalar head
+    const struct stored_tensor **tensors; // for each slice; NULL for a missing scalar head
 };
 
 struct weights_reader {
@@ -30,6 +30,7 @@ struct weights_reader {
     int32_t unit_count;
     struct unit_source *units;
     bool has_scalar_head;
+    bool is_adapter, stacked_experts;
     const struct stored_tensor *embedding, *logits_head; // a model's own; either may be NULL
 
     struct replacements replacements; // an adapter's
@@ -38,7 +39,7 @@ struct weights_reader {
 
 // A reader while it is opened.
 struct matching {
-    const struct model_shape *shape;
+    struct model_shape *shape; // a copy, with the form of experts that the files have
     const struct lora *lora;
     struct weights_reader *reader;
     struct tensor_index index;
@@ -56,14 +57,11 @@ static bool check_tensor(const struct stored_tensor *tensor, const struct slice 
     if (tensor->dtype == DTYPE_COUNT)
         return error_set(error, "%s has the type %s, and Baton reads fp32, bf16 and fp16",
                          tensor->name, tensor->type_name);
-    struct slice_form form = slice_form(slice);
-    const int64_t sizes[] = {form.lines, form.length};
-    int32_t dimensions = slice->is_vector ? 1 : 2;
-    if (tensor->dimensions != dimensions ||
-        memcmp(tensor->sizes, sizes, dimensions * sizeof sizes[0]) != 0) {
+    if (tensor->dimensions != slice->dimensions ||
+        memcmp(tensor->sizes, slice->sizes, slice->dimensions * sizeof slice->sizes[0]) != 0) {
         struct buffer found = {0}, wanted = {0};
         print_sizes(&found, tensor->sizes, tensor->dimensions);
-        print_sizes(&wanted, sizes, dimensions);
+        print_sizes(&wanted, slice->sizes, slice->dimensions);
         error_set(error, "%s has the shape %s, and the configuration calls for %s", tensor->name,
                   found.data, wanted.data);
         buffer_free(&found);
@@ -110,8 +108,9 @@ static bool match_unit(struct matching *matching, int32_t unit,
                        const struct stored_tensor *scalar_head, struct unit_source *source,
                        struct error *error) {
     const struct model_shape *shape = matching->shape;
-    slices_of_unit(shape, matching->lora, unit, &source->slices);
-    for (int32_t i = 0; i < source->slices.count; i++) {
+    source->slices = slices_of_unit(shape, matching->lora, unit);
+    source->tensors = NEW(const struct stored_tensor *, source->slices.count);
+    for (size_t i = 0; i < source->slices.count; i++) {
         struct slice *slice = &source->slices.items[i];
         bool is_scalar_head = slice->tensor == TENSOR_OUTPUT && shape->head == HEAD_SCALAR;
         const struct stored_tensor *tensor =
@@ -195,24 +194,48 @@ static bool find_targets(const struct matching *matching, struct lora *lora, str
                      architecture->model_type);
 }
 
+static bool has_stacked_experts(const struct tensor_index *index, const struct model_shape *shape) {
+    const struct architecture *architecture = architecture_of(shape);
+    struct layout base = layout_of_base(shape, DTYPE_FP32);
+    bool found = false;
+    for (const struct module *module = architecture->modules; module->name; module++) {
+        if (module->kind != MODULE_STACKED_EXPERTS)
+            continue;
+        char *name = text_format("%s%d.%s", architecture->layer_prefix,
+                                 first_layer_with(&base, module->tensor), module->name);
+        found |= tensor_index_find(index, name) != NULL;
+        free(name);
+    }
+    return found;
+}
+
+static bool match_folder(struct matching *matching, const char *folder, struct lora *lora,
+                         struct error *error) {
+    struct weights_reader *reader = matching->reader;
+    struct tensor_index *index = &matching->index;
+    if (!tensor_index_open(index, &reader->catalog, matching->shape, error))
+        return false;
+    reader->stacked_experts = has_stacked_experts(index, matching->shape);
+    matching->shape->stacked_experts = reader->stacked_experts;
+    return (!lora ||
+            (find_targets(matching, lora, error) &&
+             replacements_claim(&reader->replacements, index, folder, matching->shape, error))) &&
+           match_units(matching, error);
+}
+
 // Takes over `adapter`.
 static struct weights_reader *open_folder(const char *folder, const struct model_shape *shape,
                                           struct lora *lora, struct weights_reader *adapter,
                                           struct error *error) {
     struct weights_reader *reader = NEW(struct weights_reader, 1);
     reader->adapter = adapter;
-    struct matching matching = {.shape = shape, .lora = lora, .reader = reader};
-    struct tensor_index *index = &matching.index;
-    bool ok = catalog_open(&reader->catalog, folder, lora ? CATALOG_ADAPTER : CATALOG_MODEL, error);
-    if (ok) {
-        ok = tensor_index_open(index, &reader->catalog, shape, error) &&
-             (!lora || (find_targets(&matching, lora, error) &&
-                        replacements_claim(&reader->replacements, index, folder, shape, error))) &&
-             match_units(&matching, error);
-        if (!ok)
-            error_context(error, "%s", folder);
-    }
-    tensor_index_close(index);
+    reader->is_adapter = lora != NULL;
+    struct model_shape stored = *shape;
+    struct matching matching = {.shape = &stored, .lora = lora, .reader = reader};
+    bool ok =
+        catalog_open(&reader->catalog, folder, lora ? CATALOG_ADAPTER : CATALOG_MODEL, error) &&
+        (match_folder(&matching, folder, lora, error) || error_context(error, "%s", folder));
+    tensor_index_close(&matching.index);
     if (ok)
         return reader;
     weights_close(reader);
@@ -240,6 +263,8 @@ struct weights_reader *weights_open_adapted(const char *folder, const char *adap
 
 bool weights_adjust_shape(const struct weights_reader *reader, struct model_shape *shape,
                           struct error *error) {
+    if (!reader->is_adapter)
+        shape->stacked_experts = reader->stacked_experts;
     if (reader->logits_head && shape->tied && shape->head == HEAD_LOGITS)
         return stored_equal(reader->embedding, reader->logits_head, &shape->tied, error);
     return replacements_adjust_shape(&reader->replacements, shape, error);
@@ -294,7 +319,7 @@ static bool read_slice(struct reading *reading, const struct stored_tensor *tens
 static void *read_slices(void *argument) {
     struct reading *reading = argument;
     const struct unit_source *source = reading->source;
-    for (int32_t i = 0; reading->ok && i < source->slices.count; i++)
+    for (size_t i = 0; reading->ok && i < source->slices.count; i++)
         reading->ok = !source->tensors[i] ||
                       read_slice(reading, source->tensors[i], &source->slices.items[i]);
     return NULL;
@@ -304,7 +329,7 @@ static void *read_slices(void *argument) {
 static void clear_padding(const struct unit_source *source, const struct unit_layout *layout,
                           char *unit) {
     int64_t filled = 0;
-    for (int32_t i = 0; i < source->slices.count; i++) {
+    for (size_t i = 0; i < source->slices.count; i++) {
         const struct slice *slice = &source->slices.items[i];
         if (!source->tensors[i])
             continue;
@@ -342,7 +367,7 @@ bool weights_read_unit(const struct weights_reader *reader, const struct layout 
         ok &= readings[i].ok;
     }
     const struct slices *slices = &reader->units[unit].slices;
-    for (int32_t i = 0; ok && reader->adapter && i < slices->count; i++) {
+    for (size_t i = 0; ok && reader->adapter && i < slices->count; i++) {
         const struct slice *slice = &slices->items[i];
         ok = replacements_place_rows(&reader->adapter->replacements, slice,
                                      slice_tensor(slice, wanted).format,
@@ -383,7 +408,7 @@ static bool digest_replacements(const struct replacements *replacements, uint64_
 bool weights_digest(const struct weights_reader *reader, uint64_t *digest, struct error *error) {
     for (int32_t unit = 0; unit < reader->unit_count; unit++) {
         const struct unit_source *source = &reader->units[unit];
-        for (int32_t i = 0; i < source->slices.count; i++) {
+        for (size_t i = 0; i < source->slices.count; i++) {
             bool replaced = reader->adapter && replacements_find(&reader->adapter->replacements,
                                                                  &source->slices.items[i]);
             if (source->tensors[i] && !replaced &&
@@ -400,6 +425,10 @@ void weights_close(struct weights_reader *reader) {
     weights_close(reader->adapter);
     replacements_free(&reader->replacements);
     catalog_close(&reader->catalog);
+    for (int32_t unit = 0; unit < reader->unit_count; unit++) {
+        ARRAY_FREE(&reader->units[unit].slices);
+        free(reader->units[unit].tensors);
+    }
     free(reader->units);
     free(reader);
 }

@@ -112,10 +112,10 @@ bool replacements_claim(struct replacements *replacements, struct tensor_index *
     untied.tied = false;
     bool ok = config != NULL;
     for (int32_t unit = 0; ok && unit < shape->layers + 2; unit++) {
-        struct slices slices;
-        slices_of_unit(&untied, NULL, unit, &slices);
-        for (int32_t i = 0; ok && i < slices.count; i++)
+        struct slices slices = slices_of_unit(&untied, NULL, unit);
+        for (size_t i = 0; ok && i < slices.count; i++)
             ok = claim_slice(replacements, index, token_setting, shape, &slices.items[i], error);
+        ARRAY_FREE(&slices);
     }
     share_rows(replacements);
     json_decref(config);

@@ -4,6 +4,7 @@
 #include <float.h>
 #include <math.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "common/base/file.h"
 #include "common/base/number.h"
@@ -16,6 +17,15 @@ json_t *settings_read(const char *path, struct error *error) {
         return NULL;
     }
     return settings;
+}
+
+bool settings_is_text(const json_t *value, const char *text) {
+    return json_is_string(value) && strcmp(json_string_value(value), text) == 0;
+}
+
+json_t *settings_of_text_model(const json_t *config) {
+    json_t *text = json_object_get(config, "text_config");
+    return json_is_object(text) ? text : (json_t *)config;
 }
 
 bool settings_refuse(const json_t *settings, const char *key, const char *reason,

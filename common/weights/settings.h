@@ -8,6 +8,11 @@
 
 json_t *settings_read(const char *path, struct error *error); // an object of at most 16 MiB
 
+bool settings_is_text(const json_t *value, const char *text); // `value` may be NULL
+
+// The part of a config.json that describes the language model: its text_config, or else all of it.
+json_t *settings_of_text_model(const json_t *config);
+
 // A missing key leaves `value` as it is, and null reads as 0 or false.
 bool settings_size(const json_t *settings, const char *key, int32_t limit, int32_t *value,
                    struct error *error);

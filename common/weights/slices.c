@@ -10,7 +10,7 @@
 enum { BLOCK_ELEMENTS = 1 << 17 }; // small enough to stay in the cache between two passes
 
 bool module_takes_adapter(const struct module *module) {
-    return tensor_unit_kind(module->tensor) == UNIT_LAYER &&
+    return module->kind == MODULE_WEIGHT && tensor_unit_kind(module->tensor) == UNIT_LAYER &&
            tensor_role(module->tensor) == ROLE_MATRIX;
 }
 
@@ -43,9 +43,26 @@ int slice_module_length(const struct slice *slice) {
     return (int)(strrchr(slice->name, '.') - slice->name);
 }
 
+static const char *module_prefix(const struct model_shape *shape, const struct slice *slice) {
+    if (slice->module == MODULE_HEAD)
+        return "";
+    return shape->wrapper ? WRAPPED_PREFIX : architecture_of(shape)->prefix;
+}
+
 char *slice_module_path(const struct model_shape *shape, const struct slice *slice) {
-    const char *prefix = slice->module == MODULE_HEAD ? "" : architecture_of(shape)->prefix;
-    return text_format("%s%.*s", prefix, slice_module_length(slice), slice->name);
+    return text_format("%s%.*s", module_prefix(shape, slice), slice_module_length(slice),
+                       slice->name);
+}
+
+// A classifier has its base model's own names, whatever the language model's files have.
+char *slice_stored_name(const struct model_shape *shape, const struct slice *slice,
+                        bool in_adapter) {
+    const struct wrapper *wrapper = wrapper_of(shape);
+    const char *prefix = module_prefix(shape, slice);
+    if (wrapper && !in_adapter && shape->head == HEAD_LOGITS)
+        prefix =
+            slice->module == MODULE_HEAD ? wrapper->stored_head_prefix : wrapper->stored_prefix;
+    return text_format("%s%s%s", in_adapter ? ADAPTER_PREFIX : "", prefix, slice->name);
 }
 
 // The unit that is being listed.
@@ -54,29 +71,33 @@ struct listing {
     const struct layer_shape *layer; // NULL unless the unit is one
     const struct unit_layout *layout;
     char prefix[32]; // of its modules' names
-    struct slices *slices;
+    struct slices slices;
 };
 
 // Completes `slice`, which says only what tensor it is of, as those rows of that tensor. It is
-// module `name`'s parameter.
+// module `name`'s parameter. The result lasts until the next one is added.
 static struct slice *add_slice(struct listing *listing, struct slice slice, struct row_range rows,
                                const char *name, const char *parameter) {
     struct tensor tensor = slice_tensor(&slice, listing->layout);
-    slice.is_vector = tensor_role(slice.tensor) != ROLE_MATRIX;
+    bool is_vector = tensor_role(slice.tensor) != ROLE_MATRIX;
     slice.rows = rows.count;
-    slice.columns = slice.is_vector ? 1 : tensor.columns;
+    slice.columns = is_vector ? 1 : tensor.columns;
     slice.stride = slice.columns;
     slice.first = (int64_t)rows.first * slice.columns;
+    slice.dimensions = is_vector ? 1 : 2;
+    slice.sizes[0] = slice.transposed ? slice.columns : slice.rows;
+    slice.sizes[1] = slice.transposed ? slice.rows : slice.columns;
     snprintf(slice.name, sizeof slice.name, "%s%s%s", listing->prefix, name, parameter);
+    ARRAY_PUSH(&listing->slices, slice);
+    return &listing->slices.items[listing->slices.count - 1];
+}
 
-    struct slices *slices = listing->slices;
-    INVARIANT(slices->count < MAX_SLICES);
-    struct slice *place = slices->items + slices->count++;
-    int64_t offset = slice_offset(&slice, listing->layout);
-    for (; place > slices->items && slice_offset(place - 1, listing->layout) > offset; place--)
-        *place = place[-1];
-    *place = slice;
-    return place;
+// The same values in the same order, with the first axis as `count` parts of equal length.
+static void split_first_axis(struct slice *slice, int64_t count) {
+    slice->dimensions = 3;
+    slice->sizes[2] = slice->sizes[1];
+    slice->sizes[1] = slice->sizes[0] / count;
+    slice->sizes[0] = count;
 }
 
 static int32_t interleaved_rows(const struct listing *listing, const struct module *module) {
@@ -84,20 +105,66 @@ static int32_t interleaved_rows(const struct listing *listing, const struct modu
                                                             : 0;
 }
 
+static int32_t count_experts(const struct listing *listing) {
+    return architecture_of(listing->shape)->count_experts(listing->layer);
+}
+
+static void add_each_expert(struct listing *listing, const struct module *module,
+                            struct slice weight) {
+    int32_t experts = count_experts(listing);
+    int32_t stride = listing->layout->tensors[module->tensor].rows / experts;
+    struct row_range rows = {0, stride};
+    if (module->part != PART_WHOLE)
+        rows = listing->layout->parts[module->part];
+    const char *star = strchr(module->name, '*');
+    for (int32_t expert = 0; expert < experts; expert++, rows.first += stride) {
+        char name[SLICE_NAME_BYTES];
+        snprintf(name, sizeof name, "%.*s%d%s", (int)(star - module->name), module->name, expert,
+                 star + 1);
+        add_slice(listing, weight, rows, name, ".weight");
+    }
+}
+
+static void add_weight_and_bias(struct listing *listing, const struct module *module,
+                                struct slice weight, struct row_range rows) {
+    add_slice(listing, weight, rows, module->name, ".weight");
+    if (layout_bias(listing->layout, weight.tensor).rows) {
+        struct slice bias = {
+            .tensor = weight.tensor + 1, .module = weight.module, .head_size = weight.head_size};
+        add_slice(listing, bias, rows, module->name, ".bias");
+    }
+}
+
 static void add_module(struct listing *listing, const struct module *module) {
-    enum tensor_id id = module->tensor;
-    struct row_range rows = layout_part(listing->layout, id, module->part);
-    if (id == TENSOR_TOKENS)
-        rows.count = listing->shape->vocabulary;
-    struct slice weight = {.tensor = id,
-                           .module = (int32_t)(module - architecture_of(listing->shape)->modules),
+    const struct model_shape *shape = listing->shape;
+    struct row_range rows = layout_part(listing->layout, module->tensor, module->part);
+    if (module->tensor == TENSOR_TOKENS)
+        rows.count = shape->vocabulary;
+    struct slice weight = {.tensor = module->tensor,
+                           .module = (int32_t)(module - architecture_of(shape)->modules),
                            .transposed = module->order == ORDER_TRANSPOSED,
                            .head_size = interleaved_rows(listing, module)};
-    add_slice(listing, weight, rows, module->name, ".weight");
-    if (layout_bias(listing->layout, id).rows) {
-        struct slice bias = {
-            .tensor = id + 1, .module = weight.module, .head_size = weight.head_size};
-        add_slice(listing, bias, rows, module->name, ".bias");
+    switch (module->kind) {
+    case MODULE_WEIGHT:
+        add_weight_and_bias(listing, module, weight, rows);
+        break;
+    case MODULE_PARAMETER:
+        add_slice(listing, weight, rows, module->name, "");
+        break;
+    case MODULE_CONVOLUTION: {
+        struct slice *added = add_slice(listing, weight, rows, module->name, ".weight");
+        split_first_axis(added, added->sizes[0]);
+        break;
+    }
+    case MODULE_STACKED_EXPERTS:
+        if (shape->stacked_experts)
+            split_first_axis(add_slice(listing, weight, rows, module->name, ""),
+                             count_experts(listing));
+        break;
+    case MODULE_EACH_EXPERT:
+        if (!shape->stacked_experts)
+            add_each_expert(listing, module, weight);
+        break;
     }
 }
 
@@ -113,21 +180,25 @@ static void add_adapter(struct listing *listing, int32_t number, int32_t rank) {
     struct slice *added = add_slice(listing, b, (struct row_range){0, adapter->rows.count},
                                     module->name, ".lora_B.weight");
     added->columns = rank; // the rest of each row is padding
+    added->sizes[1] = rank;
 }
 
-void slices_of_unit(const struct model_shape *shape, const struct lora *lora, int32_t unit,
-                    struct slices *slices) {
+static int compare_offsets(const void *one, const void *other, void *unit) {
+    int64_t first = slice_offset(one, unit), second = slice_offset(other, unit);
+    return (first > second) - (first < second);
+}
+
+struct slices slices_of_unit(const struct model_shape *shape, const struct lora *lora,
+                             int32_t unit) {
     const struct architecture *architecture = architecture_of(shape);
     struct layout layout = layout_of(shape, lora, DTYPE_FP32);
-    struct listing listing = {
-        .shape = shape, .layout = layout_unit(&layout, unit), .slices = slices};
+    struct listing listing = {.shape = shape, .layout = layout_unit(&layout, unit)};
     if (layout_unit_kind(&layout, unit) == UNIT_LAYER) {
         listing.layer = shape_of_layer(shape, unit - 1);
         snprintf(listing.prefix, sizeof listing.prefix, "%s%d.", architecture->layer_prefix,
                  unit - 1);
     }
 
-    slices->count = 0;
     for (const struct module *module = architecture->modules; module->name; module++)
         if (listing.layout->tensors[module->tensor].rows)
             add_module(&listing, module);
@@ -139,6 +210,10 @@ void slices_of_unit(const struct model_shape *shape, const struct lora *lora, in
                   (struct row_range){0, scalar ? 1 : shape->vocabulary},
                   scalar ? SCALAR_HEAD_NAME : LOGITS_HEAD_NAME, "");
     }
+    if (listing.slices.count)
+        qsort_r(listing.slices.items, listing.slices.count, sizeof(struct slice), compare_offsets,
+                (void *)listing.layout);
+    return listing.slices;
 }
 
 struct slice_form slice_form(const struct slice *slice) {

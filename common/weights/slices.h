@@ -1,13 +1,14 @@
 // The named tensors of a checkpoint, as slices of a model's units.
 #pragma once
 
+#include "common/base/memory.h"
 #include "common/weights/architecture_table.h"
 
 #define LOGITS_HEAD_NAME "lm_head.weight"
 #define SCALAR_HEAD_NAME "score.weight"
 #define ADAPTER_PREFIX "base_model.model."
 
-enum { MAX_SLICES = 32, SLICE_NAME_BYTES = 96 }; // the first in a unit
+enum { SLICE_NAME_BYTES = 96, MAX_SLICE_DIMENSIONS = 3 };
 
 // Bit m stands for the architecture's module m, in every layer that has it.
 typedef uint64_t module_set;
@@ -27,31 +28,35 @@ struct slice {
     int32_t module; // of a tensor's slice: a place in the architecture's list, or MODULE_HEAD
     enum tensor_id tensor; // for an adapter, the one that it adapts
     int32_t adapter;       // and its number in the unit
-    bool is_vector;
     int32_t rows, columns; // in the unit, without padding
     int64_t first;         // its first element, within its tensor
     int32_t stride;        // from one row to the next there
     bool transposed;       // the file has [columns, rows]
     int32_t head_size;     // unless 0, the file's rows run [head][q, k, v][head_size]
+    int32_t dimensions;    // of the file's tensor
+    int64_t sizes[MAX_SLICE_DIMENSIONS];
 };
 
 struct slices {
-    int32_t count;
-    struct slice items[MAX_SLICES]; // in the order in which they lie
+    struct slice *items; // in the order in which they lie
+    size_t count, capacity;
 };
 
-// `lora` chooses layout_of_adapters, and NULL layout_of_base.
-void slices_of_unit(const struct model_shape *shape, const struct lora *lora, int32_t unit,
-                    struct slices *slices);
+// `lora` chooses layout_of_adapters, and NULL layout_of_base. The caller frees the array.
+struct slices slices_of_unit(const struct model_shape *shape, const struct lora *lora,
+                             int32_t unit);
 
 // The tensor that a slice is part of, and the slice's offset in bytes from the start of the unit.
 struct tensor slice_tensor(const struct slice *slice, const struct unit_layout *unit);
 int64_t slice_offset(const struct slice *slice, const struct unit_layout *unit);
 
-// The length of a tensor's slice's name without ".weight" or ".bias".
+// The length of a tensor's slice's name without its last part, such as ".weight".
 int slice_module_length(const struct slice *slice);
 // That module's name within the PyTorch model. The caller frees it.
 char *slice_module_path(const struct model_shape *shape, const struct slice *slice);
+// The slice's name in a model's files, or in an adapter's. The caller frees it.
+char *slice_stored_name(const struct model_shape *shape, const struct slice *slice,
+                        bool in_adapter);
 
 bool module_takes_adapter(const struct module *module);
 struct adapter_target module_target(const struct module *module);

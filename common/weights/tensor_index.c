@@ -6,8 +6,12 @@
 
 // What wraps a model before it is saved: DistributedDataParallel, torch.compile, PEFT, and
 // DeepSpeed-Chat's reward model, whose spelling was mended in 2023.
-static const char *const wrappers[] = {"module.", "_orig_mod.", ADAPTER_PREFIX, "rwtransformer.",
-                                       "rwtranrsformer."};
+static const char *const containers[] = {"module.", "_orig_mod.", ADAPTER_PREFIX, "rwtransformer.",
+                                         "rwtranrsformer."};
+
+// Before the language model of a multimodal one, in the files of one version of transformers or
+// another.
+static const char *const text_prefixes[] = {WRAPPED_PREFIX, "language_model."};
 
 static const char *after(const char *prefix, const char *name) {
     return text_starts_with(name, prefix) ? name + strlen(prefix) : name;
@@ -18,8 +22,10 @@ bool tensor_index_open(struct tensor_index *index, const struct catalog *catalog
     *index = (struct tensor_index){catalog, json_object()};
     for (size_t i = 0; i < catalog->tensors.count; i++) {
         const char *name = catalog->tensors.items[i].name;
-        for (size_t w = 0; w < COUNT_OF(wrappers); w++)
-            name = after(wrappers[w], name);
+        for (size_t w = 0; w < COUNT_OF(containers); w++)
+            name = after(containers[w], name);
+        for (size_t p = 0; p < COUNT_OF(text_prefixes); p++)
+            name = after(text_prefixes[p], name);
         name = after(architecture_of(shape)->prefix, name);
         if (json_object_get(index->unclaimed, name))
             return error_set(error, "the weights hold %s twice", name);

@@ -27,10 +27,10 @@ struct shard {
 
 struct unit_plan {
     struct slices slices;
-    struct {
+    struct place {
         size_t shard;
         int64_t start; // in bytes, after the header
-    } places[MAX_SLICES];
+    } * places;        // of each slice
     bool written;
 };
 
@@ -54,7 +54,8 @@ static size_t choose_shard(struct weights_writer *writer, int64_t bytes, int64_t
 static void plan_slices(struct weights_writer *writer, const struct weights_export *export,
                         struct unit_plan *plan) {
     int64_t limit = export->shard_bytes ? export->shard_bytes : HUB_SHARD_BYTES;
-    for (int32_t i = 0; i < plan->slices.count; i++) {
+    plan->places = NEW(struct place, plan->slices.count);
+    for (size_t i = 0; i < plan->slices.count; i++) {
         const struct slice *slice = &plan->slices.items[i];
         struct slice_form form = slice_form(slice);
         int64_t bytes = form.lines * form.length * dtype_bytes(export->dtype);
@@ -63,11 +64,10 @@ static void plan_slices(struct weights_writer *writer, const struct weights_expo
         struct shard *shard = &writer->shards.items[plan->places[i].shard];
         plan->places[i].start = shard->data_bytes;
 
-        const char *prefix = architecture_of(export->shape)->prefix;
-        char *name = text_format("%s%s%s", export->lora ? ADAPTER_PREFIX : "",
-                                 slice->module == MODULE_HEAD ? "" : prefix, slice->name);
-        json_t *sizes = json_pack(slice->is_vector ? "[I]" : "[II]", (json_int_t)form.lines,
-                                  (json_int_t)form.length);
+        char *name = slice_stored_name(export->shape, slice, export->lora != NULL);
+        json_t *sizes = json_array();
+        for (int32_t axis = 0; axis < slice->dimensions; axis++)
+            json_array_append_new(sizes, json_integer(slice->sizes[axis]));
         safetensors_describe(shard->header, name, export->dtype, sizes, shard->data_bytes, bytes);
         shard->data_bytes += bytes;
         free(name);
@@ -79,24 +79,24 @@ static void plan_slices(struct weights_writer *writer, const struct weights_expo
 static void list_replaced(const struct weights_export *export, int32_t unit, struct slices *slices,
                           json_t *saved_modules) {
     const struct model_shape *shape = export->shape;
-    struct slices all;
-    slices_of_unit(shape, NULL, unit, &all);
+    struct slices all = slices_of_unit(shape, NULL, unit);
     for (const struct slice *slice = all.items; slice < all.items + all.count; slice++) {
         if (!(export->replaced & module_bit(slice->module)) ||
             (slice->module == MODULE_HEAD && shape->head == HEAD_SCALAR))
             continue;
-        slices->items[slices->count++] = *slice;
+        ARRAY_PUSH(slices, *slice);
         if (slice->tensor == TENSOR_TOKENS && shape->tied && shape->head == HEAD_LOGITS) {
-            struct slice *head = &slices->items[slices->count++];
-            *head = *slice;
-            head->module = MODULE_HEAD;
-            snprintf(head->name, sizeof head->name, LOGITS_HEAD_NAME);
+            struct slice head = *slice;
+            head.module = MODULE_HEAD;
+            snprintf(head.name, sizeof head.name, LOGITS_HEAD_NAME);
+            ARRAY_PUSH(slices, head);
         } else if (text_ends_with(slice->name, ".weight")) {
             char *path = slice_module_path(shape, slice);
             json_array_append_new(saved_modules, json_string(path));
             free(path);
         }
     }
+    ARRAY_FREE(&all);
 }
 
 static bool fail_to_write(const struct shard *shard, struct error *error) {
@@ -139,7 +139,7 @@ struct weights_writer *weights_create(const struct weights_export *export, struc
     writer->replaced = NEW(struct unit_plan, writer->unit_count);
     json_t *saved_modules = json_array();
     for (int32_t unit = 0; unit < writer->unit_count; unit++) {
-        slices_of_unit(export->shape, export->lora, unit, &writer->units[unit].slices);
+        writer->units[unit].slices = slices_of_unit(export->shape, export->lora, unit);
         list_replaced(export, unit, &writer->replaced[unit].slices, saved_modules);
         plan_slices(writer, export, &writer->units[unit]);
         plan_slices(writer, export, &writer->replaced[unit]);
@@ -171,7 +171,7 @@ static bool write_at(const struct shard *shard, int64_t offset, const char *from
 // Values go to the file through `arranged` if they need moving, and through `stored` if they need
 // converting.
 static bool write_slice(const struct weights_writer *writer, const struct unit_plan *plan,
-                        int32_t index, const struct unit_layout *layout, const char *unit,
+                        size_t index, const struct unit_layout *layout, const char *unit,
                         struct error *error) {
     const struct slice *slice = &plan->slices.items[index];
     enum dtype dtype = slice_tensor(slice, layout).format;
@@ -201,7 +201,7 @@ static bool write_slice(const struct weights_writer *writer, const struct unit_p
 
 static bool write_slices(const struct weights_writer *writer, struct unit_plan *plan,
                          const struct unit_layout *layout, const void *from, struct error *error) {
-    for (int32_t i = 0; i < plan->slices.count; i++)
+    for (size_t i = 0; i < plan->slices.count; i++)
         if (!write_slice(writer, plan, i, layout, from, error))
             return false;
     plan->written = true;
@@ -274,6 +274,14 @@ bool weights_finish(struct weights_writer *writer, struct error *error) {
     return writer->shards.count == 1 || write_index(writer, error);
 }
 
+static void free_plans(struct unit_plan *plans, int32_t count) {
+    for (int32_t unit = 0; unit < count; unit++) {
+        ARRAY_FREE(&plans[unit].slices);
+        free(plans[unit].places);
+    }
+    free(plans);
+}
+
 void weights_writer_close(struct weights_writer *writer) {
     if (!writer)
         return;
@@ -287,8 +295,8 @@ void weights_writer_close(struct weights_writer *writer) {
         free(shard->path);
     }
     ARRAY_FREE(&writer->shards);
-    free(writer->units);
-    free(writer->replaced);
+    free_plans(writer->units, writer->unit_count);
+    free_plans(writer->replaced, writer->unit_count);
     free(writer->folder);
     free(writer);
 }

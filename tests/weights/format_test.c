@@ -14,13 +14,13 @@ static void describe(struct buffer *text, const char *title, const struct model_
     for (int32_t unit = first_unit; unit < layout.units; unit++) {
         if (unit > 1 && unit < layout.units - 1)
             continue;
-        struct slices slices;
-        slices_of_unit(shape, lora, unit, &slices);
+        struct slices slices = slices_of_unit(shape, lora, unit);
         buffer_printf(text, "  unit %d: %" PRId64 "\n", unit, layout_unit(&layout, unit)->elements);
         for (const struct slice *slice = slices.items; slice < slices.items + slices.count; slice++)
             buffer_printf(text, "    %s: at %" PRId64 ", %d rows %d apart\n", slice->name,
                           slice_offset(slice, layout_unit(&layout, unit)) / 4, slice->rows,
                           slice->stride);
+        ARRAY_FREE(&slices);
     }
 }
 
@@ -63,26 +63,30 @@ static void describe_adapter(struct buffer *text, const char *name) {
     describe_values(text, reader, layout_of_adapters(&shape, &lora, DTYPE_FP32));
 }
 
-// A new architecture adds its lines. A change to any other line needs a new format, and a reader
-// for this one.
+// Takes over `text`.
+static void expect_stored(const char *stored, struct buffer *text) {
+    bool found = strstr(stored, text->data) != NULL;
+    if (!found)
+        fputs(text->data, stdout);
+    cr_expect(found, "format-1.txt lacks the lines above");
+    buffer_free(text);
+}
+
+// A new architecture adds its lines, anywhere. A change to any other line needs a new format, and a
+// reader for this one.
 Test(format, every_tensor_lies_where_stored_checkpoints_have_it) {
     static const char *const adapted[] = {"bloom", "gpt2", "llama-reward"};
     struct error error;
     struct buffer stored = {0}, text = {0};
+    assert_ok(file_read(source_path("tests/fixtures/checkpoints/format-1.txt"), 1 << 20, &stored,
+                        &error));
     for (size_t i = 0; i < COUNT_OF(adapted); i++)
         describe_adapter(&text, adapted[i]);
     describe_model(&text, "opt-350m");
-    for (const struct architecture *row = architectures; row->model_type; row++)
-        describe_model(&text, row->model_type);
-    assert_ok(file_read(source_path("tests/fixtures/checkpoints/format-1.txt"), 1 << 20, &stored,
-                        &error));
-    size_t same = 0;
-    while (text.data[same] && text.data[same] == stored.data[same])
-        same++;
-    while (same && text.data[same - 1] != '\n')
-        same--;
-    fputs(text.data + same, stderr);
-    cr_assert(strcmp(text.data, stored.data) == 0, "from byte %zu on, it is now as above", same);
+    expect_stored(stored.data, &text);
+    for (size_t i = 0; architectures[i]; i++) {
+        describe_model(&text, architectures[i]->model_type);
+        expect_stored(stored.data, &text);
+    }
     buffer_free(&stored);
-    buffer_free(&text);
 }
