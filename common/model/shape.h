@@ -13,10 +13,17 @@ enum head_kind {
     HEAD_SCALAR  // a reward model or a critic: one bias-free output for each token
 };
 
-// Llama 3's stretching of the slow rotary frequencies. A factor of 0 turns it off.
+enum rope_kind { ROPE_PLAIN, ROPE_LINEAR, ROPE_LLAMA3, ROPE_YARN, ROPE_LONG };
+
+// How the rotary frequencies are lowered, for a context longer than `original_positions`.
 struct rotary_scaling {
-    float factor, low_frequency_factor, high_frequency_factor;
+    enum rope_kind kind;
+    float factor; // divides every frequency, or for Llama 3 and YaRN the slow ones
     int32_t original_positions;
+    float amplitude;                                   // multiplies cos and sin; 0 for 1
+    float low_frequency_factor, high_frequency_factor; // Llama 3
+    float ramp_start, ramp_end;                        // YaRN, in pairs
+    float short_factors[MAX_HEAD_SIZE / 2], long_factors[MAX_HEAD_SIZE / 2]; // LongRoPE
 };
 
 struct attention_shape {
@@ -57,6 +64,8 @@ struct layer_shape {
 
 struct model_shape {
     int32_t architecture; // the row of the table of architectures, which names the tensors
+    int32_t wrapper;      // 1 + the row of the multimodal model round it; 0 for none
+    bool stacked_experts; // its files have a tensor for all experts, and not one for each
     int32_t layers, hidden;
     int32_t vocabulary;
     int32_t embedding_width; // if not `hidden`, projections lead into and out of the layers
@@ -67,7 +76,8 @@ struct model_shape {
 
     enum norm_kind norm; // a layer norm has a bias, an RMS norm none
     float norm_epsilon;
-    bool post_norm; // norms follow the residual sums instead of leading the sublayers
+    bool zero_centered_norms; // they multiply by 1 + weight
+    bool post_norm;           // norms follow the residual sums instead of leading the sublayers
     bool embedding_norm, final_norm;
 
     enum head_kind head;
