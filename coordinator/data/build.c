@@ -98,7 +98,7 @@ static bool read_part(struct builder *builder, const struct config_part *part,
         return false;
     ARRAY_PUSH(&builder->corpus->parts, rules);
     for (size_t i = 0; i < part->path.count; i++)
-        if (!source_find(part->path.items[i], &builder->paths, error))
+        if (!source_find(part->path.items[i], part->split, &builder->paths, error))
             return error_context(error, "%s", recipe->key);
     json_t *known = columns_known(rules.renames, rules.prompt_template);
     struct source source = {.known_columns = known, .take = take_row, .context = builder};
@@ -335,6 +335,7 @@ bool datasets_open(const struct dataset_request *request, struct datasets *datas
     struct recipe eval = {
         .key = "data.eval",
         .parts = &(struct config_part){.path = data->eval,
+                                       .split = data->eval_split,
                                        .prompt_template = data->prompt_template,
                                        .columns = data->columns},
         .part_count = 1,
@@ -361,7 +362,7 @@ bool datasets_open(const struct dataset_request *request, struct datasets *datas
 
     struct recipe pretrain = eval;
     pretrain.key = "data.pretrain";
-    pretrain.parts = &(struct config_part){.path = data->pretrain};
+    pretrain.parts = &(struct config_part){.path = data->pretrain, .split = "train"};
     pretrain.rules =
         (struct row_rules){.use = USE_SFT, .chat = eval.rules.chat, .lenient = request->lenient};
     pretrain.shuffled = data->shuffle;

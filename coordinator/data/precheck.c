@@ -46,7 +46,7 @@ static bool check_files(const char *key, struct config_part part, enum row_use u
     for (size_t i = 0; ok && i < part.path.count; i++) {
         const char *pattern = part.path.items[i];
         if (pattern[0] == '/') // any other is an address on the hub
-            ok = source_find(pattern, &paths, error) || error_context(error, "%s", key);
+            ok = source_find(pattern, part.split, &paths, error) || error_context(error, "%s", key);
     }
     ok = ok && (paths.count == 0 || check_first_row(&precheck, paths.items[0], error));
     source_paths_free(&paths);
@@ -60,9 +60,11 @@ bool datasets_precheck(const struct config *config, struct error *error) {
     for (size_t i = 0; i == 0 || i < data->mixture.count; i++)
         if (!check_files("data.train", config_train_part(data, i), use, error))
             return false;
-    struct config_part eval = {
-        .path = data->eval, .prompt_template = data->prompt_template, .columns = data->columns};
+    struct config_part eval = {.path = data->eval,
+                               .split = data->eval_split,
+                               .prompt_template = data->prompt_template,
+                               .columns = data->columns};
+    struct config_part pretrain = {.path = data->pretrain, .split = "train"};
     return check_files("data.eval", eval, use, error) &&
-           check_files("data.pretrain", (struct config_part){.path = data->pretrain}, USE_SFT,
-                       error);
+           check_files("data.pretrain", pretrain, USE_SFT, error);
 }

@@ -7,14 +7,20 @@
 
 #include "common/base/file.h"
 #include "common/base/glob.h"
+#include "coordinator/data/saved_folder.h"
 #include "coordinator/data/stream.h"
 
-bool source_find(const char *pattern, struct source_paths *paths, struct error *error) {
+bool source_find(const char *pattern, const char *split, struct source_paths *paths,
+                 struct error *error) {
     struct path_list found = {0};
     bool ok = glob_find(pattern, &found, error), any = found.count > 0;
-    for (size_t i = 0; i < found.count; i++)
-        ARRAY_PUSH(paths, found.items[i]);
-    ARRAY_FREE(&found);
+    for (size_t i = 0; ok && i < found.count; i++) {
+        if (saved_folder_is(found.items[i]))
+            ok = saved_folder_find(found.items[i], split, paths, error);
+        else
+            ARRAY_PUSH(paths, text_copy(found.items[i]));
+    }
+    path_list_free(&found);
     if (!ok || any)
         return ok;
     error_set(error, "no file matches %s", pattern);
@@ -59,6 +65,7 @@ static const struct format {
     bool (*read)(struct source *source, struct error *error);
 } formats[] = {
     {"*.parquet", "row", source_read_parquet},
+    {"*.@(arrow|arrows|feather|ipc)", "row", source_read_arrow},
     {"*.[ct]sv?(.gz)", "line", source_read_table},
     {"*.txt?(.gz)", "line", read_lines},
     {"*", "line", source_read_json},
@@ -73,7 +80,7 @@ static const struct format *format_of(const char *path) {
 
 bool source_read(struct source *source, struct error *error) {
     if (path_is_folder(source->path)) {
-        error_set(error, "%s is a folder", source->path);
+        error_set(error, "%s is a folder, and not one from save_to_disk", source->path);
         return error_hint(error, "name its files with a glob, such as %s/*.jsonl", source->path);
     }
     return format_of(source->path)->read(source, error);

@@ -26,8 +26,10 @@ struct source_paths {
     size_t count, capacity;
 };
 
-// Adds the file of that name, or else those that the glob matches, of which there must be some.
-bool source_find(const char *pattern, struct source_paths *paths, struct error *error);
+// Adds the file of that name, or else those that the glob matches, of which there must be some. A
+// folder from `save_to_disk` stands for its files, or for those of its `split`.
+bool source_find(const char *pattern, const char *split, struct source_paths *paths,
+                 struct error *error);
 void source_paths_free(struct source_paths *paths);
 
 // Picks the format by the file's extension.
@@ -42,13 +44,17 @@ json_t *source_parse(const char *json, size_t bytes, struct error *error);
 // For the formats.
 bool source_read_json(struct source *source, struct error *error);
 bool source_read_table(struct source *source, struct error *error);
+bool source_read_arrow(struct source *source, struct error *error);
 bool source_read_parquet(struct source *source, struct error *error);
+bool source_read_with_duckdb(struct source *source, const char *library, struct error *error);
 bool source_take_object(struct source *source, const json_t *row, int64_t place,
                         struct error *error);
 json_t *source_string(const char *text, size_t bytes, struct error *error);
 bool source_row_too_large(struct error *error);
 
-// A Parquet row's `type` is an object of types for a struct, a list of one type for a list, and
-// null for anything else. The second says whether it changed the row.
+// A Parquet or Arrow row's `type` is an object of types for a struct, a list of one type for a
+// list, and null for anything else. The second takes a row without such fields; its `type` may be
+// NULL if the first is false.
 bool source_may_have_absent_fields(const json_t *type);
-bool source_drop_absent_fields(json_t *row, const json_t *type);
+bool source_take_typed(struct source *source, const char *json, size_t bytes, const json_t *type,
+                       int64_t place, struct error *error);

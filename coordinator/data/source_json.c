@@ -65,7 +65,7 @@ static bool read_rows(struct source *source, struct stream *stream, struct buffe
         } else {
             error_set(error, "expected a row, which is a JSON object and starts with {");
             error_hint(error, "remove any comment or title; a file in another format must end in "
-                              ".txt, .csv, .tsv or .parquet");
+                              ".txt, .csv, .tsv, .parquet or .arrow");
         }
         return source_blame(source->path, stream->line, error);
     }

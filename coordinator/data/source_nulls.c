@@ -1,5 +1,5 @@
-// A Parquet column has one type, so each tool call in it has the arguments of all the others, as
-// nulls. This takes them out again, so that a template writes the call as it was given.
+// A Parquet or Arrow column has one type, so each tool call in it has the arguments of all the
+// others, as nulls. This takes them out again, so that a template writes the call as it was given.
 #include <strings.h>
 
 #include "coordinator/data/source.h"
@@ -71,6 +71,14 @@ static bool drop_nulls(json_t *value, const json_t *type, enum scope scope) {
     return dropped;
 }
 
-bool source_drop_absent_fields(json_t *row, const json_t *type) {
-    return drop_nulls(row, type, ANYWHERE);
+bool source_take_typed(struct source *source, const char *json, size_t bytes, const json_t *type,
+                       int64_t place, struct error *error) {
+    if (bytes > ROW_MAX_BYTES)
+        return source_row_too_large(error) || source_blame(source->path, place, error);
+    json_t *row = type ? source_parse(json, bytes, error) : NULL;
+    bool ok = row && drop_nulls(row, type, ANYWHERE)
+                  ? source_take_object(source, row, place, error)
+                  : source->take(source, json, bytes, place, error);
+    json_decref(row);
+    return ok;
 }

@@ -23,8 +23,8 @@ static const struct {
 static const char *const word_endings[] = {"{," SEPARATOR "*}/**/*", SEPARATOR "*"};
 
 // A split is read in the format that most of its files have, and among equals in the first.
-static const char *const formats[] = {"*.parquet", "*.@(jsonl|ndjson|json)?(.*)", "*.csv?(.*)",
-                                      "*.tsv?(.*)", "*.txt?(.*)"};
+static const char *const formats[] = {"*.parquet",  "*.arrow",    "*.@(jsonl|ndjson|json)?(.*)",
+                                      "*.csv?(.*)", "*.tsv?(.*)", "*.txt?(.*)"};
 
 static bool is_ignored(const char *path) {
     static const char names[] = "@(README.md|config.json|dataset_info?(s).json|dataset_dict.json)";
@@ -187,15 +187,14 @@ static json_t *choose_split(const json_t *splits, const char *split, struct erro
     struct buffer names = {0};
     list_keys(files ? files : splits, &names);
     if (files) {
-        error_set(error, "the split \"%s\" has no Parquet, JSON, CSV or text file, only %.300s",
+        error_set(error,
+                  "the split \"%s\" has no Parquet, Arrow, JSON, CSV or text file, only %.300s",
                   split, names.data);
         error_hint(error, "Baton runs no loading script; the hub's own Parquet copy is "
                           "hf://datasets/OWNER/NAME@refs/convert/parquet/CONFIG/SPLIT/*.parquet");
     } else {
         error_set(error, "the data set has no split \"%s\"", split);
-        error_hint(error,
-                   "data.split and data.eval_split may be: %s; data.slice takes a share of one",
-                   names.data);
+        error_hint(error, SPLITS_HINT, names.data);
     }
     buffer_free(&names);
     return NULL;

@@ -5,6 +5,8 @@
 
 #include "common/base/error.h"
 
+#define SPLITS_HINT "data.split and data.eval_split may be: %s; data.slice takes a share of one"
+
 // `card` is the YAML at the top of its README.md, or NULL, and `files` lists all its paths.
 // `config` is NULL for the default one. Returns a new list of at least one path, in the order of
 // reading.

@@ -151,8 +151,8 @@ Test(format, parquet_without_its_library_says_so) {
 }
 
 Test(format, parquet_as_verl_writes_it) {
-    if (!getenv("BATON_DUCKDB"))
-        cr_skip_test("BATON_DUCKDB is not set");
+    if (!getenv("BATON_DUCKDB") && !HAS_ARROW)
+        cr_skip_test("the build has no Arrow, and BATON_DUCKDB is not set");
     struct error error;
     const struct job *job;
     struct trial trial = {"generate", .tokenizer = WITH_TEMPLATE,

@@ -1,4 +1,5 @@
 // Prints a line of JSON for each training example of a job: its row, token ids and trained spans.
+// With --columns the line has the row's columns too.
 //
 // With --each, every line of standard input in turn becomes the job's only row, in its data.train.
 // Each gets a line in reply: its "samples" and "warnings", or an "error".
@@ -31,6 +32,18 @@ static json_t *example_to_json(const struct dataset *dataset, int64_t index, str
     return line;
 }
 
+static json_t *with_columns(json_t *line, const struct dataset *dataset, int64_t index,
+                            struct error *error) {
+    struct example_text text;
+    if (!line || !dataset_text(dataset, index, &text, error)) {
+        json_decref(line);
+        return NULL;
+    }
+    json_object_set(line, "columns", text.columns);
+    example_text_free(&text);
+    return line;
+}
+
 static bool print_line(json_t *line) {
     if (!line)
         return false;
@@ -40,12 +53,14 @@ static bool print_line(json_t *line) {
     return true;
 }
 
-static bool print_all(const struct job *job, struct error *error) {
+static bool print_all(const struct job *job, bool columns, struct error *error) {
     for (size_t i = 0; i < json_array_size(job->data.warnings); i++)
         fprintf(stderr, "warning: %s\n", json_string_value(json_array_get(job->data.warnings, i)));
-    for (int64_t i = 0; i < dataset_counts(job->data.train)->kept; i++)
-        if (!print_line(example_to_json(job->data.train, i, error)))
+    for (int64_t i = 0; i < dataset_counts(job->data.train)->kept; i++) {
+        json_t *line = example_to_json(job->data.train, i, error);
+        if (!print_line(columns ? with_columns(line, job->data.train, i, error) : line))
             return false;
+    }
     return true;
 }
 
@@ -67,12 +82,13 @@ int main(int count, char **arguments) {
     struct error error;
     struct job job = {0};
     bool each = count == 3 && strcmp(arguments[2], "--each") == 0, ok;
-    if (count != 2 && !each)
-        ok = error_set(&error, "usage: data_show RUN_JSON [--each]");
+    bool columns = count == 3 && strcmp(arguments[2], "--columns") == 0;
+    if (count != 2 && !each && !columns)
+        ok = error_set(&error, "usage: data_show RUN_JSON [--each | --columns]");
     else if (each)
         ok = job_open(arguments[1], &job, &error) || job.tokenizer; // it has no rows yet
     else
-        ok = job_open(arguments[1], &job, &error) && print_all(&job, &error);
+        ok = job_open(arguments[1], &job, &error) && print_all(&job, columns, &error);
     if (ok && each)
         print_each(&job);
     if (!ok)

@@ -99,10 +99,6 @@ def row_with_call(name, arguments):
     }
 
 
-needs_duckdb = pytest.mark.skipif("BATON_DUCKDB" not in os.environ, reason="BATON_DUCKDB is unset")
-
-
-@needs_duckdb
 def test_parquet_calls_keep_their_own_arguments(tmp_path):
     rows = [
         row_with_call("count", {"shelf": 2}),
@@ -114,7 +110,6 @@ def test_parquet_calls_keep_their_own_arguments(tmp_path):
     assert_reads_as(tmp_path, "a.parquet", rows)
 
 
-@needs_duckdb
 def test_parquet_keeps_a_null_that_was_written_as_json(tmp_path):
     def with_types(arguments):
         string = pyarrow.string()

@@ -1,19 +1,14 @@
 """A data set by name, config and split has the rows that `datasets` loads from the same files."""
 
-import hashlib
 import json
-import os
 import re
 import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
 
 import baton
 import datasets
 import pytest
+from mock_hub import hub_variables, serve_hub
 
-COMMIT = "0123456789abcdef0123456789abcdef01234567"
 CONFIGS = """---
 license: mit
 configs:
@@ -60,30 +55,8 @@ def hub(tmp_path_factory):
             (root / name / file).write_text(json.dumps({"text": file}) + "\n")
         if card:
             (root / name / "README.md").write_text(card)
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            path = unquote(urlsplit(self.path).path)
-            folder = root / re.search("/owner/([^/]+)", path)[1]
-            if path.startswith("/api/"):
-                files = sorted((p for p in folder.rglob("*") if p.is_file()), reverse=True)
-                siblings = [{"rfilename": str(p.relative_to(folder))} for p in files]
-                body = json.dumps({"sha": COMMIT, "siblings": siblings}).encode()
-            else:
-                body = (folder / path.split(COMMIT + "/")[1]).read_bytes()
-            self.send_response(200)
-            self.send_header("ETag", hashlib.sha1(b"blob %d\0" % len(body) + body).hexdigest())
-            self.send_header("Content-Length", len(body))
-            self.end_headers()
-            return body
-
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield root, f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+    with serve_hub(root) as address:
+        yield root, address
 
 
 def preview(hub, folder, data, **variables):
@@ -91,8 +64,7 @@ def preview(hub, folder, data, **variables):
     job = dict(task="sft", model=model, output_dir="out", data=data)
     (folder / "run.json").write_text(json.dumps(job))
     command = [baton.BUILD / "coordinator" / "coordinator", "--config", folder / "run.json"]
-    ours = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    ours |= dict(HF_HOME=str(folder / "home"), HF_ENDPOINT=hub[1], no_proxy="127.0.0.1") | variables
+    ours = hub_variables(hub[1], folder / "home") | variables
     result = subprocess.run([*command, "--preview=99"], env=ours, capture_output=True, text=True)
     rows = re.findall(r"│ (.*)<\|end\|>", result.stdout)
     return [row.replace("⟦", "") for row in rows], result

@@ -1,4 +1,4 @@
-// Reads Parquet through DuckDB, loaded at run time so that only those who use it need it.
+// Reads Parquet through DuckDB, for those who name its library or have built without Arrow.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <stddef.h>
@@ -79,9 +79,8 @@ static const struct {
 };
 
 // The library stays loaded: it does not survive being closed and opened again.
-static bool load(struct duckdb *duckdb, const char *path, struct error *error) {
-    const char *name = getenv("BATON_DUCKDB");
-    void *library = dlopen(name && *name ? name : "libduckdb.so", RTLD_NOW | RTLD_LOCAL);
+static bool load(struct duckdb *duckdb, const char *name, const char *path, struct error *error) {
+    void *library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
     bool ok = library != NULL;
     for (size_t i = 0; ok && i < COUNT_OF(symbols); i++) {
         void *function = dlsym(library, symbols[i].name);
@@ -90,9 +89,10 @@ static bool load(struct duckdb *duckdb, const char *path, struct error *error) {
     }
     if (ok)
         return true;
-    error_set(error, "%s: reading Parquet needs DuckDB's library: %s", path, dlerror());
-    error_hint(error, "install libduckdb 1.x, and set BATON_DUCKDB to the path of libduckdb.so or, "
-                      "for conda-forge's, add its folder to LD_LIBRARY_PATH; or use JSON Lines");
+    error_set(error, "%s: BATON_DUCKDB needs DuckDB's library: %s", path, dlerror());
+    error_hint(error,
+               "unset BATON_DUCKDB to use Baton's own reader; or give the path of libduckdb.so "
+               "1.x and, for conda-forge's, add its folder to LD_LIBRARY_PATH");
     return false;
 }
 
@@ -136,18 +136,6 @@ static json_t *read_row_type(const struct duckdb *duckdb, void *connection, cons
     return NULL;
 }
 
-static bool take_row(struct source *source, const char *json, size_t bytes, const json_t *type,
-                     int64_t place, struct error *error) {
-    if (bytes > ROW_MAX_BYTES)
-        return source_row_too_large(error) || source_blame(source->path, place, error);
-    json_t *row = type ? source_parse(json, bytes, error) : NULL;
-    bool ok = row && source_drop_absent_fields(row, type)
-                  ? source_take_object(source, row, place, error)
-                  : source->take(source, json, bytes, place, error);
-    json_decref(row);
-    return ok;
-}
-
 static bool take_rows(const struct duckdb *duckdb, struct duckdb_result *result, const json_t *type,
                       struct source *source, struct error *error) {
     int64_t place = 0;
@@ -160,7 +148,7 @@ static bool take_rows(const struct duckdb *duckdb, struct duckdb_result *result,
             const char *json = rows[i].text;
             if (rows[i].bytes > sizeof rows[i].text)
                 memcpy(&json, rows[i].text + 4, sizeof json);
-            ok = take_row(source, json, rows[i].bytes, type, ++place, error);
+            ok = source_take_typed(source, json, rows[i].bytes, type, ++place, error);
         }
         duckdb->destroy_data_chunk(&chunk);
     }
@@ -189,9 +177,9 @@ static bool read_table(const struct duckdb *duckdb, void *connection, const char
     return ok;
 }
 
-bool source_read_parquet(struct source *source, struct error *error) {
+bool source_read_with_duckdb(struct source *source, const char *library, struct error *error) {
     struct duckdb duckdb;
-    if (!load(&duckdb, source->path, error))
+    if (!load(&duckdb, library, source->path, error))
         return false;
     int file = open(source->path, O_RDONLY | O_CLOEXEC);
     if (file < 0)
