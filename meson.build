@@ -15,17 +15,39 @@ root = include_directories('.')
 libm = cc.find_library('m')
 threads = dependency('threads')
 dl = cc.find_library('dl', required: false)
-jansson = dependency('jansson')
-libyaml = dependency('yaml-0.1')
-zmq = dependency('libzmq')
-pcre2 = dependency('libpcre2-8')
-utf8proc = dependency('libutf8proc')
-zlib = dependency('zlib')
-libzip = dependency('libzip')
-xxhash = dependency('libxxhash')
-curl = dependency('libcurl')
-crypto = dependency('libcrypto')
-microhttpd = dependency('libmicrohttpd', version: '>= 0.9.71')
+
+# Each library's variable, its name for pkg-config, its oldest version and its Debian package.
+missing = []
+foreach library : [
+  ['crypto', 'libcrypto', '0', 'libssl-dev'],
+  ['curl', 'libcurl', '0', 'libcurl4-openssl-dev'],
+  ['jansson', 'jansson', '0', 'libjansson-dev'],
+  ['libyaml', 'yaml-0.1', '0', 'libyaml-dev'],
+  ['libzip', 'libzip', '0', 'libzip-dev'],
+  ['microhttpd', 'libmicrohttpd', '0.9.71', 'libmicrohttpd-dev'],
+  ['pcre2', 'libpcre2-8', '0', 'libpcre2-dev'],
+  ['utf8proc', 'libutf8proc', '0', 'libutf8proc-dev'],
+  ['xxhash', 'libxxhash', '0', 'libxxhash-dev'],
+  ['zlib', 'zlib', '0', 'zlib1g-dev'],
+  ['zmq', 'libzmq', '0', 'libzmq3-dev'],
+]
+  found = dependency(library[1], version: '>= ' + library[2], required: false)
+  set_variable(library[0], found)
+  missing += found.found() ? [] : library[3]
+endforeach
+if missing.length() > 0
+  error('system libraries are missing. On Debian or Ubuntu, run:\n\n'
+    + '    sudo apt-get install pkg-config ' + ' '.join(missing) + '\n')
+endif
+
+# pip puts what a wheel has under datadir into the environment's prefix, beside bin/.
+if get_option('wheel')
+  python = import('python').find_installation(pure: false)
+  library_folder = get_option('datadir') / get_option('libdir') / 'baton'
+else
+  python = find_program('python3')
+  library_folder = get_option('libdir') / 'baton'
+endif
 
 embed = find_program('tools/embed.sh')
 

@@ -49,6 +49,6 @@ cuda_library = shared_module('baton-cuda',
   link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'exports.map'],
   link_depends: 'exports.map',
   install: true,
-  install_dir: get_option('libdir') / 'baton',
+  install_dir: library_folder,
   install_rpath: ':'.join(toolkit_folders),
 )

@@ -24,11 +24,12 @@ declare -A probes=(
     [zlib1g-dev]='pkg-config --exists zlib'
     [libcriterion-dev]='pkg-config --exists criterion'
     [python3-venv]='python3 -m ensurepip --version'
+    [python3-pip]='python3 -m pip --version'
     [dpkg-dev]='command -v dpkg-shlibdeps'
 )
-build_packages=(gcc libc6-dev meson ninja-build pkg-config libcurl4-openssl-dev libjansson-dev
-    libmicrohttpd-dev libpcre2-dev libssl-dev libutf8proc-dev libxxhash-dev libyaml-dev libzip-dev
-    libzmq3-dev zlib1g-dev)
+build_packages=(gcc g++ libc6-dev meson ninja-build pkg-config python3-pip libcurl4-openssl-dev
+    libjansson-dev libmicrohttpd-dev libpcre2-dev libssl-dev libutf8proc-dev libxxhash-dev
+    libyaml-dev libzip-dev libzmq3-dev zlib1g-dev)
 cache=${XDG_CACHE_HOME:-${HOME:-/var/tmp}/.cache}/baton
 
 bold='' plain=''

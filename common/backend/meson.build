@@ -4,6 +4,7 @@ backend = declare_dependency(
   dependencies: backend_needs,
 )
 
-# A program that opens a back end finds the CUDA library through these.
-program_build_rpath = '$ORIGIN/../cuda:$ORIGIN/../../cuda'
+# A program finds the CUDA library and the Arrow module through these.
+program_build_rpath = ':'.join(['$ORIGIN/../cuda', '$ORIGIN/../../cuda', '$ORIGIN/data/arrow',
+  '$ORIGIN/../../coordinator/data/arrow'])
 program_install_rpath = '$ORIGIN/../' + get_option('libdir') + '/baton'

@@ -1,4 +1,5 @@
 // Relates the keys that say where the rows come from.
+#include "common/base/file.h"
 #include "coordinator/config/loader.h"
 #include "coordinator/hub/data_set.h"
 
@@ -27,6 +28,13 @@ static bool names_data_set(struct config_texts files) {
     return false;
 }
 
+static bool has_splits(struct config_texts files) {
+    for (size_t i = 0; i < files.count; i++)
+        if (folder_has(files.items[i], "dataset_dict.json"))
+            return true;
+    return names_data_set(files);
+}
+
 // A resolved run.json spells out the defaults, which are worth no notice.
 static void notice_unused(struct loader *loader, const char *name, bool used) {
     const char *usual = key_find(key_find(config_keys, "data")->keys, name)->fallback;
@@ -34,19 +42,20 @@ static void notice_unused(struct loader *loader, const char *name, bool used) {
     if (value && !used && !(usual && document_is_word(value, usual)))
         loader_notice(loader,
                       "data.%s has no effect, as it is for a data set named " HUB_DATA_PREFIX
-                      "OWNER/NAME",
-                      name);
+                      "OWNER/NAME%s",
+                      name, usual ? ", or a DatasetDict's folder" : "");
 }
 
 bool settle_data(struct loader *loader, struct error *error) {
     const struct config *config = loader->config;
     const struct config_data *data = &config->data;
     notice_unused(loader, "config", names_data_set(data->train) || names_data_set(data->eval));
-    notice_unused(loader, "split", names_data_set(data->train));
-    notice_unused(loader, "eval_split", names_data_set(data->eval) || !task_trains(config->task));
+    notice_unused(loader, "split", has_splits(data->train));
+    notice_unused(loader, "eval_split", has_splits(data->eval) || !task_trains(config->task));
     for (size_t i = 0; i < data->mixture.count; i++) {
         const struct config_part *part = &data->mixture.items[i];
-        if ((part->config || part->split) && !names_data_set(part->path))
+        if ((part->config && !names_data_set(part->path)) ||
+            (part->split && !has_splits(part->path)))
             loader_notice(
                 loader, "data.train.%zu names no data set, so its config and split have no effect",
                 i);

@@ -1,6 +1,7 @@
 // Loads a run.json: applies the --set arguments, and makes a job of it or of each in its pipeline.
 #include <libgen.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "common/base/file.h"
 #include "coordinator/config/loader.h"
@@ -13,6 +14,14 @@ static const char *real_folder(struct loader *loader, const char *folder, struct
     if (!real)
         error_system(error, "cannot find the folder %s", folder);
     return loader_keep(loader, real);
+}
+
+// Where the file's relative paths start. A pipe, such as /dev/stdin, lies in no folder of the
+// user's.
+static const char *folder_of(struct loader *loader, const char *path) {
+    struct stat status;
+    bool is_pipe = stat(path, &status) == 0 && S_ISFIFO(status.st_mode);
+    return is_pipe ? "." : dirname(loader_keep(loader, text_copy(path)));
 }
 
 // A setting changes the file, in which a job's own key wins over the one at the top.
@@ -119,7 +128,7 @@ static bool load(struct loader *loader, const char *path, const char *const *set
     json_t *document = loader_keep_json(loader, document_read(path, &loader->lines, error));
     if (!document)
         return false;
-    loader->folder = real_folder(loader, dirname(loader_keep(loader, text_copy(path))), error);
+    loader->folder = real_folder(loader, folder_of(loader, path), error);
     if (!loader->folder)
         return false;
     for (size_t i = 0; i < setting_count; i++)
