@@ -6,11 +6,11 @@ import tempfile
 from pathlib import Path
 
 from benchmark import engine
-from benchmark.peers import PEERS
+from benchmark.peers import PEERS, Peer
 from benchmark.shapes import Config
-from benchmark.workloads import WORKLOADS, Seconds, Workload
+from benchmark.workloads import WORKLOADS, Seconds
 
-USUAL_PEERS = ["transformers", "graphed"]  # which need only PyTorch and transformers
+USUAL_PEERS = ["vllm", "trl"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -29,43 +29,49 @@ def medians(steps: list[Seconds]) -> Seconds:
 
 
 def print_rate(lines: list[Config]) -> None:
-    """From sums, since steps differ in length when samples do, or when they outlast a step."""
-    counted = lines[1:] or lines
-    tokens = sum(line["samples"] * line["completion_tokens"] for line in counted)
-    seconds = sum(line["seconds"]["total"] for line in counted)
-    print(f"  {'':13}{seconds:7.3f} s  in all, {tokens / seconds:,.0f} new tokens a second")
+    """From sums over every step, since one may draw the samples of the next."""
+    tokens = sum(line["samples"] * line["completion_tokens"] for line in lines)
+    seconds = sum(line["seconds"]["total"] for line in lines)
+    print(f"  {'':15}{seconds:7.3f} s  in all, {tokens / seconds:,.0f} new tokens a second")
 
 
 def print_row(name: str, seconds: Seconds, part: str, remark: str) -> None:
     others = [f"{key} {value:.3f}" for key, value in seconds.items() if key != part and value]
-    print(f"  {name:13}{seconds[part]:7.3f} s  {remark:30}{', '.join(others)}", flush=True)
+    print(f"  {name:15}{seconds[part]:7.3f} s  {remark:30}{', '.join(others)}", flush=True)
 
 
-def run_peer(name: str, workload: Workload, steps: int, baton: Seconds) -> None:
-    part = PEERS[name].compared
-    seconds = medians(PEERS[name].time_steps(workload, steps))
-    print_row(name, seconds, part, f"{seconds[part] / baton[part]:.2f} times Baton's {part}")
+def run_baton(name: str, steps: int, command: list[str]) -> Seconds:
+    workload = WORKLOADS[name]
+    with tempfile.TemporaryDirectory() as folder:
+        lines = engine.run_steps(workload, steps, Path(folder), command)
+    seconds = medians([line["seconds"] for line in lines])
+    if workload.floor:
+        remark = f"floor is {workload.floor / seconds['total']:.0%} of it"
+    else:
+        remark = f"{lines[-1]['tokens']:,} tokens"
+    print_row(name, seconds, "total", remark)
+    if workload.stop and workload.task != "generate":
+        print_rate(lines)
+    return seconds
+
+
+def run_peer(peer: Peer, steps: int, baton: dict[str, Seconds]) -> None:
+    part = peer.compared
+    for name, times in peer.time_steps(list(baton), steps):
+        seconds = medians(times)
+        ratio = seconds[part] / baton[name][part]
+        print_row(name, seconds, part, f"{ratio:.2f} times Baton's {part}")
 
 
 def main() -> None:
     arguments = parse_arguments()
     command = engine.command_of(arguments)
-    for name in arguments.workloads:
-        workload = WORKLOADS[name]
+    print("Baton", flush=True)
+    baton = {name: run_baton(name, arguments.steps, command) for name in arguments.workloads}
+    for name in arguments.peers:
         print(name, flush=True)
-        with tempfile.TemporaryDirectory() as folder:
-            lines = engine.run_steps(workload, arguments.steps, Path(folder), command)
-        seconds = medians([line["seconds"] for line in lines])
-        if workload.floor:
-            remark = f"floor is {workload.floor / seconds['total']:.0%} of it"
-        else:
-            remark = f"{lines[-1]['tokens']:,} tokens"
-        print_row("Baton", seconds, "total", remark)
-        if workload.stop and workload.task != "generate":
-            print_rate(lines)
-        for peer in arguments.peers:
-            if PEERS[peer].suits(workload):
-                run_peer(peer, workload, arguments.steps, seconds)
+        run_peer(PEERS[name], arguments.steps, baton)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -63,13 +63,17 @@ def job_for(workload: Workload, folder: Path, steps: int) -> Config:
     return job
 
 
+def read_lines(path: Path) -> list[Config]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
 def run_job(job: Config, output_dir: Path, command: list[str]) -> list[Config]:
     path = output_dir.with_suffix(".json")
     path.write_text(json.dumps(job | {"output_dir": str(output_dir)}))
     result = subprocess.run([*command, "--config", str(path)], capture_output=True, text=True)
     if result.returncode != 0:
         sys.exit(result.stderr)
-    return [json.loads(line) for line in (output_dir / "metrics.jsonl").read_text().splitlines()]
+    return read_lines(output_dir / "metrics.jsonl")
 
 
 def run_steps(workload: Workload, steps: int, folder: Path, command: list[str]) -> list[Config]:

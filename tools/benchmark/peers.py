@@ -1,12 +1,13 @@
 """The engines that Baton is timed against, and the workloads that each can run."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from importlib import import_module
 from multiprocessing import get_context
 
-from benchmark.workloads import Seconds, Workload
+from benchmark.workloads import WORKLOADS, Seconds, Workload
 
 PYTORCH_TOKENS = 2048  # in a sample; longer ones would take `generate` many minutes
 
@@ -14,20 +15,24 @@ PYTORCH_TOKENS = 2048  # in a sample; longer ones would take `generate` many min
 @dataclass(frozen=True)
 class Peer:
     module: str  # of this package, imported only to run it, since each needs other libraries
-    function: str  # takes a workload and a number of steps, and returns each step's seconds
     suits: Callable[[Workload], bool]
     compared: str = "total"  # the part of Baton's step that it does
+    keeps_model: bool = False  # it starts slowly, so one start serves every workload of a policy
 
-    def time_steps(self, workload: Workload, steps: int) -> list[Seconds]:
-        """Runs in a process of its own, which gives the GPU back whole."""
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            return pool.submit(call, self.module, self.function, workload, steps).result()
+    def time_steps(self, names: list[str], steps: int) -> Iterator[tuple[str, list[Seconds]]]:
+        """Runs the workloads that suit it in processes of their own, which give the GPU back."""
+        starts = defaultdict(list)
+        for name in names:
+            if self.suits(WORKLOADS[name]):
+                starts[WORKLOADS[name].policy if self.keeps_model else name].append(name)
+        for together in starts.values():
+            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+                for name in together:
+                    yield name, pool.submit(call, self.module, WORKLOADS[name], steps).result()
 
 
-def call(module: str, function: str, workload: Workload, steps: int) -> list[Seconds]:
-    seconds: list[Seconds] = getattr(import_module(f"benchmark.{module}"), function)(
-        workload, steps
-    )
+def call(module: str, workload: Workload, steps: int) -> list[Seconds]:
+    seconds: list[Seconds] = import_module(f"benchmark.{module}").time_steps(workload, steps)
     return seconds
 
 
@@ -40,10 +45,6 @@ def suits_transformers(workload: Workload) -> bool:
     return has_fixed_samples(workload) and short and not workload.lora_rank
 
 
-def suits_graphed(workload: Workload) -> bool:
-    return suits_transformers(workload) and workload.device == "cuda"
-
-
 def suits_vllm(workload: Workload) -> bool:
     return has_fixed_samples(workload) and workload.device == "cuda"
 
@@ -53,8 +54,7 @@ def suits_trl(workload: Workload) -> bool:
 
 
 PEERS = {
-    "transformers": Peer("pytorch_peer", "time_eager_steps", suits_transformers),
-    "graphed": Peer("pytorch_peer", "time_graphed_steps", suits_graphed),
-    "vllm": Peer("vllm_peer", "time_steps", suits_vllm, compared="generate"),
-    "trl": Peer("trl_peer", "time_steps", suits_trl),
+    "vllm": Peer("vllm_peer", suits_vllm, compared="generate", keeps_model=True),
+    "trl": Peer("trl_peer", suits_trl),
+    "transformers": Peer("pytorch_peer", suits_transformers),
 }

@@ -1,7 +1,6 @@
-"""The same steps in PyTorch, on transformers' models, with either of two ways to generate."""
+"""The same steps in PyTorch, on transformers' models."""
 
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +8,6 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from benchmark.graphed import GraphedDecoder
 from benchmark.shapes import SHAPES
 from benchmark.workloads import Seconds, Workload
 
@@ -118,16 +116,13 @@ class Models:
             torch.cuda.synchronize()
         return time.perf_counter()
 
-    def time_steps(self, steps: int, graphed: bool) -> list[Seconds]:
+    def time_steps(self, steps: int) -> list[Seconds]:
         workload = self.workload
-        generate: Callable[[Tensor], Tensor] = self.generate
-        if graphed:
-            generate = GraphedDecoder(self.policy, workload).generate
         results = []
         for step in range(steps):
             prompts = torch.tensor(workload.prompt_ids(step), device=workload.device)
             started = self.now()
-            tokens = generate(prompts.repeat_interleave(workload.group, 0))
+            tokens = self.generate(prompts.repeat_interleave(workload.group, 0))
             generated = self.now()
             if workload.task != "generate":
                 self.train(tokens)
@@ -135,9 +130,5 @@ class Models:
         return results
 
 
-def time_eager_steps(workload: Workload, steps: int) -> list[Seconds]:
-    return Models(workload).time_steps(steps, graphed=False)
-
-
-def time_graphed_steps(workload: Workload, steps: int) -> list[Seconds]:
-    return Models(workload).time_steps(steps, graphed=True)
+def time_steps(workload: Workload, steps: int) -> list[Seconds]:
+    return Models(workload).time_steps(steps)

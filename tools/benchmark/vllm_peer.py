@@ -3,6 +3,8 @@
 import json
 import tempfile
 import time
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from vllm import LLM, SamplingParams  # type: ignore[import-not-found]
@@ -11,6 +13,7 @@ from benchmark.shapes import SHAPES
 from benchmark.workloads import Seconds, Workload
 
 CLASSES = {"opt": "OPTForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+WARM_UP_TOKENS = 32
 
 
 def generation_seconds(engine: LLM, workload: Workload, step: int) -> float:
@@ -32,18 +35,24 @@ def generation_seconds(engine: LLM, workload: Workload, step: int) -> float:
     return seconds
 
 
-def time_steps(workload: Workload, steps: int) -> list[Seconds]:
-    shape = SHAPES[workload.policy]
+@cache
+def start_engine(policy: str) -> LLM:
+    shape = SHAPES[policy]
     config = shape | {"architectures": [CLASSES[shape["model_type"]]]}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        engine = LLM(
+        return LLM(
             folder,
             load_format="dummy",
             dtype="bfloat16",
             skip_tokenizer_init=True,
             enable_prefix_caching=True,
-            max_model_len=workload.prompt_tokens + workload.new_tokens + 1,
             attention_backend="FLASH_ATTN",  # named, so that nothing slower stands in
         )
-        return [{"generate": generation_seconds(engine, workload, step)} for step in range(steps)]
+
+
+def time_steps(workload: Workload, steps: int) -> list[Seconds]:
+    """A short pass takes the place of the first step, which is not counted."""
+    engine = start_engine(workload.policy)
+    passes = [replace(workload, new_tokens=WARM_UP_TOKENS), *[workload] * max(steps - 1, 1)]
+    return [{"generate": generation_seconds(engine, one, step)} for step, one in enumerate(passes)]
