@@ -1,0 +1,1 @@
+experts_sources = files('experts.cu', 'hopper.cu', 'portable.cu', 'route.cu', 'rows.cu')
