@@ -4,6 +4,7 @@
 #include <cstdio>
 
 #include "cuda/attention/attention.cuh"
+#include "cuda/experts/experts.cuh"
 #include "cuda/linear/linear.cuh"
 #include "cuda/table.cuh"
 
@@ -159,6 +160,7 @@ backend *open_backend(const backend_options *options, error *error) {
         return nullptr;
 
     auto *context = new cuda_context{TABLE, *options};
+    cuda_install_experts(context);
     context->dtype = options->dtype;
     context->processors = properties.multiProcessorCount;
     context->shared_limit_bytes = static_cast<int>(properties.sharedMemPerBlockOptin);

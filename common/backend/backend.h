@@ -116,6 +116,15 @@ struct backend {
     void (*score_tokens_backward)(struct backend *, const struct score_tokens_backward *);
     void (*sample_tokens)(struct backend *, const struct sample_tokens *);
 
+    // Mixtures of experts.
+    void (*route)(struct backend *, const struct route *);
+    void (*route_backward)(struct backend *, const struct route_backward *);
+    void (*grouped_linear)(struct backend *, const struct grouped_linear *);
+    void (*grouped_linear_backward)(struct backend *, const struct grouped_linear_backward *);
+    void (*grouped_activate_backward)(struct backend *, const struct grouped_activate_backward *);
+    void (*combine)(struct backend *, const struct combine *);
+    void (*combine_backward)(struct backend *, const struct combine_backward *);
+
     // On flat arrays, whose counts are multiples of 8.
     void (*adamw)(struct backend *, const struct adamw *);
     void (*fill_random)(struct backend *, const struct fill_random *);

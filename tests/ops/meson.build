@@ -4,6 +4,7 @@ ops_sources = files('attention.c', 'reference.c', 'rig.c', 'test_attention.c', '
 
 ops_sources += files('test_adapters.c', 'test_attention_edges.c', 'test_attention_partitions.c',
   'test_cuda_failures.c')
+ops_sources += files('reference_experts.c', 'test_experts.c')
 
 test('ops', executable('test_ops', ops_sources, dependencies: [backend, support],
     build_rpath: program_build_rpath),

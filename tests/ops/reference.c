@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "common/base/random.h"
+#include "tests/ops/reference_experts.h"
 #include "tests/ops/rig.h"
 
 static double get(const void *data, enum dtype dtype, int64_t i) {
@@ -499,5 +500,6 @@ struct backend *reference_open(enum dtype dtype) {
     b->convert = convert;
     b->blend = blend;
     b->sum_squares = sum_squares;
+    reference_install_experts(b);
     return b;
 }

@@ -7,6 +7,8 @@ void AT_LEVEL(cpu_install)(struct backend *backend) {
     AT_LEVEL(install_activation)(backend);
     AT_LEVEL(install_linear)(backend);
     AT_LEVEL(install_attention)(backend);
+    AT_LEVEL(install_routing)(backend);
+    AT_LEVEL(install_grouped)(backend);
     AT_LEVEL(install_tokens)(backend);
     AT_LEVEL(install_flat)(backend);
 }

@@ -15,6 +15,8 @@ void AT_LEVEL(install_norm)(struct backend *backend);
 void AT_LEVEL(install_activation)(struct backend *backend);
 void AT_LEVEL(install_linear)(struct backend *backend);
 void AT_LEVEL(install_attention)(struct backend *backend);
+void AT_LEVEL(install_routing)(struct backend *backend);
+void AT_LEVEL(install_grouped)(struct backend *backend);
 void AT_LEVEL(install_tokens)(struct backend *backend);
 void AT_LEVEL(install_flat)(struct backend *backend);
 
