@@ -2,7 +2,7 @@
 #include "common/model/sublayer.h"
 
 static bool is_gated(const struct mlp_shape *shape) {
-    return shape->activation == ACTIVATION_SWIGLU;
+    return activation_is_gated(shape->activation);
 }
 
 static int32_t up_width(const struct mlp_shape *shape) {

@@ -61,7 +61,8 @@ static void norm(struct backend *b, const struct norm *op) {
             variance += (x[i] - mean) * (x[i] - mean) / op->width;
         for (int i = 0; i < op->width; i++)
             PUT(op->y, r * op->width + i,
-                (x[i] - mean) / sqrt(variance) * GET(op->weight, i) + GET(op->bias, i));
+                (x[i] - mean) / sqrt(variance) * (op->zero_centered + GET(op->weight, i)) +
+                    GET(op->bias, i));
         if (op->statistics) {
             op->statistics[2 * r] = (float)mean;
             op->statistics[2 * r + 1] = (float)(1 / sqrt(variance));
@@ -77,8 +78,11 @@ static void norm_backward(struct backend *b, const struct norm_backward *op) {
         double mean = op->statistics[2 * r], inverse = op->statistics[2 * r + 1];
         double d_mean = 0, d_variance = 0;
         for (int64_t i = 0, at = r * op->width; i < op->width; i++, at++) {
-            d_mean -= op->kind == NORM_LAYER ? dy[at] * GET(op->weight, i) * inverse : 0;
-            d_variance -= dy[at] * GET(op->weight, i) * (x[at] - mean) * pow(inverse, 3) / 2;
+            d_mean -= op->kind == NORM_LAYER
+                          ? dy[at] * (op->zero_centered + GET(op->weight, i)) * inverse
+                          : 0;
+            d_variance -= dy[at] * (op->zero_centered + GET(op->weight, i)) * (x[at] - mean) *
+                          pow(inverse, 3) / 2;
             if (op->d_weight)
                 op->d_weight[i] += (float)(dy[at] * (x[at] - mean) * inverse);
             if (op->d_bias)
@@ -86,7 +90,7 @@ static void norm_backward(struct backend *b, const struct norm_backward *op) {
         }
         for (int64_t i = 0, at = r * op->width; i < op->width; i++, at++)
             PUT(op->dx, at,
-                dy[at] * GET(op->weight, i) * inverse +
+                dy[at] * (op->zero_centered + GET(op->weight, i)) * inverse +
                     (d_mean + d_variance * 2 * (x[at] - mean)) / op->width + GET(op->bypass, at));
     }
     free(x);
@@ -96,20 +100,20 @@ static void norm_backward(struct backend *b, const struct norm_backward *op) {
 static double activation(enum activation kind, double x) {
     if (kind == ACTIVATION_RELU)
         return fmax(x, 0);
-    if (kind == ACTIVATION_GELU)
+    if (kind == ACTIVATION_GELU || kind == ACTIVATION_GEGLU)
         return x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
     return x / (1 + exp(-x));
 }
 
-// Where the input of output i is; for SwiGLU, its gate.
+// Where the input of output i is; for a gated kind, its gate.
 static int64_t input_of(enum activation kind, int width, int64_t i) {
-    return kind == ACTIVATION_SWIGLU ? i + i / width * width : i;
+    return activation_is_gated(kind) ? i + i / width * width : i;
 }
 
 static void activate(struct backend *b, const struct activate *op) {
     for (int64_t i = 0; i < op->rows * op->width; i++) {
         int64_t at = input_of(op->kind, op->width, i);
-        double up = op->kind == ACTIVATION_SWIGLU ? GET(op->x, at + op->width) : 1;
+        double up = activation_is_gated(op->kind) ? GET(op->x, at + op->width) : 1;
         PUT(op->y, i, activation(op->kind, GET(op->x, at)) * up);
     }
 }
@@ -122,7 +126,7 @@ static void activate_backward(struct backend *b, const struct activate_backward 
         double slope = op->kind == ACTIVATION_RELU
                            ? x > 0
                            : (activation(op->kind, x + h) - activation(op->kind, x - h)) / (2 * h);
-        if (op->kind == ACTIVATION_SWIGLU) {
+        if (activation_is_gated(op->kind)) {
             slope *= GET(op->x, at + op->width);
             PUT(op->dx, at + op->width, dy * activation(op->kind, x));
         }
@@ -168,7 +172,7 @@ static void linear(struct backend *b, const struct linear *op) {
     }
     for (int i = 0; op->adapters && i < op->adapters->count; i++)
         adapt(b, op, x, i);
-    int width = op->activation == ACTIVATION_SWIGLU ? op->outputs / 2 : op->outputs;
+    int width = activation_is_gated(op->activation) ? op->outputs / 2 : op->outputs;
     if (op->activation != ACTIVATION_NONE)
         activate(b, &(struct activate){op->activation, op->rows, width, op->y, op->activated});
     free(x);

@@ -25,6 +25,7 @@ static const struct adapted_case odd_cases[] = {
     {40, 64, 536, 32, {{0, 520}, {520, 8}, {528, 8}}, ACTIVATION_RELU, ACTIVATION_RELU, BIAS},
     {70, 40, 56, 72, {{0, 56}}, ACTIVATION_GELU, ACTIVATION_GELU, FROZEN},
     {21, 64, 32, 136, {{0, 16}, {16, 16}}, ACTIVATION_NONE, ACTIVATION_SWIGLU, 0},
+    {35, 128, 96, 16, {{0, 48}, {48, 48}}, ACTIVATION_GEGLU, ACTIVATION_GEGLU, 0},
     {301, 24, 40, 16, {{0, 40}}, ACTIVATION_NONE, ACTIVATION_SWIGLU, STRIDED},
 };
 
@@ -37,7 +38,7 @@ static const struct adapted_case real_cases[] = {
 };
 
 static int32_t input_parts(enum activation kind) {
-    return kind == ACTIVATION_SWIGLU ? 2 : 1;
+    return activation_is_gated(kind) ? 2 : 1;
 }
 
 static int64_t stacked_rank(const struct linear_adapters *adapters) {
@@ -108,7 +109,7 @@ static void run_backward(struct rig *rig, const struct adapted_case *c, const st
         back.x = x;
         back.unactivated = rig_random(rig, dtype, unactivated, 0.5F);
         back.d_unactivated =
-            c->before == ACTIVATION_SWIGLU ? rig_garbage(rig, dtype, unactivated) : back.dx;
+            activation_is_gated(c->before) ? rig_garbage(rig, dtype, unactivated) : back.dx;
         b->activate(b, &(struct activate){c->before, op->rows, op->inputs, back.unactivated, x});
     }
     b->linear_backward(b, &back);

@@ -25,6 +25,7 @@ static const struct linear_case odd_cases[] = {
     {13, 72, 136, ACCUMULATE, ACTIVATION_NONE, STRIDED},
     {17, 136, 88, BIAS, ACTIVATION_RELU, SCRATCH},
     {33, 64, 208, PLAIN, ACTIVATION_SWIGLU, SCRATCH | NO_DX},
+    {35, 128, 176, PLAIN, ACTIVATION_GEGLU, 0},
     {70, 8, 200, ACCUMULATE, ACTIVATION_NONE, 0},
     {100, 552, 40, BIAS, ACTIVATION_GELU, 0},
     {197, 296, 56, PLAIN, ACTIVATION_RELU, 0},
@@ -46,7 +47,7 @@ static const struct linear_case real_cases[] = {
 };
 
 static int64_t activated_width(const struct linear *op) {
-    return op->activation == ACTIVATION_SWIGLU ? op->outputs / 2 : op->outputs;
+    return activation_is_gated(op->activation) ? op->outputs / 2 : op->outputs;
 }
 
 static enum dtype y_dtype(const struct rig *rig, const struct linear *op) {
@@ -174,9 +175,10 @@ static void check_shape(struct rig *rig, int rows, int inputs, int outputs) {
     static const struct {
         enum variant variant;
         enum activation activation;
-    } forms[] = {{PLAIN, ACTIVATION_NONE},      {BIAS, ACTIVATION_NONE},   {SCALE, ACTIVATION_NONE},
-                 {ACCUMULATE, ACTIVATION_NONE}, {WIDE, ACTIVATION_NONE},   {BIAS, ACTIVATION_RELU},
-                 {BIAS, ACTIVATION_GELU},       {PLAIN, ACTIVATION_SWIGLU}};
+    } forms[] = {
+        {PLAIN, ACTIVATION_NONE},      {BIAS, ACTIVATION_NONE},    {SCALE, ACTIVATION_NONE},
+        {ACCUMULATE, ACTIVATION_NONE}, {WIDE, ACTIVATION_NONE},    {BIAS, ACTIVATION_RELU},
+        {BIAS, ACTIVATION_GELU},       {PLAIN, ACTIVATION_SWIGLU}, {BIAS, ACTIVATION_GEGLU}};
     for (size_t i = 0; i < COUNT_OF(forms); i++) {
         set_variant(rig, &all, forms[i].variant);
         all.activation = ACTIVATION_NONE;

@@ -50,7 +50,16 @@ static void run_lookup(struct rig *rig, const void *parameters) {
     free(order);
 }
 
-enum { BIAS = 1, ADDEND = 2, BYPASS = 4, FROZEN = 8, IN_PLACE = 16, CROSSED = 32, OFF_CENTRE = 64 };
+enum {
+    BIAS = 1,
+    ADDEND = 2,
+    BYPASS = 4,
+    FROZEN = 8,
+    IN_PLACE = 16,
+    CROSSED = 32,
+    OFF_CENTRE = 64,
+    ZERO_CENTERED = 128
+};
 
 static const struct norm_case {
     enum norm_kind kind;
@@ -66,6 +75,7 @@ static const struct norm_case {
     {NORM_RMS, 5, 896, ADDEND | BYPASS | IN_PLACE | CROSSED | FROZEN},
     {NORM_LAYER, 7, 4096, BIAS | FROZEN | IN_PLACE},
     {NORM_RMS, 3, 8192, BYPASS},
+    {NORM_RMS, 19, 1152, ADDEND | BYPASS | ZERO_CENTERED},
     {NORM_LAYER, 2, 12288, BIAS | ADDEND},
     {NORM_LAYER, 1500, 72, BIAS | BYPASS},
 };
@@ -89,6 +99,7 @@ static void run_norm(struct rig *rig, const void *parameters) {
 
     struct norm op = {c->kind, c->rows, c->width, 1e-3F, x, addend, .sum = NULL};
     op.weight = rig_random(rig, dtype, c->width, 1);
+    op.zero_centered = c->options & ZERO_CENTERED;
     op.bias = c->options & BIAS ? rig_random(rig, dtype, c->width, 1) : NULL;
     if (addend)
         op.sum = !in_place ? rig_garbage(rig, dtype, count) : crossed ? addend : x;
@@ -109,6 +120,7 @@ static void run_norm(struct rig *rig, const void *parameters) {
     struct norm_backward back = {
         c->kind,       c->rows, c->width, addend ? op.sum : x,        op.weight,
         op.statistics, dy,      bypass,   .dx = crossed ? bypass : dy};
+    back.zero_centered = op.zero_centered;
     if (!in_place)
         back.dx = rig_garbage(rig, dtype, count);
     if (!(c->options & FROZEN)) {
@@ -131,6 +143,7 @@ static const struct activation_case {
     {ACTIVATION_RELU, 21, 1032, 1, true},   {ACTIVATION_GELU, 13, 3072, 2, false},
     {ACTIVATION_GELU, 5, 40, 300, true},    {ACTIVATION_SWIGLU, 1, 8, 1, false},
     {ACTIVATION_SWIGLU, 5, 8960, 2, false}, {ACTIVATION_SWIGLU, 37, 72, 50, false},
+    {ACTIVATION_GEGLU, 5, 6912, 2, false},  {ACTIVATION_GEGLU, 37, 72, 50, false},
 };
 
 static void run_activation(struct rig *rig, const void *parameters) {
@@ -139,7 +152,7 @@ static void run_activation(struct rig *rig, const void *parameters) {
     enum dtype dtype = rig->dtype;
     rig_label(rig, "activation %d of %d x %d", c->kind, c->rows, c->width);
     int64_t count = (int64_t)c->rows * c->width;
-    int64_t inputs = c->kind == ACTIVATION_SWIGLU ? 2 * count : count;
+    int64_t inputs = activation_is_gated(c->kind) ? 2 * count : count;
     void *x = rig_random(rig, dtype, inputs, c->deviation), *dy = rig_random(rig, dtype, count, 1);
     void *y = c->in_place && c->kind == ACTIVATION_RELU ? x : rig_garbage(rig, dtype, count);
     void *dx = c->in_place ? dy : rig_garbage(rig, dtype, inputs);

@@ -1,14 +1,23 @@
 // Activation functions.
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
+
+#include "common/base/number.h"
 
 enum activation {
     ACTIVATION_NONE,
     ACTIVATION_RELU,
-    ACTIVATION_GELU,  // the tanh form
-    ACTIVATION_SWIGLU // an input row is [gate | up], twice as wide as the output: silu(gate) * up
+    ACTIVATION_GELU,   // the tanh form
+    ACTIVATION_SWIGLU, // silu(gate) * up
+    ACTIVATION_GEGLU   // gelu(gate) * up
 };
+
+// An input row of a gated activation is [gate | up], twice as wide as the output.
+HOST_AND_DEVICE bool activation_is_gated(enum activation kind) {
+    return kind == ACTIVATION_SWIGLU || kind == ACTIVATION_GEGLU;
+}
 
 // y = activation(x). For ReLU, y may be x.
 struct activate {
@@ -19,7 +28,7 @@ struct activate {
     void *y;
 };
 
-// For ReLU, `x` may be the forward pass's y. Except for SwiGLU, dx may be dy.
+// For ReLU, `x` may be the forward pass's y. Unless the kind is gated, dx may be dy.
 struct activate_backward {
     enum activation kind;
     int64_t rows;

@@ -1,6 +1,7 @@
 // Layer and RMS norms.
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 enum norm_kind { NORM_LAYER, NORM_RMS };
@@ -15,6 +16,7 @@ struct norm {
     const void *weight, *bias; // [width]; `bias` may be NULL
     void *sum, *y;             // [rows, width]; either may be `x` or `addend`
     float *statistics;         // [rows, 2]: mean (0 for RMS) and 1 / deviation; may be NULL
+    bool zero_centered;        // the factor is 1 + weight, added in fp32
 };
 
 struct norm_backward {
@@ -28,4 +30,5 @@ struct norm_backward {
     const void *bypass; // the residual path's gradient, added to dx; may be NULL
     void *dx;           // may be `dy` or `bypass`
     float *d_weight, *d_bias;
+    bool zero_centered;
 };

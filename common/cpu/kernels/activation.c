@@ -14,10 +14,14 @@ INLINE floats gated_slope(floats x, floats s, floats du) {
     return s + x * s * (1.0F - s) * du;
 }
 
+INLINE floats gelu_slope(floats x) {
+    return gated_slope(x, gelu_gate(x), GELU_LINEAR + 3 * GELU_CUBIC * x * x);
+}
+
 static void activate_task(const struct task *task) {
     const struct activate op = *(const struct activate *)task->arguments;
     const enum dtype dtype = task->dtype;
-    int64_t x_width = op.kind == ACTIVATION_SWIGLU ? 2 * op.width : op.width;
+    int64_t x_width = activation_is_gated(op.kind) ? 2 * op.width : op.width;
     for (int64_t row = task->first; row < task->end; row++) {
         for (int i = 0; i < op.width; i += LANES) {
             int64_t at = row * x_width + i;
@@ -28,6 +32,8 @@ static void activate_task(const struct task *task) {
                 y = x * gelu_gate(x);
             else if (op.kind == ACTIVATION_SWIGLU)
                 y = x * sigmoid(x) * load(op.x, dtype, at + op.width);
+            else if (op.kind == ACTIVATION_GEGLU)
+                y = x * gelu_gate(x) * load(op.x, dtype, at + op.width);
             store(op.y, dtype, row * op.width + i, y);
         }
     }
@@ -40,7 +46,7 @@ static void activate(struct backend *backend, const struct activate *op) {
 static void activate_backward_task(const struct task *task) {
     const struct activate_backward op = *(const struct activate_backward *)task->arguments;
     const enum dtype dtype = task->dtype;
-    int64_t x_width = op.kind == ACTIVATION_SWIGLU ? 2 * op.width : op.width;
+    int64_t x_width = activation_is_gated(op.kind) ? 2 * op.width : op.width;
     for (int64_t row = task->first; row < task->end; row++) {
         for (int i = 0; i < op.width; i += LANES) {
             int64_t at = row * x_width + i;
@@ -48,11 +54,14 @@ static void activate_backward_task(const struct task *task) {
             if (op.kind == ACTIVATION_RELU) {
                 dx = choose(x > 0.0F, dy, splat(0));
             } else if (op.kind == ACTIVATION_GELU) {
-                dx = dy * gated_slope(x, gelu_gate(x), GELU_LINEAR + 3 * GELU_CUBIC * x * x);
+                dx = dy * gelu_slope(x);
             } else if (op.kind == ACTIVATION_SWIGLU) {
                 floats s = sigmoid(x), up = load(op.x, dtype, at + op.width);
                 dx = dy * up * gated_slope(x, s, splat(1));
                 store(op.dx, dtype, at + op.width, dy * x * s);
+            } else if (op.kind == ACTIVATION_GEGLU) {
+                dx = dy * load(op.x, dtype, at + op.width) * gelu_slope(x);
+                store(op.dx, dtype, at + op.width, dy * x * gelu_gate(x));
             }
             store(op.dx, dtype, at, dx);
         }

@@ -230,7 +230,7 @@ static void linear(struct backend *backend, const struct linear *op) {
         adapt(backend, op, i);
     if (op->activation == ACTIVATION_NONE)
         return;
-    int32_t width = op->activation == ACTIVATION_SWIGLU ? op->outputs / 2 : op->outputs;
+    int32_t width = activation_is_gated(op->activation) ? op->outputs / 2 : op->outputs;
     backend->activate(backend,
                       &(struct activate){op->activation, op->rows, width, op->y, op->activated});
 }

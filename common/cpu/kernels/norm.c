@@ -4,6 +4,11 @@
 //   y = n * weight + bias
 #include "common/cpu/kernels/kernels.h"
 
+INLINE floats factor(const void *weight, enum dtype dtype, int i, bool zero_centered) {
+    floats stored = load(weight, dtype, i);
+    return zero_centered ? 1.0F + stored : stored;
+}
+
 static void norm_task(const struct task *task) {
     const struct norm op = *(const struct norm *)task->arguments;
     const enum dtype dtype = task->dtype;
@@ -26,7 +31,8 @@ static void norm_task(const struct task *task) {
         float r = 1 / sqrtf(sum_of_lanes(squares) / (float)op.width + op.epsilon);
 
         for (int i = 0; i < op.width; i += LANES) {
-            floats y = (load(x, dtype, start + i) - mean) * r * load(op.weight, dtype, i);
+            floats y = (load(x, dtype, start + i) - mean) * r *
+                       factor(op.weight, dtype, i, op.zero_centered);
             store(op.y, dtype, start + i, op.bias ? y + load(op.bias, dtype, i) : y);
         }
         if (op.statistics) {
@@ -72,14 +78,16 @@ static void input_gradient_task(const struct task *task) {
         int64_t start = row * op.width;
         floats sum = {0}, products = {0};
         for (int i = 0; i < op.width; i += LANES) {
-            floats dn = load(op.dy, dtype, start + i) * load(op.weight, dtype, i);
+            floats dn =
+                load(op.dy, dtype, start + i) * factor(op.weight, dtype, i, op.zero_centered);
             sum += dn;
             products += dn * normed(&op, dtype, row, i);
         }
         float mean = op.kind == NORM_LAYER ? sum_of_lanes(sum) / (float)op.width : 0;
         float along = sum_of_lanes(products) / (float)op.width;
         for (int i = 0; i < op.width; i += LANES) {
-            floats dn = load(op.dy, dtype, start + i) * load(op.weight, dtype, i);
+            floats dn =
+                load(op.dy, dtype, start + i) * factor(op.weight, dtype, i, op.zero_centered);
             floats dx =
                 op.statistics[2 * row + 1] * (dn - mean - normed(&op, dtype, row, i) * along);
             store(op.dx, dtype, start + i, op.bypass ? dx + load(op.bypass, dtype, start + i) : dx);
