@@ -10,8 +10,12 @@ struct with_slope {
     double value, slope;
 };
 
+static double sigmoid(double x) {
+    return 1 / (1 + exp(-x));
+}
+
 static struct with_slope softplus(double x) {
-    return (struct with_slope){fmax(x, 0) + log1p(exp(-fabs(x))), 1 / (1 + exp(-x))};
+    return (struct with_slope){fmax(x, 0) + log1p(exp(-fabs(x))), sigmoid(x)};
 }
 
 // Unlike fmin and fmax, this lets a NaN through, so that it reaches the gradient and is noticed.
@@ -51,18 +55,50 @@ static void value_loss(const struct loss *loss, struct loss_batch batch,
     }
 }
 
-// The clipped surrogate, and its derivative by the logarithm of the ratio.
-static struct with_slope surrogate(const struct loss *loss, double ratio, double advantage,
-                                   struct loss_totals *totals) {
-    double plain = -advantage * ratio;
+// One token's part of a policy's loss. Its log-prob acts on that through the ratio, or directly.
+struct surrogate {
+    double value;
+    double by_log_ratio, by_logprob; // the derivatives
+    bool clipped;
+};
+
+static struct surrogate clip(const struct loss *loss, double ratio, double logprob,
+                             const struct term *term) {
+    (void)logprob;
+    double advantage = term->target, plain = -advantage * ratio;
     double clipped = -advantage * clamp(ratio, 1 - loss->clip_low, 1 + loss->clip_high);
-    struct with_slope result =
-        clipped > plain ? (struct with_slope){clipped, 0} : (struct with_slope){plain, plain};
-    totals->clipped += clipped > plain;
+    struct surrogate result = clipped > plain ? (struct surrogate){clipped, .clipped = true}
+                                              : (struct surrogate){plain, .by_log_ratio = plain};
     double cap = -advantage * loss->dual_clip;
     if (loss->dual_clip && advantage < 0 && result.value > cap)
-        result = (struct with_slope){cap, 0};
+        result = (struct surrogate){cap, .clipped = result.clipped};
     return result;
+}
+
+// The ratio only weighs the token, so one that is clipped keeps a gradient.
+static struct surrogate cispo(const struct loss *loss, double ratio, double logprob,
+                              const struct term *term) {
+    double weight = clamp(ratio, 1 - loss->clip_low, 1 + loss->clip_high);
+    double slope = -term->target * weight;
+    return (struct surrogate){slope * logprob, .by_logprob = slope, .clipped = weight != ratio};
+}
+
+// The trust region bounds the change in the token's probability, instead of the ratio.
+static struct surrogate dppo(const struct loss *loss, double ratio, double logprob,
+                             const struct term *term) {
+    double change = exp(logprob) - exp((double)term->old);
+    if (term->target > 0 ? change > loss->clip_high : change < -loss->clip_low)
+        return (struct surrogate){.clipped = true};
+    double slope = -term->target * clamp(ratio, 0, loss->dual_clip ? loss->dual_clip : INFINITY);
+    return (struct surrogate){slope * logprob, .by_logprob = slope};
+}
+
+static struct surrogate surrogate_at(const struct loss *loss, struct loss_batch run, int64_t i,
+                                     double ratio) {
+    static struct surrogate (*const surrogates[LOSS_KINDS])(const struct loss *, double, double,
+                                                            const struct term *) = {
+        [LOSS_POLICY] = clip, [LOSS_CISPO] = cispo, [LOSS_DPPO] = dppo};
+    return surrogates[loss->kind](loss, ratio, run.outputs[i], &run.terms[i]);
 }
 
 // Outputs that share one ratio: a single token, or a whole sequence.
@@ -74,13 +110,16 @@ static void policy_run(const struct loss *loss, struct loss_batch run, struct lo
             totals->gap = larger_or_nan(totals->gap, fabs(change));
         log_ratio += change / (double)run.count;
     }
+    double ratio = exp(log_ratio);
     for (int64_t i = 0; i < run.count; i++) {
-        struct with_slope part = surrogate(loss, exp(log_ratio), run.terms[i].target, totals);
+        struct surrogate part = surrogate_at(loss, run, i, ratio);
         totals->loss += run.terms[i].weight * part.value;
-        ratio_slope += run.terms[i].weight * part.slope / (double)run.count;
+        totals->clipped += part.clipped;
+        ratio_slope += run.terms[i].weight * part.by_log_ratio / (double)run.count;
     }
     for (int64_t i = 0; i < run.count; i++) {
-        double weight = run.terms[i].weight, slope = ratio_slope;
+        double weight = run.terms[i].weight;
+        double slope = ratio_slope + weight * surrogate_at(loss, run, i, ratio).by_logprob;
         if (loss->kl_coef) {
             double d = (double)run.terms[i].reference - run.outputs[i];
             totals->loss += weight * loss->kl_coef * (expm1(d) - d);
@@ -102,40 +141,98 @@ static void policy_loss(const struct loss *loss, struct loss_batch batch,
     }
 }
 
-// How far the outputs exceed the reference's, in all.
-static double sum_over_reference(struct loss_batch side) {
-    double sum = 0;
-    for (int64_t i = 0; i < side.count; i++)
-        sum += (double)side.outputs[i] - side.terms[i].reference;
-    return sum;
+// The chosen or the rejected sequence of a pair.
+struct side {
+    double sum;   // of its outputs
+    double gain;  // how far they exceed the reference's, in all
+    double count; // of them, and at least 1
+};
+
+static struct side side_of(struct loss_batch batch) {
+    struct side side = {.count = (double)larger(batch.count, 1)};
+    for (int64_t i = 0; i < batch.count; i++) {
+        side.sum += batch.outputs[i];
+        side.gain += (double)batch.outputs[i] - batch.terms[i].reference;
+    }
+    return side;
 }
 
-// A reward model's pair is DPO's with one output a side, no reference, beta 1 and no smoothing.
+struct pair {
+    struct side chosen, rejected;
+    double beta, smoothing;
+};
+
+static double margin_of(struct pair pair) {
+    return pair.beta * (pair.chosen.gain - pair.rejected.gain);
+}
+
+// A pair's loss, and its derivative by any one output of each side.
+struct preference {
+    double value, by_chosen, by_rejected;
+};
+
+static struct preference logistic(struct pair pair) {
+    struct with_slope right = softplus(-margin_of(pair)), wrong = softplus(margin_of(pair));
+    double slope = pair.beta * (pair.smoothing * wrong.slope - (1 - pair.smoothing) * right.slope);
+    return (struct preference){(1 - pair.smoothing) * right.value + pair.smoothing * wrong.value,
+                               slope, -slope};
+}
+
+static struct preference ipo(struct pair pair) {
+    double miss = pair.chosen.gain / pair.chosen.count - pair.rejected.gain / pair.rejected.count -
+                  1 / (2 * pair.beta);
+    return (struct preference){miss * miss, 2 * miss / pair.chosen.count,
+                               -2 * miss / pair.rejected.count};
+}
+
+static struct preference apo_zero(struct pair pair) {
+    double chosen = sigmoid(-pair.beta * pair.chosen.gain);
+    double rejected = sigmoid(pair.beta * pair.rejected.gain);
+    return (struct preference){chosen + rejected, -pair.beta * chosen * (1 - chosen),
+                               pair.beta * rejected * (1 - rejected)};
+}
+
+// The first `chosen` outputs are the chosen side's. A reward model's pair is DPO's with one output
+// a side, no reference, beta 1 and no smoothing.
+static void pair_run(const struct loss *loss, struct loss_batch run, int64_t chosen,
+                     struct loss_totals *totals) {
+    static struct preference (*const preferences[LOSS_KINDS])(struct pair) = {
+        [LOSS_REWARD_PAIR] = logistic,
+        [LOSS_DPO_PAIR] = logistic,
+        [LOSS_IPO_PAIR] = ipo,
+        [LOSS_APO_ZERO_PAIR] = apo_zero};
+    bool reward = loss->kind == LOSS_REWARD_PAIR;
+    struct pair pair = {side_of(slice(run, 0, chosen)),
+                        side_of(slice(run, chosen, run.count - chosen)), reward ? 1 : loss->beta,
+                        reward ? 0 : loss->label_smoothing};
+    struct preference result = preferences[loss->kind](pair);
+    double weight = run.terms[0].weight;
+    totals->loss += weight * result.value - loss->sft_weight * pair.chosen.sum;
+    totals->correct += margin_of(pair) > 0;
+    totals->margin += margin_of(pair);
+    totals->chosen += pair.chosen.sum;
+    totals->rejected += pair.rejected.sum;
+    for (int64_t i = 0; i < run.count; i++) {
+        double slope =
+            i < chosen ? weight * result.by_chosen - loss->sft_weight : weight * result.by_rejected;
+        run.d_outputs[i] = (float)(slope * loss->scale);
+    }
+}
+
 static void pair_loss(const struct loss *loss, struct loss_batch batch,
                       struct loss_totals *totals) {
-    bool dpo = loss->kind == LOSS_DPO_PAIR;
-    double beta = dpo ? loss->beta : 1, smoothing = dpo ? loss->label_smoothing : 0;
     for (int64_t first = 0, side = 0; side + 1 < batch.sequences; side += 2) {
         int64_t chosen = batch.sequence_outputs[side];
-        struct loss_batch pair = slice(batch, first, chosen + batch.sequence_outputs[side + 1]);
-        first += pair.count;
-        if (pair.count == 0)
-            continue;
-        double weight = pair.terms[0].weight;
-        double margin = beta * (sum_over_reference(slice(pair, 0, chosen)) -
-                                sum_over_reference(slice(pair, chosen, pair.count - chosen)));
-        struct with_slope right = softplus(-margin), wrong = softplus(margin);
-        totals->loss += weight * ((1 - smoothing) * right.value + smoothing * wrong.value);
-        totals->correct += margin > 0;
-        double slope = weight * beta * (smoothing * wrong.slope - (1 - smoothing) * right.slope);
-        for (int64_t i = 0; i < pair.count; i++)
-            pair.d_outputs[i] = (float)((i < chosen ? slope : -slope) * loss->scale);
+        int64_t count = chosen + batch.sequence_outputs[side + 1];
+        if (count)
+            pair_run(loss, slice(batch, first, count), chosen, totals);
+        first += count;
     }
 }
 
 bool loss_is_by_token(const struct loss *loss) {
     return loss->kind == LOSS_CROSS_ENTROPY || loss->kind == LOSS_VALUE ||
-           (loss->kind == LOSS_POLICY && !loss->sequence_ratio);
+           (loss_is_policy(loss->kind) && !loss->sequence_ratio);
 }
 
 void loss_evaluate(const struct loss *loss, struct loss_batch batch, struct loss_totals *totals) {
@@ -144,7 +241,11 @@ void loss_evaluate(const struct loss *loss, struct loss_batch batch, struct loss
         [LOSS_CROSS_ENTROPY] = cross_entropy,
         [LOSS_REWARD_PAIR] = pair_loss,
         [LOSS_DPO_PAIR] = pair_loss,
+        [LOSS_IPO_PAIR] = pair_loss,
+        [LOSS_APO_ZERO_PAIR] = pair_loss,
         [LOSS_POLICY] = policy_loss,
+        [LOSS_CISPO] = policy_loss,
+        [LOSS_DPPO] = policy_loss,
         [LOSS_VALUE] = value_loss,
     };
     if (losses[loss->kind])

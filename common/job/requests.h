@@ -1,6 +1,7 @@
 // The bodies of the messages between the coordinator and its workers.
 #pragma once
 
+#include "common/base/number.h"
 #include "common/job/job.h"
 #include "common/model/end_tokens.h"
 
@@ -94,13 +95,21 @@ enum loss_kind {
     LOSS_CROSS_ENTROPY,
     LOSS_REWARD_PAIR, // sequences come in pairs, chosen then rejected
     LOSS_DPO_PAIR,
-    LOSS_POLICY,
+    LOSS_IPO_PAIR,
+    LOSS_APO_ZERO_PAIR,
+    LOSS_POLICY, // PPO's clipped surrogate
+    LOSS_CISPO,
+    LOSS_DPPO,
     LOSS_VALUE,
     LOSS_KINDS
 };
 
 static inline bool loss_is_pairwise(enum loss_kind kind) {
-    return kind == LOSS_REWARD_PAIR || kind == LOSS_DPO_PAIR;
+    return kind >= LOSS_REWARD_PAIR && kind <= LOSS_APO_ZERO_PAIR;
+}
+
+static inline bool loss_is_policy(enum loss_kind kind) {
+    return kind >= LOSS_POLICY && kind <= LOSS_DPPO;
 }
 
 struct loss {
@@ -108,6 +117,7 @@ struct loss {
     float inverse_temperature;
     float scale; // of the gradient alone: fp16's loss scale
     float beta, label_smoothing;
+    float sft_weight; // of each chosen token's cross-entropy, in the loss of the whole update
     bool32 sequence_ratio;
     float clip_low, clip_high, dual_clip, kl_coef, entropy_coef;
     float value_clip;
@@ -132,10 +142,22 @@ struct pass_request {
 // Sums over a pass's outputs or pairs. Only `loss` is weighted.
 struct loss_totals {
     double loss;
-    double entropy, clipped, correct;
+    double entropy, clipped;
+    double correct, margin, chosen, rejected; // of pairs; the last two are the sides' outputs
     double
         gap; // not a sum: the largest |log-prob - old| of the on-policy outputs, or NaN if any is
 };
+
+static inline void loss_totals_add(struct loss_totals *sum, const struct loss_totals *part) {
+    sum->loss += part->loss;
+    sum->entropy += part->entropy;
+    sum->clipped += part->clipped;
+    sum->correct += part->correct;
+    sum->margin += part->margin;
+    sum->chosen += part->chosen;
+    sum->rejected += part->rejected;
+    sum->gap = larger_or_nan(sum->gap, part->gap);
+}
 
 struct pass_result {
     struct loss_totals totals;

@@ -21,7 +21,7 @@ static const char *key_of(const struct config *config) {
 static bool check_reward(const struct agents *agents, struct error *error) {
     const struct config *config = agents->config;
     bool is_only_source = config->environment.python && config->rewards.count == 1;
-    if (!task_is_rl(config->task) || !is_only_source || agents->traits.gives_reward)
+    if (!task_needs_rewards(config->task) || !is_only_source || agents->traits.gives_reward)
         return true;
     error_set(error, "it has no method get_reward, and the job has no rewards");
     return error_hint(error, "add one of the two");

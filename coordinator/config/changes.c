@@ -1,4 +1,6 @@
 // Compares a job with an earlier start of it, and finds the key to blame if it is another job.
+#include <string.h>
+
 #include "coordinator/config/document.h"
 #include "coordinator/config/keys.h"
 
@@ -109,6 +111,15 @@ static void compare_value(struct comparison *comparison, const struct key *key, 
     }
 }
 
+// As `--set` would spell it, or NULL.
+static const char *default_of(const struct key *key, const char *path, const json_t *task) {
+    for (const struct preset *preset = config_presets; preset->key; preset++)
+        for (int i = 0; strcmp(preset->key, path) == 0 && i < PRESET_TASKS; i++)
+            if (document_is_word(task, task_name(TASK_PPO + i)))
+                return preset->values[i];
+    return key->fallback;
+}
+
 // A key that the earlier start lacks came with a later release, so that start had its default. One
 // whose default is worked out cannot be compared.
 static void compare_later_key(struct comparison *comparison, const struct key *key,
@@ -116,7 +127,8 @@ static void compare_later_key(struct comparison *comparison, const struct key *k
     if (key->forms || key->keys || key_takes_auto(key) ||
         !document_get(comparison->now->given, path))
         return;
-    json_t *before = key->fallback ? document_value(key->fallback) : json_null();
+    const char *usual = default_of(key, path, document_get(comparison->before->resolved, "task"));
+    json_t *before = usual ? document_value(usual) : json_null();
     if (!document_same(before, now))
         blame_value(comparison, key, path, before, now);
     json_decref(before);

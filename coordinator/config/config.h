@@ -30,6 +30,7 @@ enum task {
     TASK_GSPO,
     TASK_RLOO,
     TASK_REINFORCE,
+    TASK_DISTILL,
     TASK_GENERATE,
     TASK_SCORE,
     TASK_EXPORT,
@@ -40,7 +41,7 @@ enum task {
 const char *task_name(enum task task);
 
 static inline bool task_trains(enum task task) {
-    return task <= TASK_REINFORCE;
+    return task <= TASK_DISTILL;
 }
 
 static inline bool task_has_data(enum task task) {
@@ -48,7 +49,12 @@ static inline bool task_has_data(enum task task) {
 }
 
 static inline bool task_is_rl(enum task task) {
-    return task >= TASK_PPO && task <= TASK_REINFORCE;
+    return task >= TASK_PPO && task <= TASK_DISTILL;
+}
+
+// Whether a sample without a reward teaches nothing.
+static inline bool task_needs_rewards(enum task task) {
+    return task_is_rl(task) && task != TASK_DISTILL;
 }
 
 enum config_switch { SWITCH_OFF, SWITCH_ON, SWITCH_AUTO };
@@ -62,6 +68,14 @@ enum config_too_long {
 };
 enum config_schedule { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE };
 enum config_warmup { WARMUP_LINEAR, WARMUP_LOG };
+enum config_loss {
+    CONFIG_LOSS_CLIP,
+    CONFIG_LOSS_CISPO,
+    CONFIG_LOSS_DPPO,
+    CONFIG_LOSS_SIGMOID, // from here on they are DPO's
+    CONFIG_LOSS_IPO,
+    CONFIG_LOSS_APO_ZERO
+};
 enum config_average { AVERAGE_TOKEN, AVERAGE_SEQUENCE, AVERAGE_SEQUENCE_SUM, AVERAGE_CONSTANT };
 enum config_ratio { RATIO_TOKEN, RATIO_SEQUENCE };
 enum config_kl_in { KL_IN_REWARD, KL_IN_LOSS };
@@ -249,7 +263,8 @@ struct config_training {
 };
 
 struct config_algorithm {
-    double beta, label_smoothing;
+    enum config_loss loss;
+    double beta, label_smoothing, sft_coef;
     enum config_advantage advantage;
     enum config_average average;
     enum config_ratio ratio;
@@ -261,7 +276,7 @@ struct config_algorithm {
     bool whiten, drop_flat_groups, mask_truncated;
     const char *filter_by; // a selector: see config_selected_reward
     int64_t overlong_tokens;
-    double entropy_coef, pretrain_coef;
+    double entropy_coef, pretrain_coef, teacher_coef;
 };
 
 struct config_sharding {
@@ -318,6 +333,7 @@ struct config {
     bool portable_kernels;
     struct config_model model;     // only `score` may have no path
     struct config_model reference; // no path: the starting policy
+    struct config_model teacher;   // no path: none
     struct config_critic critic;
     struct config_rewards rewards;
     struct config_tools tools;

@@ -9,15 +9,15 @@
 #define BELOW_ONE .high = 1, .below_high = true
 #define FREE .change = CHANGE_FREELY
 
-#define TRAINING (BIT(TASK_REINFORCE + 1) - 1)
+#define TRAINING (BIT(TASK_DISTILL + 1) - 1)
 #define RL (TRAINING & ~(BIT(TASK_PPO) - 1))
 #define SAMPLING (RL | BIT(TASK_GENERATE))
 #define DECODING (SAMPLING | BIT(TASK_SERVE))
 #define WITH_DATA (BIT(TASK_EXPORT) - 1)
 
-static const char *const task_names[] = {"sft",      "reward",  "dpo",    "ppo",   "grpo",
-                                         "dapo",     "dr_grpo", "gspo",   "rloo",  "reinforce++",
-                                         "generate", "score",   "export", "serve", NULL};
+static const char *const task_names[] = {
+    "sft",  "reward",      "dpo",     "ppo",      "grpo",  "dapo",   "dr_grpo", "gspo",
+    "rloo", "reinforce++", "distill", "generate", "score", "export", "serve",   NULL};
 #define FORM_NAME(constant, key, concurrency, extras) #key,
 const char *const reward_form_names[] = {REWARD_FORMS(FORM_NAME) NULL};
 const char *const builtin_names[] = {"number", "exact", "regex", "length", NULL};
@@ -28,17 +28,28 @@ const char *task_name(enum task task) {
 
 // clang-format off
 const struct preset config_presets[] = {
-    //                              ppo       grpo     dapo     dr_grpo       gspo        rloo             reinforce++
-    {"algorithm.advantage",        {"gae",    "group", "group", "group_mean", "group",    "leave_one_out", "return"}},
-    {"algorithm.average",          {"token",  "token", "token", "constant",   "sequence", "sequence_sum",  "token"}},
-    {"algorithm.ratio",            {"token",  "token", "token", "token",      "sequence", "token",         "token"}},
-    {"algorithm.clip_low",         {"0.2",    "0.2",   "0.2",   "0.2",        "3e-4",     "0.2",           "0.2"}},
-    {"algorithm.clip_high",        {"0.2",    "0.2",   "0.28",  "0.2",        "4e-4",     "0.2",           "0.2"}},
-    {"algorithm.kl_coef",          {"0.01",   "0",     "0",     "0",          "0",        "0.05",          "0.01"}},
-    {"algorithm.kl_in",            {"reward", "loss",  "loss",  "loss",       "loss",     "reward",        "reward"}},
-    {"algorithm.reward_clip",      {"10",     "0",     "0",     "0",          "0",        "0",             "0"}},
-    {"algorithm.drop_flat_groups", {"false",  "false", "true",  "false",      "false",    "false",         "false"}},
-    {"training.minibatches",       {"1",      "1",     "4",     "1",          "4",        "1",             "1"}},
+    //                              ppo       grpo     dapo     dr_grpo       gspo        rloo             reinforce++ distill
+    {"algorithm.loss",             {"clip",   "clip",  "clip",  "clip",       "clip",     "clip",          "clip",     "clip"}},
+    {"algorithm.advantage",        {"gae",    "group", "group", "group_mean", "group",    "leave_one_out", "return",   "group"}},
+    {"algorithm.average",          {"token",  "token", "token", "constant",   "sequence", "sequence_sum",  "token",    "token"}},
+    {"algorithm.ratio",            {"token",  "token", "token", "token",      "sequence", "token",         "token",    "token"}},
+    {"algorithm.clip_low",         {"0.2",    "0.2",   "0.2",   "0.2",        "3e-4",     "0.2",           "0.2",      "0.2"}},
+    {"algorithm.clip_high",        {"0.2",    "0.2",   "0.28",  "0.2",        "4e-4",     "0.2",           "0.2",      "0.2"}},
+    {"algorithm.kl_coef",          {"0.01",   "0",     "0",     "0",          "0",        "0.05",          "0.01",     "0"}},
+    {"algorithm.kl_in",            {"reward", "loss",  "loss",  "loss",       "loss",     "reward",        "reward",   "loss"}},
+    {"algorithm.reward_clip",      {"10",     "0",     "0",     "0",          "0",        "0",             "0",        "0"}},
+    {"algorithm.drop_flat_groups", {"false",  "false", "true",  "false",      "false",    "false",         "false",    "false"}},
+    {"algorithm.teacher_coef",     {"0",      "0",     "0",     "0",          "0",        "0",             "0",        "1"}},
+    {"training.minibatches",       {"1",      "1",     "4",     "1",          "4",        "1",             "1",        "1"}},
+    {0},
+};
+
+const struct loss_preset config_loss_presets[] = {
+    {"algorithm.clip_low",  CONFIG_LOSS_CISPO, "1"},
+    {"algorithm.clip_high", CONFIG_LOSS_CISPO, "4"},
+    {"algorithm.clip_low",  CONFIG_LOSS_DPPO,  "0.15"},
+    {"algorithm.clip_high", CONFIG_LOSS_DPPO,  "0.15"},
+    {"algorithm.dual_clip", CONFIG_LOSS_DPPO,  "20"},
     {0},
 };
 // clang-format on
@@ -268,7 +279,7 @@ static const struct key generation_keys[] = {
     {KEY(config_generation, top_k, INTEGER, "0", "Samples from this many tokens; 0 is all."),
      .tasks = DECODING},
     {KEY(config_generation, samples_per_prompt, INTEGER, "auto", "The size of a group."), .low = 1,
-     .high = 65536, .usual = "8 with a group advantage, else 1", .tasks = SAMPLING,
+     .high = 65536, .usual = "8 with rewards and a group advantage, else 1", .tasks = SAMPLING,
      .aliases = "n num_generations n_samples_per_prompt group_size"},
     {KEY(config_generation, stop, TEXTS, NULL, "Strings that end a completion, as end tokens do."),
      .tasks = DECODING},
@@ -353,11 +364,17 @@ static const struct key training_keys[] = {
 static const char *const advantage_names[] = {ADVANTAGES(ADVANTAGE_NAME) NULL};
 
 static const struct key algorithm_keys[] = {
+    {KEY(config_algorithm, loss, CHOICE, "sigmoid",
+         "The first three are RL's, and the others DPO's, whose default is `sigmoid`."),
+     CHOICES("clip", "cispo", "dppo", "sigmoid", "ipo", "apo_zero"),
+     .aliases = "loss_type loss_mode policy_loss"},
     {KEY(config_algorithm, beta, REAL, "0.1", "The strength of the tie to the reference."),
      POSITIVE, .tasks = BIT(TASK_DPO)},
     {KEY(config_algorithm, label_smoothing, REAL, "0",
          "The share of pairs taken to be mislabelled."),
      .high = 0.5, .below_high = true, .tasks = BIT(TASK_DPO)},
+    {KEY(config_algorithm, sft_coef, REAL, "0", "The weight of the `sft` loss on the chosen side."),
+     .tasks = BIT(TASK_DPO), .aliases = "rpo_alpha nll_loss_coef"},
     {KEY(config_algorithm, advantage, CHOICE, NULL,
          "How rewards become advantages." ADVANTAGES(ADVANTAGE_HELP)),
      .choices = advantage_names, .tasks = RL, .aliases = "adv_estimator advantage_estimator"},
@@ -369,12 +386,15 @@ static const struct key algorithm_keys[] = {
     {KEY(config_algorithm, ratio, CHOICE, NULL,
          "The probability ratio is each token's, or a completion's geometric mean."),
      CHOICES("token", "sequence"), .tasks = RL, .aliases = "importance_sampling_level"},
-    {KEY(config_algorithm, clip_low, REAL, NULL, "The ratio is clipped at 1 − this."), .high = 1,
-     .tasks = RL, .aliases = "epsilon cliprange clip_ratio clip"},
-    {KEY(config_algorithm, clip_high, REAL, NULL, "The ratio is clipped at 1 + this."), .tasks = RL,
-     .aliases = "epsilon_high"},
+    {KEY(config_algorithm, clip_low, REAL, NULL,
+         "The ratio is clipped at 1 − this. Under `dppo`, how far a probability may fall."),
+     .high = 1, .tasks = RL, .aliases = "epsilon cliprange clip_ratio clip"},
+    {KEY(config_algorithm, clip_high, REAL, NULL,
+         "The ratio is clipped at 1 + this. Under `dppo`, how far a probability may rise."),
+     .tasks = RL, .aliases = "epsilon_high"},
     {KEY(config_algorithm, dual_clip, REAL, "0",
-         "Caps the loss at this multiple, above 1, of a negative advantage; 0 is off."),
+         "Caps the loss at this multiple, above 1, of a negative advantage; 0 is off. Under `dppo` "
+         "it caps the ratio."),
      .tasks = RL},
     {KEY(config_algorithm, kl_coef, REAL, NULL,
          "The weight of the KL divergence from the reference."),
@@ -411,6 +431,9 @@ static const struct key algorithm_keys[] = {
      .tasks = RL},
     {KEY(config_algorithm, pretrain_coef, REAL, "0", "The weight of the loss on `data.pretrain`."),
      .tasks = RL, .aliases = "unsup_coef ptx_coef"},
+    {KEY(config_algorithm, teacher_coef, REAL, "0",
+         "A token's advantage gains this times the teacher's log-prob less the sampler's."),
+     .tasks = RL, .aliases = "distillation_loss_coef opd_kl_coef"},
     {0},
 };
 
@@ -518,6 +541,9 @@ const struct key config_keys[] = {
     {KEY(config, reference, MODEL, NULL, "What KL is measured from. Loaded only when used."),
      .keys = reference_keys, .usual = "the starting policy", .tasks = RL | BIT(TASK_DPO),
      .aliases = "ref_model"},
+    {KEY(config, teacher, MODEL, NULL, "The model to distil, which has the policy's vocabulary."),
+     .keys = reference_keys, .usual = "required in `distill`", .tasks = RL,
+     .aliases = "teacher_model teacher_model_name_or_path"},
     {KEY(config, critic, MODEL, NULL, "The value model of `gae`."), .keys = critic_keys,
      .usual = "the first reward model, else the policy's base with a new head", .tasks = RL,
      .aliases = "value_model"},

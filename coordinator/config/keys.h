@@ -65,12 +65,20 @@ extern const char *const reward_form_names[]; // by enum config_reward_form, the
 extern const char *const builtin_names[];     // by enum config_builtin, then NULL
 
 // The defaults that differ between the RL tasks.
-enum { PRESET_TASKS = TASK_REINFORCE - TASK_PPO + 1 };
+enum { PRESET_TASKS = TASK_DISTILL - TASK_PPO + 1 };
 struct preset {
     const char *key; // NULL ends the table
     const char *values[PRESET_TASKS];
 };
 extern const struct preset config_presets[];
+
+// The defaults that a loss has in place of the task's, since it gives these keys another meaning.
+struct loss_preset {
+    const char *key; // NULL ends the table
+    enum config_loss loss;
+    const char *value;
+};
+extern const struct loss_preset config_loss_presets[];
 
 const struct key *key_find(const struct key *keys, const char *name);
 bool key_takes_auto(const struct key *key);

@@ -233,7 +233,12 @@ static void write_presets(struct buffer *text) {
         for (int i = 0; i < PRESET_TASKS; i++)
             buffer_printf(text, " `%s` |", preset->values[i]);
     }
-    buffer_printf(text, "\n");
+    buffer_printf(text, "\n\nTwo losses have defaults of their own, whatever the task.\n\n"
+                        "| `algorithm.loss` | key | default |\n| --- | --- | --- |\n");
+    const struct key *loss = key_find(key_find(config_keys, "algorithm")->keys, "loss");
+    for (const struct loss_preset *preset = config_loss_presets; preset->key; preset++)
+        buffer_printf(text, "| `%s` | `%s` | `%s` |\n", loss->choices[preset->loss], preset->key,
+                      preset->value);
 }
 
 char *config_reference(void) {

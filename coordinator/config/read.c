@@ -438,14 +438,28 @@ static struct slot slot_at(struct loader *loader, struct slot slot, const char *
     return slot;
 }
 
-static bool read_preset(struct loader *loader, struct slot top, struct error *error) {
-    enum task task = loader->config->task;
-    for (const struct preset *preset = config_presets; task_is_rl(task) && preset->key; preset++) {
-        struct slot slot = slot_at(loader, top, preset->key);
-        slot.value = loader_keep_json(loader, document_value(preset->values[task - TASK_PPO]));
-        if (!read_value(loader, &slot, error))
+static bool read_default(struct loader *loader, struct slot top, const char *path, const char *text,
+                         struct error *error) {
+    struct slot slot = slot_at(loader, top, path);
+    slot.value = loader_keep_json(loader, document_value(text));
+    return read_value(loader, &slot, error);
+}
+
+// The task's defaults, and over them those of its loss.
+static bool read_presets(struct loader *loader, struct slot top, struct error *error) {
+    const struct config *config = loader->config;
+    if (!task_is_rl(config->task))
+        return true;
+    for (const struct preset *preset = config_presets; preset->key; preset++)
+        if (!read_default(loader, top, preset->key, preset->values[config->task - TASK_PPO], error))
             return false;
-    }
+    struct slot loss = slot_at(loader, top, "algorithm.loss");
+    if (loss.value && !read_value(loader, &loss, error))
+        return false;
+    for (const struct loss_preset *preset = config_loss_presets; preset->key; preset++)
+        if (preset->loss == config->algorithm.loss &&
+            !read_default(loader, top, preset->key, preset->value, error))
+            return false;
     return true;
 }
 
@@ -464,7 +478,7 @@ bool read_job(struct loader *loader, json_t *document, struct error *error) {
     struct slot top = {&top_key, "", document, loader->config};
     struct slot task = slot_at(loader, top, "task");
     read_defaults(loader, &top);
-    if (task.value && !(read_value(loader, &task, error) && read_preset(loader, top, error)))
+    if (task.value && !(read_value(loader, &task, error) && read_presets(loader, top, error)))
         return false;
     return read_section(loader, &top, error) && read_eval_generation(loader, top, error);
 }

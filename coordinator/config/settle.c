@@ -16,7 +16,9 @@ static const struct {
 
 bool config_compares_groups(const struct config *config) {
     static const bool compares[] = {ADVANTAGES(ADVANTAGE_GROUPS)};
-    return task_is_rl(config->task) && compares[config->algorithm.advantage];
+    bool rewarded = config->rewards.count || config_has_own_reward(config);
+    return task_is_rl(config->task) && compares[config->algorithm.advantage] &&
+           (rewarded || task_needs_rewards(config->task));
 }
 
 static int64_t largest_pass_at(const struct config *config) {
@@ -90,7 +92,7 @@ static bool check_job(const struct config *config, struct error *error) {
          "add a folder or a hub name, as \"model\" or as model.path"},
         {!data->train.count && task_has_data(config->task), "data.train is missing",
          "add \"data\": {\"train\": \"rows.jsonl\"}"},
-        {task_is_rl(config->task) && !has_rewards,
+        {task_needs_rewards(config->task) && !has_rewards,
          "rewards is missing, and reinforcement learning needs at least one",
          "add \"rewards\": [{\"model\": PATH}], or a builtin, python, command or url reward"},
         {data->slice[0] >= data->slice[1], "data.slice is empty",
@@ -143,6 +145,51 @@ static bool check_job(const struct config *config, struct error *error) {
          "take at least k samples for each prompt"},
         {config->eval.pass_at.count && !has_rewards, "eval.pass_at is set without rewards",
          "add a reward that tells a right answer from a wrong one"},
+    };
+    return check_rules(rules, COUNT_OF(rules), error);
+}
+
+static bool check_loss(const struct config *config, struct error *error) {
+    const struct config_algorithm *algorithm = &config->algorithm;
+    bool of_pairs = algorithm->loss >= CONFIG_LOSS_SIGMOID;
+    const struct rule rules[] = {
+        {task_is_rl(config->task) && of_pairs, "algorithm.loss is one of DPO's, and the task is RL",
+         "choose clip, cispo or dppo"},
+        {config->task == TASK_DPO && !of_pairs,
+         "algorithm.loss is one of RL's, and the task is dpo", "choose sigmoid, ipo or apo_zero"},
+        {algorithm->label_smoothing > 0 && algorithm->loss != CONFIG_LOSS_SIGMOID,
+         "algorithm.label_smoothing is only for the algorithm.loss sigmoid", "remove it"},
+        {algorithm->dual_clip != 0 && algorithm->loss == CONFIG_LOSS_CISPO,
+         "algorithm.dual_clip does not go with the algorithm.loss cispo",
+         "remove it: clip_high caps the ratio, whatever the advantage"},
+        {algorithm->ratio == RATIO_SEQUENCE && algorithm->loss == CONFIG_LOSS_DPPO,
+         "algorithm.ratio sequence does not go with the algorithm.loss dppo",
+         "that bounds each token's probability: set the ratio to token"},
+    };
+    return check_rules(rules, COUNT_OF(rules), error);
+}
+
+static bool check_teacher(const struct config *config, struct error *error) {
+    const struct config_algorithm *algorithm = &config->algorithm;
+    const struct config_model *teacher = &config->teacher;
+    bool wanted = config->task == TASK_DISTILL || algorithm->teacher_coef > 0 || teacher->adapter ||
+                  teacher->tokenizer || teacher->init == INIT_RANDOM;
+    bool alone = config->task == TASK_DISTILL && !config->rewards.count;
+    const struct rule rules[] = {
+        {wanted && !teacher->path, "teacher is missing",
+         "add a folder or a hub name, as \"teacher\" or as teacher.path"},
+        {alone && algorithm->teacher_coef == 0,
+         "algorithm.teacher_coef is 0 and rewards is missing, which leaves nothing to learn from",
+         "remove teacher_coef, or add a reward"},
+        {alone && algorithm->advantage == ADVANTAGE_GAE,
+         "algorithm.advantage gae needs rewards, for its critic to predict",
+         "remove it, or add a reward"},
+        {alone && algorithm->kl_coef > 0 && algorithm->kl_in == KL_IN_REWARD,
+         "algorithm.kl_in is reward, and rewards is missing", "set it to loss, or add a reward"},
+        {alone && algorithm->drop_flat_groups, "algorithm.drop_flat_groups needs rewards",
+         "turn it off, or add a reward"},
+        {alone && algorithm->overlong_tokens, "algorithm.overlong_tokens needs rewards",
+         "remove it, or add a reward"},
     };
     return check_rules(rules, COUNT_OF(rules), error);
 }
@@ -349,8 +396,10 @@ bool settle_job(struct loader *loader, struct error *error) {
     settle_episodes(loader);
     if (config->critic.model.path && config->algorithm.advantage != ADVANTAGE_GAE)
         loader_notice(loader, "critic has no effect, as algorithm.advantage is not gae");
+    if (config->teacher.path && config->algorithm.teacher_coef == 0)
+        loader_notice(loader, "teacher is only measured against, as algorithm.teacher_coef is 0");
     bool awaits_ranks = config->batch_rule.micro || config->batch_rule.accumulation;
-    return check_job(config, error) && check_selectors(loader, error) &&
-           check_reference(&config->reference, error) &&
+    return check_loss(config, error) && check_teacher(config, error) && check_job(config, error) &&
+           check_selectors(loader, error) && check_reference(&config->reference, error) &&
            (awaits_ranks || settle_batches(config, error));
 }

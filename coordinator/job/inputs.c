@@ -130,6 +130,7 @@ json_t *inputs_digest(const struct setup *setup, struct error *error) {
     json_t *inputs = json_object();
     bool ok = add_model(inputs, "model", &config->model, job, models->primary, error) &&
               add_model(inputs, "reference", &config->reference, job, models->reference, error) &&
+              add_model(inputs, "teacher", &config->teacher, job, models->teacher, error) &&
               add_model(inputs, "critic", &config->critic.model, job, models->critic, error);
     for (const struct reward_model *scorer = models->reward_models;
          scorer < models->reward_models + models->reward_model_count; scorer++) {

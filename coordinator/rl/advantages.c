@@ -13,10 +13,6 @@ struct group {
     size_t count;
 };
 
-static bool is_rewarded(const struct trajectory *trajectory) {
-    return !isnan(trajectory->reward);
-}
-
 static double clipped(double reward, const struct config_algorithm *algorithm) {
     double limit = algorithm->reward_clip;
     return limit > 0 ? fmin(fmax(reward, -limit), limit) : reward;
@@ -57,11 +53,11 @@ static double total_reward(const struct trajectory *trajectory) {
 static void against_group(struct group group, double (*scale)(struct moments)) {
     struct moments moments = {0};
     for (size_t i = 0; i < group.count; i++)
-        if (is_rewarded(&group.items[i]))
+        if (trajectory_is_rewarded(&group.items[i]))
             moments_add(&moments, total_reward(&group.items[i]));
     for (size_t i = 0; i < group.count; i++) {
         struct trajectory *trajectory = &group.items[i];
-        if (!is_rewarded(trajectory))
+        if (!trajectory_is_rewarded(trajectory))
             continue;
         double advantage = (total_reward(trajectory) - moments.mean) * scale(moments);
         int32_t length = trajectory_trained_tokens(trajectory);
@@ -119,7 +115,8 @@ static void discounted(struct group group) {
         struct trajectory *trajectory = &group.items[i];
         if (trajectory->values)
             trajectory->returns = NEW(float, trajectory_trained_tokens(trajectory));
-        size_t branches = is_rewarded(trajectory) ? trajectory_sample_count(trajectory) : 0;
+        size_t branches =
+            trajectory_is_rewarded(trajectory) ? trajectory_sample_count(trajectory) : 0;
         int32_t start = 0;
         for (size_t branch = 0; branch < branches; branch++) {
             int32_t end = start + sample_trained_tokens(trajectory_sample(trajectory, branch));
@@ -141,21 +138,29 @@ static const struct {
     [ADVANTAGE_LEAVE_ONE_OUT] = {leave_one_out, false},
 };
 
-static int32_t tokens_in_loss(const struct trajectory *trajectory) {
-    return trajectory->in_loss ? trajectory_trained_tokens(trajectory) : 0;
+static int32_t tokens_to_whiten(const struct trajectory *trajectory) {
+    bool counts = trajectory->in_loss && trajectory_is_rewarded(trajectory);
+    return counts ? trajectory_trained_tokens(trajectory) : 0;
 }
 
 static void whiten(struct trajectories *batch) {
     struct moments moments = {0};
     for (size_t i = 0; i < batch->count; i++)
-        for (int32_t t = 0, length = tokens_in_loss(&batch->items[i]); t < length; t++)
+        for (int32_t t = 0, length = tokens_to_whiten(&batch->items[i]); t < length; t++)
             moments_add(&moments, batch->items[i].advantages[t]);
     double scale = 1 / sqrt(moments_variance(moments) + 1e-8);
     for (size_t i = 0; i < batch->count; i++) {
         float *advantages = batch->items[i].advantages;
-        for (int32_t t = 0, length = tokens_in_loss(&batch->items[i]); t < length; t++)
+        for (int32_t t = 0, length = tokens_to_whiten(&batch->items[i]); t < length; t++)
             advantages[t] = (float)((advantages[t] - moments.mean) * scale);
     }
+}
+
+// The term is the token's own, so it is neither discounted nor compared with any other.
+static void add_teacher(struct trajectory *trajectory, double coefficient) {
+    for (size_t t = 0; trajectory->teacher && t < trajectory->logprobs.count; t++)
+        trajectory->advantages[t] +=
+            (float)(coefficient * ((double)trajectory->teacher[t] - trajectory->logprobs.items[t]));
 }
 
 void advantages_compute(struct trajectories *batch, const struct config *config, double kl_coef) {
@@ -163,9 +168,11 @@ void advantages_compute(struct trajectories *batch, const struct config *config,
     for (size_t i = 0; i < batch->count; i++) {
         struct trajectory *trajectory = &batch->items[i];
         bool masked = algorithm->mask_truncated && trajectory->finish == FINISH_LENGTH;
-        trajectory->in_loss = is_rewarded(trajectory) && !masked;
+        bool teaches = task_needs_rewards(config->task) ? trajectory_is_rewarded(trajectory)
+                                                        : !trajectory_has_failed(trajectory);
+        trajectory->in_loss = teaches && !masked;
         trajectory->advantages = NEW(float, trajectory_trained_tokens(trajectory));
-        if (is_rewarded(trajectory))
+        if (trajectory_is_rewarded(trajectory))
             reward_tokens(trajectory, config, kl_coef);
     }
     for (size_t first = 0; first < batch->count; first += batch->group)
@@ -173,6 +180,8 @@ void advantages_compute(struct trajectories *batch, const struct config *config,
             (struct group){config, batch->items + first, batch->group});
     if (estimators[algorithm->advantage].whitened && algorithm->whiten)
         whiten(batch);
+    for (size_t i = 0; algorithm->teacher_coef > 0 && i < batch->count; i++)
+        add_teacher(&batch->items[i], algorithm->teacher_coef);
 }
 
 bool advantages_group_is_flat(const struct trajectories *batch, size_t first,

@@ -5,7 +5,7 @@
 #include "coordinator/rl/trajectory.h"
 
 // Fills in each trajectory's `in_loss`, `advantages` and, for GAE, `returns`. It reads `reward`,
-// `logprobs`, and `reference` and `values` where they are there.
+// `logprobs`, and `reference`, `teacher` and `values` where they are there.
 void advantages_compute(struct trajectories *batch, const struct config *config, double kl_coef);
 
 // Whether the group that starts at `first` has nothing to teach: its rewards, or those that

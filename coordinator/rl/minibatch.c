@@ -17,6 +17,8 @@ static void add_terms(struct minibatch *minibatch, const struct trajectory *traj
     int32_t length = trajectory_trained_tokens(trajectory);
     int32_t stale = trajectory_stale_tokens(trajectory, version); // which come first
     float weight = (float)token_weight(config, length, tokens, samples);
+    // Without a reward there is no return for the critic to learn.
+    float value_weight = trajectory_is_rewarded(trajectory) ? (float)(1 / (double)tokens) : 0;
     for (int32_t t = 0; t < length; t++) {
         ARRAY_PUSH(&minibatch->policy_terms,
                    (struct term){.weight = weight,
@@ -25,7 +27,7 @@ static void add_terms(struct minibatch *minibatch, const struct trajectory *traj
                                  .target = trajectory->advantages[t],
                                  .off_policy = t < stale});
         if (trajectory->values)
-            ARRAY_PUSH(&minibatch->value_terms, (struct term){.weight = (float)(1 / (double)tokens),
+            ARRAY_PUSH(&minibatch->value_terms, (struct term){.weight = value_weight,
                                                               .old = trajectory->values[t],
                                                               .target = trajectory->returns[t]});
     }

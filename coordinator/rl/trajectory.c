@@ -76,6 +76,7 @@ void trajectory_free(struct trajectory *trajectory) {
     free(trajectory->rewards);
     json_decref(trajectory->extras);
     free(trajectory->reference);
+    free(trajectory->teacher);
     free(trajectory->values);
     free(trajectory->advantages);
     free(trajectory->returns);

@@ -8,6 +8,8 @@
 // branches, one after another, so it has one reward and counts once in its group.
 #pragma once
 
+#include <math.h>
+
 #include "coordinator/data/dataset.h"
 #include "coordinator/episodes/episode.h"
 
@@ -40,8 +42,9 @@ struct trajectory {
     double *rewards; // each one's own value
     json_t *extras;  // as rewards_extras gives them
 
-    // Scoring, by trained token: the reference's log-probs and the critic's values, or NULL.
-    float *reference, *values;
+    // Scoring, by trained token: the reference's and the teacher's log-probs, and the critic's
+    // values. Each may be NULL.
+    float *reference, *teacher, *values;
 
     // The advantages.
     bool in_loss;
@@ -80,6 +83,10 @@ void trajectory_free(struct trajectory *trajectory);
 
 static inline bool trajectory_has_failed(const struct trajectory *trajectory) {
     return trajectory->episode && trajectory->episode->failure;
+}
+
+static inline bool trajectory_is_rewarded(const struct trajectory *trajectory) {
+    return !isnan(trajectory->reward);
 }
 
 // What goes through the models: its one sample, or those of its branches.

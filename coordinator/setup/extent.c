@@ -22,7 +22,7 @@ static struct ceiling ceiling_of(const struct job *job, const struct models *mod
     struct ceiling ceiling = {INT32_MAX / 4, "policy"};
     if (job->generator != NONE && generation->max_total_tokens)
         ceiling = (struct ceiling){generation->max_total_tokens, NULL};
-    int32_t readers[] = {models->primary, models->reference, models->critic};
+    int32_t readers[] = {models->primary, models->reference, models->teacher, models->critic};
     for (size_t i = 0; i < COUNT_OF(readers); i++)
         if (positions_of(job, readers[i]) < ceiling.positions)
             ceiling = (struct ceiling){positions_of(job, readers[i]), job->models[readers[i]].name};

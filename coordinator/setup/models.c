@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/base/number.h"
 #include "coordinator/setup/generation_settings.h"
 #include "coordinator/text/chat.h"
 
@@ -131,47 +132,49 @@ static bool add_primary(struct models *models, const struct model_search *search
     return true;
 }
 
-// Whether each id stands for the same text. How text is split into them may differ, as it does when
+// Each id must stand for the same token. How text is split into them may differ, as it does when
 // one of the two has an ordinary token for its end token.
-static bool same_vocabulary(const struct tokenizer *one, const struct tokenizer *other) {
-    struct buffer ours = {0}, theirs = {0};
-    bool same = tokenizer_size(one) == tokenizer_size(other);
-    for (int32_t id = 0; same && id < tokenizer_size(one); id++) {
-        ours.bytes = theirs.bytes = 0;
-        tokenizer_decode(one, &id, 1, DECODE_KEEP_SPECIAL, &ours);
-        tokenizer_decode(other, &id, 1, DECODE_KEEP_SPECIAL, &theirs);
-        same = ours.bytes == theirs.bytes && memcmp(ours.data, theirs.data, ours.bytes) == 0;
-    }
-    buffer_free(&ours);
-    buffer_free(&theirs);
-    return same;
+static bool check_tokens(const struct tokenizer *theirs, const struct tokenizer *ours,
+                         struct error *error) {
+    for (int32_t id = 0; id < larger(tokenizer_size(theirs), tokenizer_size(ours)); id++)
+        if (strcmp(tokenizer_name(theirs, id), tokenizer_name(ours, id)) != 0)
+            return error_set(error, "token %d is \"%s\" there, and \"%s\" in the policy", id,
+                             tokenizer_name(theirs, id), tokenizer_name(ours, id));
+    return true;
 }
 
-// The reference and the critic read the policy's own ids, position for position.
+static bool check_vocabulary(const struct models *models, const struct model_search *search,
+                             struct model_spec spec, int32_t rows, int32_t needed_rows,
+                             struct error *error) {
+    INVARIANT(spec.model.path && search->config->model.path);
+    bool same = true;
+    if (strcmp(spec.model.path, search->config->model.path) != 0) {
+        struct tokenizer *tokenizer = model_files_tokenizer(search, spec, error);
+        if (!tokenizer)
+            return error_context(error, "%s", spec.key);
+        same = check_tokens(tokenizer, models->tokenizer, error);
+        tokenizer_close(tokenizer);
+    }
+    if (same && rows >= needed_rows)
+        return true;
+    if (same)
+        error_set(error, "it embeds %d tokens, and needs %d", rows, needed_rows);
+    error_context(error, "%s: %s has another vocabulary than the policy, whose tokens it must read",
+                  spec.key, spec.model.path);
+    return error_hint(error, "set %s to a model with the policy's tokenizer", spec.key);
+}
+
+// The reference, the teacher and the critic read the policy's own ids, position for position. The
+// model must have an embedding for each of the first `needed_rows`.
 static bool add_sharing_tokens(struct models *models, const struct model_search *search,
-                               struct model_spec spec, struct job *job, int32_t *index,
-                               struct error *error) {
+                               struct model_spec spec, int32_t needed_rows, struct job *job,
+                               int32_t *index, struct error *error) {
     struct model_files files = {0};
     if (!add_model(search, spec, job, &files, index, error))
         return false;
     if (spec.trained && !read_origin(&models->origins[*index], &files.top, error))
         return error_context(error, "%s", spec.key);
-    INVARIANT(spec.model.path && search->config->model.path);
-    if (strcmp(spec.model.path, search->config->model.path) == 0 &&
-        vocabulary_of(job, *index) >= vocabulary_of(job, models->primary))
-        return true;
-    struct tokenizer *tokenizer = model_files_tokenizer(search, spec, error);
-    if (!tokenizer)
-        return error_context(error, "%s", spec.key);
-    bool same = same_vocabulary(tokenizer, models->tokenizer);
-    tokenizer_close(tokenizer);
-    if (same && (spec.head == HEAD_SCALAR ||
-                 vocabulary_of(job, *index) >= vocabulary_of(job, models->primary)))
-        return true;
-    error_set(error, "%s: %s has another vocabulary than the policy, whose tokens it must read",
-              spec.key, spec.model.path);
-    return error_hint(
-        error, "set %s to a model with the policy's tokenizer, such as the policy's own", spec.key);
+    return check_vocabulary(models, search, spec, vocabulary_of(job, *index), needed_rows, error);
 }
 
 static bool add_reference(struct models *models, const struct model_search *search, struct job *job,
@@ -184,7 +187,20 @@ static bool add_reference(struct models *models, const struct model_search *sear
                               .model = config->reference.path ? config->reference : config->model,
                               .head = HEAD_LOGITS};
     spec.model.lora.rank = 0; // fresh adapters change nothing
-    return add_sharing_tokens(models, search, spec, job, &models->reference, error);
+    return add_sharing_tokens(models, search, spec, vocabulary_of(job, models->primary), job,
+                              &models->reference, error);
+}
+
+// Models of one family pad their embeddings differently, so only the tokenizer's ids need a row.
+static bool add_teacher(struct models *models, const struct model_search *search, struct job *job,
+                        struct error *error) {
+    const struct config *config = search->config;
+    if (!config->teacher.path)
+        return true;
+    struct model_spec spec = {
+        .name = "teacher", .key = "teacher", .model = config->teacher, .head = HEAD_LOGITS};
+    int64_t rows = smaller(tokenizer_size(models->tokenizer), vocabulary_of(job, models->primary));
+    return add_sharing_tokens(models, search, spec, (int32_t)rows, job, &models->teacher, error);
 }
 
 static bool add_reward_model(struct models *models, const struct model_search *search, int reward,
@@ -248,15 +264,15 @@ static bool add_critic(struct models *models, const struct model_search *search,
     spec.model.lora = config->critic.model.lora;
     if (config->critic.model.adapter)
         spec.model.adapter = config->critic.model.adapter;
-    return add_sharing_tokens(models, search, spec, job, &models->critic, error);
+    return add_sharing_tokens(models, search, spec, 0, job, &models->critic, error);
 }
 
 bool models_open(struct models *models, const struct model_search *search, struct job *job,
                  struct error *error) {
-    *models = (struct models){.primary = NONE, .reference = NONE, .critic = NONE};
+    *models = (struct models){.primary = NONE, .reference = NONE, .teacher = NONE, .critic = NONE};
     job->generator = NONE;
     return (!search->config->model.path || add_primary(models, search, job, error)) &&
-           add_reference(models, search, job, error) &&
+           add_reference(models, search, job, error) && add_teacher(models, search, job, error) &&
            add_reward_models(models, search, job, error) && add_critic(models, search, job, error);
 }
 

@@ -23,7 +23,7 @@ struct model_origin {
 
 struct models {
     int32_t primary; // the configuration's `model`: the policy, or the reward model being trained
-    int32_t reference, critic; // any of the three may be NONE
+    int32_t reference, teacher, critic; // any of the four may be NONE
     int reward_model_count;
     struct reward_model reward_models[MAX_MODELS];
 

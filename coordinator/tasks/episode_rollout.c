@@ -169,7 +169,7 @@ static const char *find_fault(struct episode_rollout *rollout, struct episode_co
     const char *no_reward = json_string_value(json_object_get(outcome, "no_reward"));
     if (!counts.turns)
         return "its program ended without a turn of the model's";
-    if (no_reward && task_is_rl(config->task) && config->rewards.count == 1)
+    if (no_reward && task_needs_rewards(config->task) && config->rewards.count == 1)
         return no_reward;
     if (no_reward && !service->warned_of_reward)
         journal_warning(rollout->run->journal, "the reward \"agent\" is null, as %s", no_reward);

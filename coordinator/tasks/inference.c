@@ -21,7 +21,8 @@ static bool run_portion(struct run *run, struct inference inference, struct traj
                         struct error *error) {
     if (inference.settings)
         return rollout_generate(run, batch, NULL, inference.settings, error) &&
-               scoring_run(run, batch, SCORE_REWARDS, error) && rewarding_await(run, batch, error);
+               scoring_run(run, batch, SCORE_REWARDS | SCORE_EVALUATION, error) &&
+               rewarding_await(run, batch, error);
     if (!rewarding_submit_all(run, batch, error) ||
         !scoring_run(run, batch, SCORE_REWARDS | SCORE_LOGPROBS, error) ||
         !rewarding_await(run, batch, error))
@@ -60,8 +61,10 @@ static bool run_all(struct run *run, struct inference inference, struct summary 
             ok = trajectories_add(&batch, index, inference.step, error);
         ok = ok && run_portion(run, inference, &batch, error) &&
              (!inference.logged || check_logprobs(&batch, error));
-        if (ok)
+        if (ok) {
             summary_add(summary, &batch);
+            summary_add_teacher(summary, &batch);
+        }
         // Samples are worth keeping even when their rewards have failed.
         if (inference.logged && (ok || run->reward_failed))
             sample_log_write(run, &batch, inference.step, CONFIG_ALL);

@@ -17,8 +17,11 @@ struct update_passes {
 };
 
 static struct loss policy_loss(const struct run *run) {
+    static const enum loss_kind kinds[] = {[CONFIG_LOSS_CLIP] = LOSS_POLICY,
+                                           [CONFIG_LOSS_CISPO] = LOSS_CISPO,
+                                           [CONFIG_LOSS_DPPO] = LOSS_DPPO};
     const struct config_algorithm *algorithm = &run->config->algorithm;
-    return (struct loss){.kind = LOSS_POLICY,
+    return (struct loss){.kind = kinds[algorithm->loss],
                          .inverse_temperature =
                              rollout_inverse_temperature(&run->config->generation),
                          .sequence_ratio = algorithm->ratio == RATIO_SEQUENCE,

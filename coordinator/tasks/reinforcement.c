@@ -94,6 +94,7 @@ static bool step(struct run *run, struct step_totals *totals, json_t *line, stru
                             SCORE_REWARDS | SCORE_BASELINES, error);
     if (ok) {
         run_enter(run, PHASE_TRAIN);
+        summary_add_teacher(&samples.summary, batch);
         advantages_compute(batch, config, run->at.kl_coef);
         ok = policy_update_run(run, batch, totals, &metrics, error);
     }

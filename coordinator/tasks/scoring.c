@@ -52,6 +52,24 @@ static bool add_reward_model(struct scoring *scoring, const struct setup *setup,
     return true;
 }
 
+// A policy whose embeddings are padded further than the teacher's can sample a spare id that the
+// teacher has no row for. Such a token counts as one that the teacher finds very unlikely.
+static void penalise_spare_ids(struct model_pass *teacher, const struct job *job) {
+    static const float spare_logprob = -20;
+    int32_t vocabulary = job->stores[job->models[teacher->model].base].shape.vocabulary;
+    float *output = teacher->outputs;
+    for (int64_t i = 0; i < teacher->workload.count; i++) {
+        const struct sample *sample = teacher->workload.samples[i];
+        for (size_t j = 0; j < sample->spans.count; j++) {
+            struct span span = sample->spans.items[j];
+            for (int32_t at = span_first_trained(span); span.trained && at < span.end;
+                 at++, output++)
+                if (sample->tokens.items[at] >= vocabulary)
+                    *output = spare_logprob;
+        }
+    }
+}
+
 static bool run_passes(struct run *run, struct scoring *scoring, unsigned scores,
                        struct error *error) {
     const struct models *models = run->models;
@@ -63,15 +81,20 @@ static bool run_passes(struct run *run, struct scoring *scoring, unsigned scores
     for (int j = 0; j < reward_models; j++)
         if (!add_reward_model(scoring, run->setup, j, error))
             return false;
-    bool baselines = scores & SCORE_BASELINES;
-    float inverse_temperature = rollout_inverse_temperature(&run->config->generation);
+    bool baselines = scores & SCORE_BASELINES, evaluation = scores & SCORE_EVALUATION;
+    float inverse_temperature = rollout_inverse_temperature(
+        evaluation ? &run->config->eval.generation : &run->config->generation);
     const struct model_pass *reference =
         add_token_pass(scoring, baselines ? models->reference : NONE, inverse_temperature);
+    struct model_pass *teacher = add_token_pass(
+        scoring, baselines || evaluation ? models->teacher : NONE, inverse_temperature);
     const struct model_pass *critic = add_token_pass(scoring, baselines ? models->critic : NONE, 1);
     const struct model_pass *policy = add_token_pass(
         scoring, scores & SCORE_LOGPROBS ? models->primary : NONE, inverse_temperature);
     if (!trainer_score(run->trainer, scoring->passes, scoring->count, error))
         return false;
+    if (teacher)
+        penalise_spare_ids(teacher, &run->setup->job);
 
     int64_t first = 0;
     for (size_t i = 0; i < batch->count; i++) {
@@ -82,6 +105,8 @@ static bool run_passes(struct run *run, struct scoring *scoring, unsigned scores
                         scoring->passes[j].outputs[i]);
         if (reference)
             trajectory->reference = memory_copy(reference->outputs + first, length * sizeof(float));
+        if (teacher)
+            trajectory->teacher = memory_copy(teacher->outputs + first, length * sizeof(float));
         if (critic)
             trajectory->values = memory_copy(critic->outputs + first, length * sizeof(float));
         if (policy)

@@ -138,6 +138,15 @@ void summary_add(struct summary *summary, const struct trajectories *batch) {
     }
 }
 
+void summary_add_teacher(struct summary *summary, const struct trajectories *batch) {
+    for (size_t i = 0; i < batch->count; i++) {
+        const struct trajectory *trajectory = &batch->items[i];
+        for (size_t t = 0; trajectory->teacher && t < trajectory->logprobs.count; t++)
+            mean_add(&summary->teacher_kl,
+                     (double)trajectory->logprobs.items[t] - trajectory->teacher[t], 1);
+    }
+}
+
 void summary_report(const struct summary *summary, json_t *line) {
     if (reward_count(summary)) {
         json_t *rewards = json_object(), *stds = json_object();
@@ -153,6 +162,8 @@ void summary_report(const struct summary *summary, json_t *line) {
         if (summary->flat.count)
             set_number(line, "flat_fraction", mean_of(summary->flat));
     }
+    if (summary->setup->config.teacher.path)
+        set_number(line, "teacher_kl", summary->teacher_kl.sum / summary->teacher_kl.count);
     set_number(line, "completion_tokens", mean_of(summary->completion_tokens));
     set_number(line, "truncated_fraction", mean_of(summary->truncated));
     set_number(line, "repeated_fraction", mean_of(summary->repeated));

@@ -21,6 +21,7 @@ struct summary {
     struct mean completion_tokens, truncated, repeated, flat;
     int64_t failed_episodes; // which no other figure counts, but for those of groups
     struct mean turns, tool_calls, tool_errors, branches;
+    struct mean teacher_kl; // over tokens
     struct moments reward;
     struct moments *rewards; // for each reward
     struct mean *passes;     // for each of eval.pass_at
@@ -29,6 +30,8 @@ struct summary {
 
 struct summary summary_new(const struct setup *setup);
 void summary_add(struct summary *summary, const struct trajectories *batch);
+// Apart from the rest, since the teacher never sees the groups that a step drops.
+void summary_add_teacher(struct summary *summary, const struct trajectories *batch);
 void summary_report(const struct summary *summary, json_t *line);
 void summary_report_passes(const struct summary *summary, json_t *line);
 void summary_free(struct summary *summary);

@@ -12,7 +12,8 @@ struct supervised_batch {
     struct term *terms;
     struct model_pass pass;
     int64_t tokens;
-    int64_t count; // what the loss is a mean over: trained tokens, or pairs
+    int64_t chosen_tokens; // in DPO: those of the chosen sides that are trained
+    int64_t count;         // what the loss is a mean over: trained tokens, or pairs
 };
 
 // Takes the next `rows` examples, with `weight` times their mean as the loss. Whatever it returns,

@@ -165,6 +165,12 @@ int32_t tokenizer_find(const struct tokenizer *tokenizer, const char *name) {
     return vocabulary_find(&tokenizer->vocabulary, name, strlen(name));
 }
 
+const char *tokenizer_name(const struct tokenizer *tokenizer, int32_t token) {
+    const struct vocabulary *vocabulary = &tokenizer->vocabulary;
+    bool exists = token < tokenizer_size(tokenizer) && vocabulary->tokens.items[token].name_bytes;
+    return exists ? vocabulary_name(vocabulary, token) : "";
+}
+
 uint64_t tokenizer_digest(const struct tokenizer *tokenizer) {
     return tokenizer->digest;
 }

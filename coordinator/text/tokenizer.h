@@ -45,6 +45,8 @@ bool tokenizer_is_special(const struct tokenizer *tokenizer, int32_t token); // 
 
 // The id of the token that the vocabulary spells `name`, or TOKEN_NONE.
 int32_t tokenizer_find(const struct tokenizer *tokenizer, const char *name);
+// How the vocabulary spells the token; empty for an id that none has.
+const char *tokenizer_name(const struct tokenizer *tokenizer, int32_t token);
 
 // Equal for two tokenizers that turn every text into the same ids, whichever files they came from.
 // The end token and the chat template are left out: see chat_digest.

@@ -87,11 +87,7 @@ static bool take_reply(void *context, int32_t rank, const struct message *messag
 }
 
 static void add_result(struct pass_result *sum, const struct pass_result *part) {
-    sum->totals.loss += part->totals.loss;
-    sum->totals.entropy += part->totals.entropy;
-    sum->totals.clipped += part->totals.clipped;
-    sum->totals.correct += part->totals.correct;
-    sum->totals.gap = larger_or_nan(sum->totals.gap, part->totals.gap);
+    loss_totals_add(&sum->totals, &part->totals);
     sum->sum_of_squares += part->sum_of_squares;
 }
 

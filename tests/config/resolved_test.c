@@ -34,7 +34,9 @@ static const char *contents_of(const char *path) {
 Test(resolved, loads_as_the_same_job) {
     for (enum task task = 0; task < TASK_COUNT; task++) {
         struct error error;
-        const char *path = store(load(RICH, SETTINGS(formatted("task=%s", task_name(task)))));
+        const char *teacher = task == TASK_DISTILL ? "teacher=owner/large" : NULL;
+        const char *path =
+            store(load(RICH, SETTINGS(formatted("task=%s", task_name(task)), teacher)));
         const char *first = contents_of(path);
         const struct config_jobs *again = try_load_file(path, NULL, &error);
         assert_ok(again);
@@ -147,6 +149,23 @@ Test(resolved, the_examples_in_docs_load) {
         }
     }
     cr_assert_geq(examples, 6);
+}
+
+Test(resolved, a_key_of_a_later_release_had_its_tasks_default) {
+    json_t *old = config_to_json(load("{" GRPO "}", NULL));
+    json_object_del(json_object_get(old, "algorithm"), "loss");
+    const char *settings[] = {
+        "algorithm={\"loss\": \"clip\"}",
+        "algorithm={\"loss\": \"cispo\", \"clip_low\": 0.2, \"clip_high\": 0.2}"};
+    for (size_t i = 0; i < COUNT_OF(settings); i++) {
+        const struct config *config = load("{" GRPO "}", SETTINGS(settings[i]));
+        json_t *resolved = config_to_json(config);
+        struct config_start before = {.resolved = old}, now = {resolved, config->given, NULL};
+        struct error error;
+        cr_expect_eq(config_check_resume(&before, &now, &error), i == 0, "%s", settings[i]);
+        json_decref(resolved);
+    }
+    json_decref(old);
 }
 
 Test(resolved, a_key_of_a_later_release_had_its_default) {

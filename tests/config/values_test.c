@@ -33,6 +33,25 @@ Test(values, choices_match_their_enums) {
               config->rewards.items[1].builtin == BUILTIN_LENGTH);
 }
 
+Test(values, a_loss_has_defaults_between_the_tasks_and_the_users) {
+    cr_assert_eq(load("{" GRPO "}", NULL)->algorithm.loss, CONFIG_LOSS_CLIP);
+    cr_assert_eq(load("{" SFT "}", SETTINGS("task=dpo"))->algorithm.loss, CONFIG_LOSS_SIGMOID);
+    const struct config_algorithm *algorithm =
+        &load("{" GRPO "}", SETTINGS("task=dapo", "algorithm.loss=cispo"))->algorithm;
+    cr_assert(algorithm->clip_low == 1 && algorithm->clip_high == 4 && !algorithm->dual_clip);
+    algorithm =
+        &load("{" GRPO ", 'algorithm': {'clip_low': 0.3, 'loss': 'dppo'}}", NULL)->algorithm;
+    cr_assert(algorithm->clip_low == 0.3 && algorithm->clip_high == 0.15);
+    cr_assert_eq(algorithm->dual_clip, 20);
+}
+
+Test(values, distillation_samples_in_groups_only_with_rewards) {
+    const struct config *config = load("{" SFT "}", SETTINGS("task=distill", "teacher=a/b"));
+    cr_assert(config->generation.samples_per_prompt == 1 && config->algorithm.teacher_coef == 1);
+    config = load("{" GRPO "}", SETTINGS("task=distill", "teacher=a/b"));
+    cr_assert_eq(config->generation.samples_per_prompt, 8);
+}
+
 Test(values, presets) {
     static const struct {
         const char *task;

@@ -79,7 +79,7 @@ static void assert_nan_gets_through(struct loss loss) {
     problem.outputs[0] = NAN;
     cr_assert(isnan(evaluate(&problem).loss));
     cr_assert(loss.kind == LOSS_CROSS_ENTROPY || isnan(problem.d_outputs[0]));
-    cr_assert(loss.kind != LOSS_POLICY || isnan(evaluate(&problem).gap));
+    cr_assert(!loss_is_policy(loss.kind) || isnan(evaluate(&problem).gap));
 }
 
 #define LOSS(name, clips, ...)                               \
@@ -93,12 +93,22 @@ LOSS(cross_entropy, false, .kind = LOSS_CROSS_ENTROPY)
 LOSS(reward_pairs, false, .kind = LOSS_REWARD_PAIR)
 LOSS(dpo, false, .kind = LOSS_DPO_PAIR, .beta = 0.3F)
 LOSS(smoothed_dpo, false, .kind = LOSS_DPO_PAIR, .beta = 0.3F, .label_smoothing = 0.2F)
+LOSS(dpo_with_sft, false, .kind = LOSS_DPO_PAIR, .beta = 0.3F, .sft_weight = 0.25F)
+LOSS(ipo, false, .kind = LOSS_IPO_PAIR, .beta = 0.3F)
+LOSS(apo_zero, false, .kind = LOSS_APO_ZERO_PAIR, .beta = 0.3F)
 LOSS(values, false, .kind = LOSS_VALUE)
 LOSS(clipped_values, true, .kind = LOSS_VALUE, .value_clip = 0.2F)
 LOSS(policy, true, POLICY)
 LOSS(policy_with_dual_clip, true, POLICY, .dual_clip = 1.3F)
 LOSS(policy_with_kl_and_entropy, true, POLICY, .kl_coef = 0.4F, .entropy_coef = 0.1F)
 LOSS(policy_by_sequence, true, POLICY, .sequence_ratio = true, .kl_coef = 0.4F, .dual_clip = 1.1F)
+
+// These hold the ratio constant, so their slopes are not their values' derivatives. The jobs'
+// tests compare them with autograd.
+Test(loss, cispo_and_dppo_let_a_nan_through) {
+    assert_nan_gets_through((struct loss){.kind = LOSS_CISPO, .clip_low = 1, .clip_high = 4});
+    assert_nan_gets_through((struct loss){.kind = LOSS_DPPO, .dual_clip = 20});
+}
 
 struct optimizer {
     struct config config;

@@ -50,6 +50,15 @@ TEST_WITH(placements_train_alike, ppo, "steps-ppo")
 TEST_WITH(placements_train_alike, sft_with_lora, "steps-lora-sft")
 TEST_WITH(placements_train_alike, ppo_with_lora, "steps-lora-ppo")
 
+// Each stage on two ranks, with and without offloaded weights.
+Test(placements_train_alike, distillation_with_lora) {
+    for (int i = 0; i < 8; i++) {
+        struct placement placement = {.stage = i % 4, .ranks = 2, .offload_parameters = i / 4};
+        struct job *job = placed_job("steps-lora-distill", formatted("row%d", i), placement);
+        assert_matches_oracle(job_run(job), "steps-lora-distill");
+    }
+}
+
 static void greedy_tokens_are_the_same_at_every_stage(const char *architecture) {
     const char *stored = formatted("greedy-%s", architecture);
     struct job *whole = job_run(job_set(oracle_job(stored, "whole"), "sharding.stage=0"));

@@ -29,12 +29,14 @@ PRESETS = {
     "gspo": ("group", "sequence", "sequence", 3e-4, 4e-4, 0, "loss"),
     "rloo": ("leave_one_out", "sequence_sum", "token", 0.2, 0.2, 0.05, "reward"),
     "reinforce++": ("return", "token", "token", 0.2, 0.2, 0.01, "reward"),
+    "distill": ("group", "token", "token", 0.2, 0.2, 0, "loss"),
 }
 GROUP_BASELINES = {
     "group": lambda r: (r - r.mean()) / (r.std() + 1e-4),
     "group_mean": lambda r: r - r.mean(),
     "leave_one_out": lambda r: r - (r.sum() - r) / (len(r) - 1),
 }
+SIDES = "chosen", "rejected"
 SCHEDULES = dict(constant="constant_with_warmup", linear="linear", cosine="cosine")
 
 
@@ -189,6 +191,7 @@ class Job:
         self.reference = None
         if self.task == "dpo" or self.algorithm.get("kl_coef"):
             self.reference = Model(config.get("reference", config["model"]))
+        self.teacher = Model(config["teacher"]) if "teacher" in config else None
         self.critic = Model(config["critic"], scalar=True) if "critic" in config else None
         self.judges = [(Model(r["model"], scalar=True), r) for r in config.get("rewards", [])]
         self.metrics, self.samples, self.limits = [], [], Counter()
@@ -266,22 +269,41 @@ class Job:
             loss = self.policy.cross_entropy(rows)
         else:
             z = torch.stack([self.merit(r, "chosen") - self.merit(r, "rejected") for r in rows])
-            smoothing = self.algorithm.get("label_smoothing", 0)
-            loss = ((1 - smoothing) * softplus(-z) + smoothing * softplus(z)).mean()
+            loss = self.pair_losses(rows, z).mean()
+            if weight := self.algorithm.get("sft_coef"):
+                answers = [row | dict(completion=row["chosen"]) for row in rows]
+                loss = loss + weight * self.policy.cross_entropy(answers)
             if z.abs().min() > 1e-3:
                 metrics["accuracy"] = (z > 0).double().mean().item()
         return metrics | dict(loss=loss.item(), grad_norm=self.optimizer.update(loss))
 
-    def merit(self, row, column):
+    def pair_losses(self, rows, z):
+        kind = self.algorithm.get("loss", "sigmoid")
+        if kind == "ipo":
+            gaps = [self.gains(r, "chosen").mean() - self.gains(r, "rejected").mean() for r in rows]
+            return (torch.stack(gaps) - 1 / (2 * self.algorithm.get("beta", 0.1))) ** 2
+        if kind == "apo_zero":
+            chosen, rejected = (torch.stack([self.merit(r, side) for r in rows]) for side in SIDES)
+            return 1 - chosen.sigmoid() + rejected.sigmoid()
+        smoothing = self.algorithm.get("label_smoothing", 0)
+        return (1 - smoothing) * softplus(-z) + smoothing * softplus(z)
+
+    def gains(self, row, column):
+        """How far each token's log-prob is above the reference's."""
         ids, start = self.policy.encode(row, column)
-        if self.task == "reward":
-            return self.policy.reward(ids)
         ours, theirs = (m.predict(m.ended(ids), start)[0] for m in (self.policy, self.reference))
-        return self.algorithm.get("beta", 0.1) * (ours - theirs.detach()).sum()
+        return ours - theirs.detach()
+
+    def merit(self, row, column):
+        if self.task == "reward":
+            return self.policy.reward(self.policy.encode(row, column)[0])
+        return self.algorithm.get("beta", 0.1) * self.gains(row, column).sum()
 
     def reinforce(self, step, rows):
         groups = self.generate(step, rows)
-        self.estimate_advantages(groups)
+        if self.judges:
+            self.estimate_advantages(groups)
+        metrics = self.consult_teacher(groups) if self.teacher else {}
         count = self.training.get("minibatches", 4 if self.task in ("dapo", "gspo") else 1)
         updates = []
         for part in list(range(count)) * self.training.get("passes", 1):
@@ -299,7 +321,16 @@ class Job:
                 loss = torch.cat([self.value_losses(sample) for sample in samples]).mean()
                 self.critic_optimizer.update(loss)
                 updates[-1]["value_loss"] = loss.item()
-        return {key: fmean(update[key] for update in updates) for key in updates[0]}
+        return metrics | {key: fmean(update[key] for update in updates) for key in updates[0]}
+
+    @torch.no_grad()
+    def consult_teacher(self, groups):
+        weight, gaps = self.algorithm.get("teacher_coef", int(self.task == "distill")), []
+        for s in (sample for group in groups for sample in group):
+            gaps.append(self.teacher.predict(s.ids, s.start, self.temperature)[0] - s.old)
+            s.advantages = weight * gaps[-1] + (s.advantages if self.judges else 0)
+            s.record["advantage"] = s.advantages.mean().item()
+        return dict(teacher_kl=-torch.cat(gaps).mean().item())
 
     def token_rewards(self, sample):
         reward = sample.record["reward"]
@@ -341,13 +372,8 @@ class Job:
             for s in samples:
                 s.advantages = (s.advantages - every.mean()) / (every.var() + 1e-8).sqrt()
 
-    def token_losses(self, sample):
+    def clip(self, sample, _logprobs, ratio):
         options, advantages = self.algorithm, sample.advantages
-        logprobs, entropy = self.policy.predict(sample.ids, sample.start, self.temperature)
-        change = logprobs - sample.old
-        ratio = (
-            change.mean().expand_as(change) if options["ratio"] == "sequence" else change
-        ).exp()
         plain = -advantages * ratio
         clipped = -advantages * ratio.clamp(1 - options["clip_low"], 1 + options["clip_high"])
         self.limits["clip_low"] += int(((clipped > plain) & (ratio < 1)).sum())
@@ -357,6 +383,34 @@ class Job:
             capped = (advantages < 0) & (losses > -cap * advantages)
             self.limits["dual_clip"] += int(capped.sum())
             losses = torch.where(capped, -cap * advantages, losses)
+        return losses
+
+    def cispo(self, sample, logprobs, ratio):
+        weight = ratio.detach().clamp(
+            1 - self.algorithm["clip_low"], 1 + self.algorithm["clip_high"]
+        )
+        self.limits["clip_low"] += int((weight > ratio).sum())
+        self.limits["clip_high"] += int((weight < ratio).sum())
+        return -sample.advantages * weight * logprobs
+
+    def dppo(self, sample, logprobs, ratio):
+        change = logprobs.exp() - sample.old.exp()
+        fell = (sample.advantages <= 0) & (change < -self.algorithm["clip_low"])
+        rose = (sample.advantages > 0) & (change > self.algorithm["clip_high"])
+        weight = ratio.detach().clamp(max=self.algorithm["dual_clip"])
+        self.limits["clip_low"] += int(fell.sum())
+        self.limits["clip_high"] += int(rose.sum())
+        self.limits["dual_clip"] += int(((weight < ratio) & ~fell & ~rose).sum())
+        return -sample.advantages * weight * logprobs * ~(fell | rose)
+
+    def token_losses(self, sample):
+        options = self.algorithm
+        logprobs, entropy = self.policy.predict(sample.ids, sample.start, self.temperature)
+        change = logprobs - sample.old
+        ratio = (
+            change.mean().expand_as(change) if options["ratio"] == "sequence" else change
+        ).exp()
+        losses = getattr(self, options.get("loss", "clip"))(sample, logprobs, ratio)
         if self.reference and options["kl_in"] == "loss":
             gap = sample.reference - logprobs
             losses = losses + options["kl_coef"] * (gap.exp() - gap - 1)

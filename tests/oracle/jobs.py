@@ -85,7 +85,7 @@ def job(task, architecture, *overrides, lora=False):
         config["model"]["adapter"] = f"data/adapters/{architecture}"
     if task == "reward":
         config["model"]["path"] = reward_model
-    if task not in ("sft", "reward", "dpo"):
+    if task not in ("sft", "reward", "dpo", "distill"):
         config["rewards"] = [dict(model=reward_model)]
     if file == "prompts":
         config["data"]["max_prompt_tokens"] = 96
@@ -141,6 +141,8 @@ def cases():
     yield "dpo-steps", job("dpo", "gpt2", descent(0.02, steps=3))
     yield "dpo-smoothing", job("dpo", "llama", other, algorithm(beta=0.3, label_smoothing=0.2))
     yield "dpo-lora", job("dpo", "qwen2", dict(reference="models/qwen2"), lora=True)
+    yield "ipo", job("dpo", "llama", other, algorithm(loss="ipo", beta=0.5))
+    yield "apo-zero-sft", job("dpo", "llama", other, algorithm(loss="apo_zero", sft_coef=0.3))
 
     for task in ("grpo", "dr_grpo", "rloo", "reinforce++"):
         yield task, job(task, "llama", other if task in ("rloo", "reinforce++") else {})
@@ -151,6 +153,14 @@ def cases():
     yield "ppo-passes", job("ppo", "llama", other, reuse), *clips, "value_clip"
     yield "uneven-minibatches", job("grpo", "gpt2", descent(0.05, batch_size=5, minibatches=3))
     yield "dual-clip", job("grpo", "llama", reuse, algorithm(dual_clip=1.1)), "dual_clip"
+    cispo = algorithm(loss="cispo", clip_low=0.1, clip_high=0.2)
+    yield "cispo", job("grpo", "llama", reuse, cispo), *clips
+    dppo = algorithm(loss="dppo", clip_low=0.002, clip_high=0.003, dual_clip=1.1)
+    yield "dppo", job("grpo", "llama", reuse, dppo), *clips, "dual_clip"
+    teacher = dict(teacher="models/opt-350m")
+    yield "distill", job("distill", "llama", teacher, generation(temperature=0.8))
+    yield "teacher-grpo", job("grpo", "llama", teacher, algorithm(teacher_coef=0.3))
+    yield "teacher-ppo", job("ppo", "llama", teacher, other, algorithm(teacher_coef=0.3))
     yield "kl-in-loss", job("grpo", "llama", other, algorithm(kl_coef=0.02))
     yield "entropy", job("grpo", "bloom", algorithm(entropy_coef=0.5), generation(temperature=0.8))
     yield "temperature", job("ppo", "llama", other, generation(temperature=0.6))
@@ -185,6 +195,7 @@ def cases():
     yield "steps-lora-sft", job("sft", "gpt2", descent(0.2, steps=3), lora=True)
     base = dict(reference="models/llama")
     yield "steps-lora-ppo", job("ppo", "llama", base, steps, lora=True)
+    yield "steps-lora-distill", job("distill", "llama", teacher, steps, lora=True)
 
 
 def sketch(tensor):

@@ -113,6 +113,12 @@ def test_python_reward(tmp_path):
         assert sample["reward"] == -abs(words - rows[sample["row"]]["words"])
 
 
+def test_distill(tmp_path):
+    run_example("distill", tmp_path, CHAT_MODEL | SHORT | {"teacher": MODELS / "opt"})
+    assert_trained(tmp_path)
+    assert [line["teacher_kl"] > 0 for line in read_lines(tmp_path / "eval.jsonl")] == [True, True]
+
+
 def test_calculator(tmp_path):
     examples = copy_example("calculator", tmp_path)
     pieces = [call("calculate", expression="6 * (8 - 1)"), call("calculate", expression="x"), "4!"]

@@ -11,7 +11,7 @@ import baton
 import pytest
 import trl
 
-KINDS = ["SFT", "DPO", "Reward", "GRPO"]
+KINDS = ["SFT", "DPO", "Reward", "GRPO", "Distillation"]
 PAGE = (baton.SOURCE / "docs" / "from-trl.md").read_text()
 SECTION = PAGE.split("## TRL's arguments")[1].split("\n## ")[0]
 WITH_KEYS, WITHOUT_KEYS = (table for table in SECTION.split("\n\n") if table.startswith("|"))
@@ -62,4 +62,5 @@ def test_every_key_on_the_page_is_batons(baton_keys):
 
 
 def test_no_argument_that_is_said_to_have_no_key_has_one_of_its_name(baton_keys):
-    assert names(WITHOUT_KEYS, 0) & {key.split(".")[-1] for key in baton_keys} == set()
+    namesakes = names(WITHOUT_KEYS, 0) & {key.split(".")[-1] for key in baton_keys}
+    assert namesakes <= names(WITH_KEYS, 0)  # which another trainer gives another meaning

@@ -1,4 +1,4 @@
-"""GRPO and DPO give the losses and gradients of TRL's own trainers, on the same samples.
+"""GRPO, DPO and distillation give the losses and gradients of TRL's trainers, on the same samples.
 
 With an eps this large, AdamW is gradient descent in both programs, so the change in the weights is
 the gradient; after a second update, a sum of the two gradients.
@@ -7,6 +7,8 @@ the gradient; after a second update, a sum of the two gradients.
 import inspect
 import json
 import shutil
+from collections import defaultdict
+from types import SimpleNamespace
 
 import pytest
 from baton import SOURCE, read_lines, run
@@ -100,6 +102,22 @@ POLICY_CASES = {
     "temperature": ("grpo", {}, dict(temperature=0.7)),
     "clips": ("grpo", dict(clip_high=0.28), dict(epsilon_high=0.28, num_iterations=2)),
     "dual-clip": ("grpo", dict(dual_clip=1.3), dict(delta=1.3, num_iterations=2)),
+    "cispo": ("grpo", dict(loss="cispo"), dict(loss_type="cispo")),
+    "cispo-capped": (
+        "grpo",
+        dict(loss="cispo", clip_high=0.1),
+        dict(loss_type="cispo", epsilon_high=1.1, num_iterations=2),
+    ),
+    "cispo-sequence": (
+        "gspo",
+        dict(loss="cispo", clip_high=0.01, average="token"),
+        dict(
+            loss_type="cispo",
+            importance_sampling_level="sequence",
+            epsilon_high=1.01,
+            num_iterations=2,
+        ),
+    ),
     "kl": ("grpo", dict(kl_coef=0.5), dict(beta=0.5, use_bias_correction_kl=False)),
     "entropy": ("grpo", dict(entropy_coef=0.3), dict(entropy_coef=0.3)),
     "sequence-average": ("grpo", dict(average="sequence"), dict(loss_type="grpo")),
@@ -165,14 +183,80 @@ def test_policy_loss(tmp_path, reference, task, algorithm, settings):
     assert (metrics["clip_fraction"] > 0) == (passes > 1)
 
 
-@pytest.mark.parametrize("beta", [0.1, 0.5])
-def test_dpo_loss(tmp_path, reference, beta):
-    algorithm = dict(beta=beta)
+DPO_CASES = {
+    "sigmoid": ({}, {}),
+    "beta": (dict(beta=0.5), dict(beta=0.5)),
+    "ipo": (dict(loss="ipo", beta=0.5), dict(loss_type=["ipo"], beta=0.5)),
+    "apo_zero": (dict(loss="apo_zero"), dict(loss_type=["apo_zero"])),
+    "sft": (dict(sft_coef=0.7), dict(loss_type=["sigmoid", "sft"], loss_weights=[1, 0.7])),
+}
+DPO_METRICS = {
+    "accuracy": "rewards/accuracies",
+    "margin": "rewards/margins",
+    "chosen_logprob": "logps/chosen",
+    "rejected_logprob": "logps/rejected",
+}
+
+
+@pytest.mark.parametrize(("algorithm", "settings"), DPO_CASES.values(), ids=DPO_CASES)
+def test_dpo_loss(tmp_path, reference, algorithm, settings):
     output = run_baton(tmp_path, PAIRS, 1, task="dpo", reference=reference, algorithm=algorithm)
     config = trl.DPOConfig(
-        **trl_arguments(tmp_path, 1), max_steps=1, per_device_train_batch_size=len(PAIRS), beta=beta
+        **trl_arguments(tmp_path, 1),
+        max_steps=1,
+        per_device_train_batch_size=len(PAIRS),
+        **settings,
     )
     dataset = datasets.Dataset.from_list(PAIRS)
     trainer = trl.DPOTrainer(load(MODEL), load(reference), config, train_dataset=dataset)
     metrics = assert_same_training(output, trainer)
-    assert metrics["accuracy"] == pytest.approx(trainer.state.log_history[0]["rewards/accuracies"])
+    for ours, theirs in DPO_METRICS.items():
+        assert metrics[ours] == pytest.approx(trainer.state.log_history[0][theirs], rel=TOLERANCE)
+
+
+def test_held_out_dpo_is_measured_as_a_step_is(tmp_path, reference):
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text("".join(json.dumps(pair) + "\n" for pair in PAIRS))
+    config = dict(task="dpo", model=MODEL, reference=reference, algorithm=dict(sft_coef=0.7))
+    output = run(tmp_path / "out", data=dict(train=rows, eval=rows, chat=False), **config)
+    (step,), (before, _) = (read_lines(output / f"{kind}.jsonl") for kind in ("metrics", "eval"))
+    for key in ("loss", *DPO_METRICS):
+        assert before[key] == pytest.approx(step[key], rel=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
+def test_distillation_gradient(tmp_path, reference):
+    """TRL's loss on sampled tokens is IW-OPD's, which with a gamma of 0 weighs them all alike."""
+    from trl.experimental.iw_opd import IWOPDTrainer
+
+    generation = dict(samples_per_prompt=GROUP, max_new_tokens=NEW_TOKENS, temperature=0.7)
+    config = dict(task="distill", teacher=reference, generation=generation, log=dict(samples="all"))
+    output = run_baton(tmp_path, [dict(prompt=prompt) for prompt in PROMPTS], 1, **config)
+    samples = read_lines(output / "samples.jsonl")
+
+    def logits(model):
+        ids = [torch.tensor([s["prompt_ids"] + s["completion_ids"]]) for s in samples]
+        rows = [
+            model(i).logits[:, len(s["prompt_ids"]) - 1 : -1]
+            for i, s in zip(ids, samples, strict=True)
+        ]
+        return torch.cat(rows, dim=1)
+
+    student = load(MODEL)
+    tokens = torch.tensor([[token for sample in samples for token in sample["completion_ids"]]])
+    teacher = (logits(load(reference)) / 0.7).log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
+    logged = defaultdict(list)
+    trainer = SimpleNamespace(
+        model=student,
+        _metrics=dict(eval=logged),
+        temperature=0.7,
+        iw_opd_gamma=0,
+        iw_opd_epsilon=1e-8,
+    )
+    IWOPDTrainer._compute_iw_opd_loss(trainer, logits(student), tokens, tokens, teacher).backward()
+
+    theirs = torch.cat([tensor.grad.flatten() for tensor in student.parameters()]).double()
+    ours = weights(student) - weights(load(output / "final"))
+    assert (ours - theirs).norm() < TOLERANCE * theirs.norm()
+    (metrics,) = read_lines(output / "metrics.jsonl")
+    assert [-metrics["teacher_kl"]] == pytest.approx(logged["iw_opd/mean_advantage"], rel=TOLERANCE)

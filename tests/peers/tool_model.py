@@ -131,7 +131,7 @@ class Job:
         metrics = self.lines("metrics")
         assert [line["logprob_gap"] for line in metrics] == [0] * len(metrics)
         assert any(line["grad_norm"] > 0 for line in metrics)
-        assert not any(line["failed_episodes"] for line in metrics), self.stderr
+        assert not any(line.get("failed_episodes") for line in metrics), self.stderr
         return self
 
 

@@ -142,8 +142,8 @@ static const char *state_of(const json_t *status) {
 
 static void add_training_figures(struct column column, const struct history *metrics,
                                  json_t *curves) {
-    static const char shown[] = "@(loss|accuracy|reward|rewards/*|kl|entropy|completion_tokens|"
-                                "truncated_fraction|grad_norm)";
+    static const char shown[] = "@(loss|accuracy|reward|rewards/*|kl|teacher_kl|entropy|"
+                                "completion_tokens|truncated_fraction|grad_norm)";
     bool trains = json_object_get(curves, "skipped_updates");
     const char *name;
     json_t *curve;
