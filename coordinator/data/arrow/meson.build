@@ -26,7 +26,7 @@ arrow_library = shared_module('baton-arrow', 'module.cpp', 'row_writer.cpp',
   dependencies: base,
   override_options: ['b_sanitize=none'], # the programs have the sanitizers' one run time
   gnu_symbol_visibility: 'hidden',
-  build_rpath: import('fs').parent(found[1]),
+  build_rpath: get_option('wheel') ? '' : import('fs').parent(found[1]), # a wheel would keep it
   install: true, install_dir: library_folder, install_rpath: '$ORIGIN',
 )
 install_data(arrow_files, install_dir: library_folder)
