@@ -42,7 +42,7 @@ endif
 
 # pip puts what a wheel has under datadir into the environment's prefix, beside bin/.
 if get_option('wheel')
-  python = import('python').find_installation(pure: false)
+  python = import('python').find_installation()
   library_folder = get_option('datadir') / get_option('libdir') / 'baton'
 else
   python = find_program('python3')
@@ -59,6 +59,11 @@ subdir('gend')
 subdir('traind')
 subdir('tools')
 subdir('tests')
+
+if get_option('wheel')
+  subdir('python')
+  subdir_done()
+endif
 
 documents = get_option('datadir') / 'doc' / 'baton'
 install_data('LICENSE', 'README.md', install_dir: documents)
