@@ -23,7 +23,21 @@ static void gather(const struct exporter *exporter, const struct holding *holdin
     holding_gather(holding, unit, average, whole);
 }
 
-// W[target] += scale * B * A, which is what linear_backward adds to dx, for dy = B and weight = A.
+// target += scale * b * a, which is what linear_backward adds to dx, for dy = b and weight = a.
+static void merge(const struct exporter *exporter, struct tensor target, struct tensor a,
+                  struct tensor b) {
+    struct linear_backward call = {.rows = target.rows,
+                                   .inputs = target.columns,
+                                   .outputs = a.rows,
+                                   .weight = tensor_weights(a, exporter->staging.adapters),
+                                   .scale = exporter->model.adapters.adapter_scale,
+                                   .dy = tensor_weights(b, exporter->staging.adapters),
+                                   .dy_stride = b.columns,
+                                   .dx = (char *)exporter->staging.unit + target.offset,
+                                   .accumulate = true};
+    exporter->backend->linear_backward(exporter->backend, &call);
+}
+
 static void merge_adapters(const struct exporter *exporter, int32_t unit) {
     const struct model *model = &exporter->model;
     const struct unit_layout *base = layout_unit(&model->base, unit);
@@ -31,17 +45,9 @@ static void merge_adapters(const struct exporter *exporter, int32_t unit) {
     for (int32_t i = 0; i < adapters->adapter_count; i++) {
         const struct adapter *adapter = &adapters->adapters[i];
         struct tensor target = tensor_rows(base->tensors[adapter->target.tensor], adapter->rows);
-        struct linear_backward call = {.rows = target.rows,
-                                       .inputs = target.columns,
-                                       .outputs = adapter->a.rows,
-                                       .weight =
-                                           tensor_weights(adapter->a, exporter->staging.adapters),
-                                       .scale = model->adapters.adapter_scale,
-                                       .dy = tensor_weights(adapter->b, exporter->staging.adapters),
-                                       .dy_stride = adapter->b.columns,
-                                       .dx = (char *)exporter->staging.unit + target.offset,
-                                       .accumulate = true};
-        exporter->backend->linear_backward(exporter->backend, &call);
+        for (int32_t m = 0, count = adapter->matrices; m < count; m++)
+            merge(exporter, tensor_share(target, m, count), tensor_share(adapter->a, m, count),
+                  tensor_share(adapter->b, m, count));
     }
 }
 

@@ -24,11 +24,14 @@ int32_t activations_output_width(const struct model *model) {
 }
 
 static struct sublayer_memory lay_out_sublayer(struct row_arena rows, const struct activations *all,
+                                               const struct model *model,
                                                const struct sublayer *sublayer,
                                                const struct layer_shape *layer) {
     struct sublayer_memory memory = {.scratch.start = (uintptr_t)all->scratch,
                                      .rows = all->sizes.rows,
                                      .column_bytes = rows.column_bytes,
+                                     .hidden = model->shape.hidden,
+                                     .adapter_rank = model->adapters.adapter_rank,
                                      .backward = all->sizes.retention != RETAIN_NOTHING};
     struct sublayer_memory measured = memory;
     sublayer->measure(&measured, layer);
@@ -60,8 +63,8 @@ static struct layer_activations lay_out_layer(struct arena *arena, const struct 
         if (adapters)
             own.low_rank[id] = take(rows, adapters * model->adapters.adapter_rank);
     }
-    own.mixer = lay_out_sublayer(rows, all, &mixer_of(layer)->sublayer, layer);
-    own.feed_forward = lay_out_sublayer(rows, all, feed_forward_of(layer), layer);
+    own.mixer = lay_out_sublayer(rows, all, model, &mixer_of(layer)->sublayer, layer);
+    own.feed_forward = lay_out_sublayer(rows, all, model, feed_forward_of(layer), layer);
     return own;
 }
 

@@ -18,11 +18,12 @@ struct activation_sizes {
 
 // Where a sublayer takes the buffers that only it knows of.
 struct sublayer_memory {
-    struct arena saved;   // from its forward pass to its backward pass
-    struct arena scratch; // within its backward pass
-    int64_t rows;         // the most that T will be
-    int64_t column_bytes; // of that many rows, in the model's dtype
-    bool backward;        // a backward pass follows
+    struct arena saved;           // from its forward pass to its backward pass
+    struct arena scratch;         // within its backward pass, or a forward pass that one follows
+    int64_t rows;                 // the most that T will be
+    int64_t column_bytes;         // of that many rows, in the model's dtype
+    int32_t hidden, adapter_rank; // the second as stored, and 0 without LoRA
+    bool backward;                // a backward pass follows
 };
 
 // All are [T, H] but the statistics and `low_rank`.

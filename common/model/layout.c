@@ -8,11 +8,16 @@
 
 void tensor_list_add_matrix(struct tensor_list *list, enum tensor_id id, int32_t outputs,
                             int32_t inputs) {
-    list->items[list->count++] = (struct listed_tensor){id, outputs, inputs};
+    tensor_list_add_stack(list, id, 1, outputs, inputs);
+}
+
+void tensor_list_add_stack(struct tensor_list *list, enum tensor_id id, int32_t matrices,
+                           int32_t outputs, int32_t inputs) {
+    list->items[list->count++] = (struct listed_tensor){id, matrices, outputs, inputs};
 }
 
 void tensor_list_add_vector(struct tensor_list *list, enum tensor_id id, int32_t length) {
-    list->items[list->count++] = (struct listed_tensor){id, 1, length};
+    tensor_list_add_matrix(list, id, 1, length);
 }
 
 static void list_norm(struct tensor_list *list, const struct model_shape *shape,
@@ -73,15 +78,22 @@ static struct tensor append(struct unit_layout *unit, int32_t rows, int32_t colu
     return tensor;
 }
 
+static void place_tensor(struct unit_layout *unit, const struct listed_tensor *listed,
+                         enum dtype dtype) {
+    unit->tensors[listed->id] =
+        append(unit, listed->matrices * listed->rows, listed->columns, dtype);
+    unit->matrices[listed->id] = listed->matrices;
+}
+
 static void place_tensors(struct unit_layout *unit, struct tensor_list list, enum dtype dtype) {
     const struct listed_tensor *end = list.items + list.count;
     for (const struct listed_tensor *each = list.items; each < end; each++)
         if (tensor_role(each->id) == ROLE_MATRIX)
-            unit->tensors[each->id] = append(unit, each->rows, each->columns, dtype);
+            place_tensor(unit, each, dtype);
     unit->decayed_elements = unit->elements;
     for (const struct listed_tensor *each = list.items; each < end; each++)
         if (tensor_role(each->id) != ROLE_MATRIX)
-            unit->tensors[each->id] = append(unit, each->rows, each->columns, dtype);
+            place_tensor(unit, each, dtype);
     memcpy(unit->parts, list.parts, sizeof unit->parts);
 }
 
@@ -105,7 +117,8 @@ static void place_adapters(struct unit_layout *unit, const struct unit_layout *b
         struct adapter *adapter = &unit->adapters[unit->adapter_count++];
         adapter->target = target;
         adapter->rows = layout_part(base, target.tensor, target.part);
-        adapter->a = append(unit, rank, matrix.columns, dtype);
+        adapter->matrices = base->matrices[target.tensor];
+        adapter->a = append(unit, adapter->matrices * rank, matrix.columns, dtype);
         adapter->b = append(unit, adapter->rows.count, rank, dtype);
     }
     unit->decayed_elements = unit->elements;

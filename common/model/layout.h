@@ -8,7 +8,7 @@
 enum {
     TENSOR_ALIGNMENT = 64, // elements; every tensor starts, and every unit ends, on a multiple
     MAX_UNITS = MAX_LAYERS + 2,
-    MAX_ADAPTERS = 7
+    MAX_ADAPTERS = 16
 };
 
 // It is adapted in every layer that has the tensor.
@@ -27,7 +27,8 @@ struct lora {
 struct adapter {
     struct adapter_target target;
     struct row_range rows; // of the target's matrix, in this layer
-    struct tensor a, b;    // [rank, inputs] and [rows.count, rank]
+    int32_t matrices;      // that those rows are: each has an `a` of its own
+    struct tensor a, b;    // [matrices * rank, inputs] and [rows.count, rank]
 };
 
 struct unit_layout {
@@ -35,6 +36,7 @@ struct unit_layout {
     int64_t elements;         // of each of its fp32 arrays
     int64_t decayed_elements; // matrices come first, so weight decay covers a prefix
     struct tensor tensors[TENSOR_COUNT];
+    int32_t matrices[TENSOR_COUNT]; // of equal height in each tensor: 1, or one for each expert
     struct row_range parts[PART_COUNT];
     int32_t adapter_count;
     struct adapter adapters[MAX_ADAPTERS];
@@ -84,11 +86,13 @@ struct tensor_list {
     int32_t count;
     struct listed_tensor {
         enum tensor_id id;
-        int32_t rows, columns;
+        int32_t matrices, rows, columns; // the last two are of one matrix
     } items[TENSOR_COUNT];
     struct row_range parts[PART_COUNT];
 };
 
 void tensor_list_add_matrix(struct tensor_list *list, enum tensor_id id, int32_t outputs,
                             int32_t inputs);
+void tensor_list_add_stack(struct tensor_list *list, enum tensor_id id, int32_t matrices,
+                           int32_t outputs, int32_t inputs);
 void tensor_list_add_vector(struct tensor_list *list, enum tensor_id id, int32_t length);

@@ -51,15 +51,23 @@ struct mlp_shape {
     bool bias;
 };
 
+struct experts_shape {
+    int32_t count, chosen; // a token goes through `chosen` of them
+    int32_t width;         // of one, whose activation is SwiGLU
+    bool normalize;        // the chosen ones' weights sum to 1
+    bool shared;           // every token also goes through the layer's `mlp`, scaled by a gate
+};
+
 // A layer is two sublayers: a token mixer, then a feed-forward. sublayer.c has a row for each kind.
 enum mixer_kind { MIXER_ATTENTION, MIXER_KINDS };
-enum feed_forward_kind { FEED_FORWARD_MLP, FEED_FORWARD_KINDS };
+enum feed_forward_kind { FEED_FORWARD_MLP, FEED_FORWARD_EXPERTS, FEED_FORWARD_KINDS };
 
 struct layer_shape {
     enum mixer_kind mixer;
     struct attention_shape attention;
     enum feed_forward_kind feed_forward;
     struct mlp_shape mlp;
+    struct experts_shape experts;
 };
 
 struct model_shape {

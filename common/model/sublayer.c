@@ -7,6 +7,7 @@ static const struct mixer *const mixers[MIXER_KINDS] = {
 
 static const struct sublayer *const feed_forwards[FEED_FORWARD_KINDS] = {
     [FEED_FORWARD_MLP] = &mlp_feed_forward,
+    [FEED_FORWARD_EXPERTS] = &experts_feed_forward,
 };
 
 const struct mixer *mixer_of(const struct layer_shape *layer) {

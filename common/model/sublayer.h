@@ -42,7 +42,7 @@ struct mixer {
 };
 
 extern const struct mixer attention_mixer;
-extern const struct sublayer mlp_feed_forward;
+extern const struct sublayer mlp_feed_forward, experts_feed_forward;
 
 const struct mixer *mixer_of(const struct layer_shape *layer);
 const struct sublayer *feed_forward_of(const struct layer_shape *layer);

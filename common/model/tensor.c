@@ -26,6 +26,9 @@ static const struct {
     [TENSOR_UP_BIAS] = {UNIT_LAYER, ROLE_BIAS},
     [TENSOR_DOWN] = {UNIT_LAYER, ROLE_MATRIX},
     [TENSOR_DOWN_BIAS] = {UNIT_LAYER, ROLE_BIAS},
+    [TENSOR_ROUTER] = {UNIT_LAYER, ROLE_MATRIX},
+    [TENSOR_EXPERTS_UP] = {UNIT_LAYER, ROLE_MATRIX},
+    [TENSOR_EXPERTS_DOWN] = {UNIT_LAYER, ROLE_MATRIX},
     [TENSOR_FINAL_NORM] = {UNIT_HEAD, ROLE_NORM},
     [TENSOR_FINAL_NORM_BIAS] = {UNIT_HEAD, ROLE_BIAS},
     [TENSOR_PROJECT_OUT] = {UNIT_HEAD, ROLE_MATRIX},
@@ -51,6 +54,11 @@ struct tensor tensor_rows(struct tensor matrix, struct row_range rows) {
     matrix.offset += tensor_bytes(before);
     matrix.element += tensor_elements(before);
     return matrix;
+}
+
+struct tensor tensor_share(struct tensor matrix, int32_t index, int32_t count) {
+    int32_t rows = matrix.rows / count;
+    return tensor_rows(matrix, (struct row_range){index * rows, rows});
 }
 
 const void *tensor_weights(struct tensor tensor, const void *unit) {

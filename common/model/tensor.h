@@ -33,6 +33,11 @@ enum tensor_id {
     TENSOR_FINAL_NORM_BIAS,
     TENSOR_PROJECT_OUT,
     TENSOR_OUTPUT, // the logits' weights unless they are tied, or the scalar head's one row
+    // A layer with experts. Each expert's rows follow the last one's.
+    TENSOR_ROUTER, // a row for each expert, one for a shared expert's gate, and unused ones up to
+                   // 8s
+    TENSOR_EXPERTS_UP,
+    TENSOR_EXPERTS_DOWN,
     TENSOR_COUNT
 };
 
@@ -43,7 +48,19 @@ enum unit_kind tensor_unit_kind(enum tensor_id id);
 enum tensor_role tensor_role(enum tensor_id id);
 
 // The rows of a fused matrix that transformers and PEFT know as one module.
-enum tensor_part { PART_WHOLE, PART_QUERY, PART_KEY, PART_VALUE, PART_GATE, PART_UP, PART_COUNT };
+enum tensor_part {
+    PART_WHOLE,
+    PART_QUERY,
+    PART_KEY,
+    PART_VALUE,
+    PART_GATE,
+    PART_UP,
+    PART_ROUTER,
+    PART_SHARED_GATE,
+    PART_EXPERT_GATE, // within each expert's rows
+    PART_EXPERT_UP,
+    PART_COUNT
+};
 
 struct row_range {
     int32_t first, count;
@@ -69,6 +86,8 @@ int64_t tensor_bytes(struct tensor tensor);
 
 // Some rows of a matrix, as a matrix of their own.
 struct tensor tensor_rows(struct tensor matrix, struct row_range rows);
+// One of `count` equal runs of its rows, such as one expert's.
+struct tensor tensor_share(struct tensor matrix, int32_t index, int32_t count);
 
 // Both give NULL for a tensor that is absent, or in a unit that is NULL.
 const void *tensor_weights(struct tensor tensor, const void *unit);

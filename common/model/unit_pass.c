@@ -100,3 +100,37 @@ void unit_linear_backward(const struct unit_pass *unit, enum tensor_id id,
     call.adapters = adapters.count ? &adapters : NULL;
     unit->backend->linear_backward(unit->backend, &call);
 }
+
+// Completes `given`, which has the buffers. An expert's matrix has one adapter at most.
+static struct grouped_adapter grouped_adapter_of(const struct unit_pass *unit, enum tensor_id id,
+                                                 struct grouped_adapter given) {
+    struct linear_adapters adapters = adapters_of(unit, id);
+    if (adapters.count == 0)
+        return (struct grouped_adapter){0};
+    given.rank = adapters.rank;
+    given.scale = adapters.scale;
+    given.a = adapters.items[0].a;
+    given.b = adapters.items[0].b;
+    given.d_a = adapters.items[0].d_a;
+    given.d_b = adapters.items[0].d_b;
+    return given;
+}
+
+void unit_grouped_linear(const struct unit_pass *unit, enum tensor_id id,
+                         struct grouped_linear call) {
+    call.inputs = unit->base->tensors[id].columns;
+    call.outputs = unit->base->tensors[id].rows / call.routing.experts;
+    call.weight = unit_weights(unit, id);
+    call.adapter = grouped_adapter_of(unit, id, call.adapter);
+    unit->backend->grouped_linear(unit->backend, &call);
+}
+
+void unit_grouped_linear_backward(const struct unit_pass *unit, enum tensor_id id,
+                                  struct grouped_linear_backward call) {
+    call.inputs = unit->base->tensors[id].columns;
+    call.outputs = unit->base->tensors[id].rows / call.routing.experts;
+    call.weight = unit_weights(unit, id);
+    call.d_weight = unit_gradients(unit, id);
+    call.adapter = grouped_adapter_of(unit, id, call.adapter);
+    unit->backend->grouped_linear_backward(unit->backend, &call);
+}

@@ -25,3 +25,7 @@ void unit_norm_backward(const struct unit_pass *unit, enum tensor_id id, struct 
 void unit_linear(const struct unit_pass *unit, enum tensor_id id, struct linear call);
 void unit_linear_backward(const struct unit_pass *unit, enum tensor_id id,
                           struct linear_backward call);
+void unit_grouped_linear(const struct unit_pass *unit, enum tensor_id id,
+                         struct grouped_linear call);
+void unit_grouped_linear_backward(const struct unit_pass *unit, enum tensor_id id,
+                                  struct grouped_linear_backward call);

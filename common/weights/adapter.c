@@ -17,7 +17,6 @@ static const struct requirement requirements[] = {
     {"alpha_pattern", "{}"},
     {"layers_to_transform", "null, []"},
     {"layer_replication", "null, []"},
-    {"target_parameters", "null, []"},
     {"megatron_config", "{}"},
     {"alora_invocation_tokens", "null"},
     {"use_bdlora", "null"},
@@ -29,10 +28,11 @@ static const struct requirement requirements[] = {
     {0},
 };
 
-// As in PEFT, a name is the end of a module's dotted path.
+// As in PEFT, a name is the end of a module's dotted path. One expert's modules count, since their
+// names stand for the parameters of all.
 static bool is_named(const struct module *module, const char *name) {
     size_t whole = strlen(module->name), end = strlen(name);
-    return module_takes_adapter(module) && end <= whole &&
+    return (module_takes_adapter(module) || module->kind == MODULE_EACH_EXPERT) && end <= whole &&
            strcmp(module->name + whole - end, name) == 0 &&
            (end == whole || module->name[whole - end - 1] == '.');
 }
@@ -50,11 +50,26 @@ static const char *short_name(const struct model_shape *shape, const struct modu
     return dot && count_named(shape, dot + 1) == 1 ? dot + 1 : module->name;
 }
 
+// Those that some layer of the model has, with this name or, if that is NULL, taking an adapter.
+static module_set find_modules(const struct model_shape *shape, const char *name) {
+    const struct module *modules = architecture_of(shape)->modules;
+    struct layout base = layout_of_base(shape, DTYPE_FP32);
+    module_set found = 0;
+    for (int32_t m = 0; modules[m].name; m++)
+        for (int32_t type = 0; type < shape->type_count; type++)
+            if (base.types[type].tensors[modules[m].tensor].rows &&
+                (name ? is_named(&modules[m], name) : module_takes_adapter(&modules[m])))
+                found |= module_bit(m);
+    return found;
+}
+
 static bool refuse_target(const struct model_shape *shape, const char *name, struct error *error) {
+    const struct module *modules = architecture_of(shape)->modules;
+    module_set targets = find_modules(shape, NULL);
     struct buffer known = {0};
-    for (const struct module *module = architecture_of(shape)->modules; module->name; module++)
-        if (module_takes_adapter(module))
-            buffer_printf(&known, "%s%s", known.bytes ? ", " : "", short_name(shape, module));
+    for (int32_t m = 0; modules[m].name; m++)
+        if (targets & module_bit(m))
+            buffer_printf(&known, "%s%s", known.bytes ? ", " : "", short_name(shape, &modules[m]));
     error_set(error, "the layers of a %s model have no linear module named \"%s\"",
               architecture_name(shape), name);
     error_hint(error, "the LoRA targets are %s", known.data);
@@ -62,26 +77,43 @@ static bool refuse_target(const struct model_shape *shape, const char *name, str
     return false;
 }
 
+// Adds the parameter at `index` if the modules of one expert that make it up are chosen.
+static bool choose_experts(const struct module *modules, int32_t index, module_set *chosen,
+                           struct error *error) {
+    module_set parts = 0;
+    for (int32_t m = 0; modules[m].name; m++)
+        if (modules[m].kind == MODULE_EACH_EXPERT && modules[m].tensor == modules[index].tensor)
+            parts |= module_bit(m);
+    if ((*chosen & parts) == parts)
+        *chosen |= module_bit(index);
+    if (*chosen & module_bit(index) || !(*chosen & parts))
+        return true;
+    error_set(error, "the LoRA targets name half of %s, which takes one adapter",
+              modules[index].name);
+    return error_hint(error, "name both gate_proj and up_proj, or neither");
+}
+
 bool lora_resolve(const struct model_shape *shape, int32_t rank, float alpha,
-                  const char *const *modules, size_t module_count, struct lora *lora,
+                  const char *const *names, size_t name_count, struct lora *lora,
                   struct error *error) {
     if (rank < 1 || rank > MAX_LORA_RANK)
         return error_set(error, "the LoRA rank is %d, and Baton takes 1 to %d", rank,
                          MAX_LORA_RANK);
-    bool all = module_count == 0;
-    for (size_t i = 0; i < module_count; i++) {
-        if (strcmp(modules[i], "all-linear") == 0)
-            all = true;
-        else if (count_named(shape, modules[i]) == 0)
-            return refuse_target(shape, modules[i], error);
+    module_set chosen = name_count ? 0 : find_modules(shape, NULL);
+    for (size_t i = 0; i < name_count; i++) {
+        module_set named = find_modules(shape, strcmp(names[i], "all-linear") ? names[i] : NULL);
+        if (!named)
+            return refuse_target(shape, names[i], error);
+        chosen |= named;
     }
     *lora = (struct lora){.rank = rank, .alpha = alpha};
-    for (const struct module *module = architecture_of(shape)->modules; module->name; module++) {
-        bool chosen = all && module_takes_adapter(module);
-        for (size_t i = 0; i < module_count; i++)
-            chosen |= is_named(module, modules[i]);
-        if (chosen)
-            lora->targets[lora->target_count++] = module_target(module);
+    const struct module *modules = architecture_of(shape)->modules;
+    for (int32_t m = 0; modules[m].name; m++) {
+        if (modules[m].kind == MODULE_STACKED_EXPERTS &&
+            !choose_experts(modules, m, &chosen, error))
+            return false;
+        if (chosen & module_bit(m) && module_takes_adapter(&modules[m]))
+            lora->targets[lora->target_count++] = module_target(&modules[m]);
     }
     return true;
 }
@@ -111,11 +143,14 @@ bool adapter_read_config(const char *folder, struct lora *lora, struct error *er
 bool adapter_write_config(const char *folder, const struct model_shape *shape,
                           const struct lora *lora, const char *base_model,
                           const json_t *saved_modules, struct error *error) {
-    json_t *targets = json_array();
+    json_t *targets = json_array(), *parameters = json_array();
     bool transposed = false, scalar = shape->head == HEAD_SCALAR;
     for (int32_t i = 0; i < lora->target_count; i++) {
         const struct module *module = module_of_target(shape, &lora->targets[i]);
-        json_array_append_new(targets, json_string(short_name(shape, module)));
+        if (module->kind == MODULE_STACKED_EXPERTS)
+            json_array_append_new(parameters, json_string(module->name));
+        else
+            json_array_append_new(targets, json_string(short_name(shape, module)));
         transposed |= module->order == ORDER_TRANSPOSED;
     }
     bool whole = lora->alpha == floorf(lora->alpha) && fabsf(lora->alpha) < 1e9F;
@@ -127,6 +162,9 @@ bool adapter_write_config(const char *folder, const struct model_shape *shape,
     json_object_set_new(config, "lora_alpha",
                         whole ? json_integer((json_int_t)lora->alpha) : json_real(lora->alpha));
     json_object_set_new(config, "target_modules", targets);
+    if (json_array_size(parameters))
+        json_object_set(config, "target_parameters", parameters);
+    json_decref(parameters);
     json_object_set_new(config, "fan_in_fan_out", json_boolean(transposed));
     json_t *saved = scalar ? json_pack("[s]", "score") : json_array();
     json_array_extend(saved, (json_t *)saved_modules);

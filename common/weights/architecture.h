@@ -15,10 +15,10 @@ const char *architecture_name(const struct model_shape *shape); // config.json's
 
 enum { MAX_LORA_RANK = 4096 };
 
-// `modules` are PEFT's names, such as "q_proj" or "mlp.c_proj"; none means every linear module of a
+// `names` are PEFT's names, such as "q_proj" or "mlp.c_proj"; none means every linear module of a
 // layer. The targets come in the architecture's order, whatever the order of the names.
 bool lora_resolve(const struct model_shape *shape, int32_t rank, float alpha,
-                  const char *const *modules, size_t module_count, struct lora *lora,
+                  const char *const *names, size_t name_count, struct lora *lora,
                   struct error *error);
 
 // Every eos_token_id of generation_config.json and then of config.json, each once. Either file may

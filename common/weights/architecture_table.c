@@ -5,7 +5,7 @@
 #define ARCHITECTURES(X)          \
     X(opt) X(bloom) X(gpt2)       \
     X(llama) X(mistral) X(qwen2)  \
-    X(qwen3)
+    X(qwen3) X(qwen3_moe)
 // clang-format on
 
 #define DECLARE(name) extern const struct architecture name##_architecture;

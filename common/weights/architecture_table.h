@@ -111,7 +111,6 @@ struct architecture {
     const char *layer_prefix;  // before a layer's number
     const char *buffer_suffix; // of tensors in a layer that look like weights
     const struct module *modules;
-    int32_t (*count_experts)(const struct layer_shape *);
 };
 
 // A multimodal model, whose `text_config` describes the language model in it.

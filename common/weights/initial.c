@@ -68,8 +68,10 @@ static void fill_tensor(const struct filling *filling, enum tensor_id id, struct
 // Its stream depends on its target alone, and not on which other adapters there are.
 static void fill_adapter(const struct filling *filling, const struct adapter *adapter) {
     uint64_t stream = ((uint64_t)adapter->rows.first + 1) << 32 | adapter->target.tensor;
-    fill_noise(filling, adapter->a, filling->weights->lora->rank, stream,
-               1 / sqrtf((float)adapter->a.columns), true);
+    for (int32_t i = 0; i < adapter->matrices; i++)
+        fill_noise(filling, tensor_share(adapter->a, i, adapter->matrices),
+                   filling->weights->lora->rank, stream | (uint64_t)i << 16,
+                   1 / sqrtf((float)adapter->a.columns), true);
 }
 
 void initial_unit(struct backend *backend, const struct initial_weights *weights, int32_t unit,

@@ -1,5 +1,6 @@
 weights_needs = [base, model, libzip, threads, xxhash]
 weights_architectures = files(
+  'architectures/experts.c',
   'architectures/gpt.c',
   'architectures/llama.c',
 )

@@ -176,18 +176,42 @@ static int32_t first_layer_with(const struct layout *layout, enum tensor_id id) 
     return layer;
 }
 
+static const struct stored_tensor *find_in_layer(const struct matching *matching, int32_t layer,
+                                                 const char *module, const char *parameter) {
+    char *name = text_format("%s%d.%s%s", architecture_of(matching->shape)->layer_prefix, layer,
+                             module, parameter);
+    const struct stored_tensor *tensor = tensor_index_find(&matching->index, name);
+    free(name);
+    return tensor;
+}
+
+// The names do not say which of the experts' matrices a lone adapter is of, and its sizes do.
+static bool adapts_experts(const struct matching *matching, int32_t layer,
+                           const struct unit_layout *unit, const struct module *module) {
+    char inner[SLICE_NAME_BYTES], outer[SLICE_NAME_BYTES];
+    experts_adapter_name(inner, module, true);
+    experts_adapter_name(outer, module, false);
+    if (find_in_layer(matching, layer, inner, ".lora_A.weight"))
+        return true;
+    const struct stored_tensor *a = find_in_layer(matching, layer, outer, ".lora_A.weight");
+    const struct stored_tensor *b = find_in_layer(matching, layer, outer, ".lora_B.weight");
+    struct tensor matrix = unit->tensors[module->tensor];
+    return a && b && a->dimensions == 2 && b->dimensions == 2 && a->sizes[1] == matrix.columns &&
+           b->sizes[0] == matrix.rows / unit->matrices[module->tensor];
+}
+
 // A module is a target if it is adapted in the first layer that has it.
 static bool find_targets(const struct matching *matching, struct lora *lora, struct error *error) {
     const struct architecture *architecture = architecture_of(matching->shape);
     struct layout base = layout_of_base(matching->shape, DTYPE_FP32);
     for (const struct module *module = architecture->modules; module->name; module++) {
-        if (!module_takes_adapter(module))
+        int32_t layer = first_layer_with(&base, module->tensor);
+        if (!module_takes_adapter(module) || layer == matching->shape->layers)
             continue;
-        char *name = text_format("%s%d.%s.lora_A.weight", architecture->layer_prefix,
-                                 first_layer_with(&base, module->tensor), module->name);
-        if (tensor_index_find(&matching->index, name))
+        if (module->kind == MODULE_STACKED_EXPERTS
+                ? adapts_experts(matching, layer, layout_unit(&base, 1 + layer), module)
+                : find_in_layer(matching, layer, module->name, ".lora_A.weight") != NULL)
             lora->targets[lora->target_count++] = module_target(module);
-        free(name);
     }
     return lora->target_count > 0 ||
            error_set(error, "the adapter has no weights for the first layer of a %s model",
@@ -331,7 +355,7 @@ static void clear_padding(const struct unit_source *source, const struct unit_la
     int64_t filled = 0;
     for (size_t i = 0; i < source->slices.count; i++) {
         const struct slice *slice = &source->slices.items[i];
-        if (!source->tensors[i])
+        if (!source->tensors[i] || slice->experts) // the latter is cleared whole
             continue;
         struct tensor spanned = {.rows = slice->rows,
                                  .columns = slice->stride,

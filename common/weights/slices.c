@@ -10,7 +10,8 @@
 enum { BLOCK_ELEMENTS = 1 << 17 }; // small enough to stay in the cache between two passes
 
 bool module_takes_adapter(const struct module *module) {
-    return module->kind == MODULE_WEIGHT && tensor_unit_kind(module->tensor) == UNIT_LAYER &&
+    bool linear = module->kind == MODULE_WEIGHT || module->kind == MODULE_STACKED_EXPERTS;
+    return linear && tensor_unit_kind(module->tensor) == UNIT_LAYER &&
            tensor_role(module->tensor) == ROLE_MATRIX;
 }
 
@@ -105,13 +106,9 @@ static int32_t interleaved_rows(const struct listing *listing, const struct modu
                                                             : 0;
 }
 
-static int32_t count_experts(const struct listing *listing) {
-    return architecture_of(listing->shape)->count_experts(listing->layer);
-}
-
 static void add_each_expert(struct listing *listing, const struct module *module,
                             struct slice weight) {
-    int32_t experts = count_experts(listing);
+    int32_t experts = listing->layout->matrices[module->tensor];
     int32_t stride = listing->layout->tensors[module->tensor].rows / experts;
     struct row_range rows = {0, stride};
     if (module->part != PART_WHOLE)
@@ -159,7 +156,7 @@ static void add_module(struct listing *listing, const struct module *module) {
     case MODULE_STACKED_EXPERTS:
         if (shape->stacked_experts)
             split_first_axis(add_slice(listing, weight, rows, module->name, ""),
-                             count_experts(listing));
+                             listing->layout->matrices[module->tensor]);
         break;
     case MODULE_EACH_EXPERT:
         if (!shape->stacked_experts)
@@ -168,9 +165,39 @@ static void add_module(struct listing *listing, const struct module *module) {
     }
 }
 
+void experts_adapter_name(char name[SLICE_NAME_BYTES], const struct module *module, bool inner) {
+    int owner = (int)(strrchr(module->name, '.') - module->name);
+    snprintf(name, SLICE_NAME_BYTES, "%.*s%s", owner, module->name, inner ? ".base_layer" : "");
+}
+
+static void add_experts_adapter(struct listing *listing, const struct module *module,
+                                int32_t number, int32_t rank) {
+    const struct unit_layout *layout = listing->layout;
+    const struct adapter *adapter = &layout->adapters[number];
+    char name[SLICE_NAME_BYTES];
+    experts_adapter_name(name, module,
+                         module->tensor == TENSOR_EXPERTS_UP &&
+                             layout_adapter_count(layout, TENSOR_EXPERTS_DOWN));
+    struct slice slice = {.kind = SLICE_OF_LORA_A,
+                          .tensor = module->tensor,
+                          .adapter = number,
+                          .experts = adapter->matrices,
+                          .stored_rank = adapter->b.columns};
+    add_slice(listing, slice, (struct row_range){0, slice.experts * rank}, name, ".lora_A.weight");
+    slice.kind = SLICE_OF_LORA_B;
+    struct row_range outputs = {0, adapter->rows.count / slice.experts};
+    struct slice *added = add_slice(listing, slice, outputs, name, ".lora_B.weight");
+    added->columns = slice.experts * rank;
+    added->sizes[1] = added->columns;
+}
+
 static void add_adapter(struct listing *listing, int32_t number, int32_t rank) {
     const struct adapter *adapter = &listing->layout->adapters[number];
     const struct module *module = module_of_target(listing->shape, &adapter->target);
+    if (module->kind == MODULE_STACKED_EXPERTS) {
+        add_experts_adapter(listing, module, number, rank);
+        return;
+    }
     struct slice a = {.kind = SLICE_OF_LORA_A, .tensor = module->tensor, .adapter = number};
     add_slice(listing, a, (struct row_range){0, rank}, module->name, ".lora_A.weight");
     struct slice b = {.kind = SLICE_OF_LORA_B,
@@ -222,7 +249,8 @@ struct slice_form slice_form(const struct slice *slice) {
         .lines = slice->transposed ? slice->columns : slice->rows,
         .length = length,
         .block_lines = divide_up(BLOCK_ELEMENTS, length),
-        .verbatim = !slice->transposed && !slice->head_size && slice->stride == slice->columns,
+        .verbatim = !slice->transposed && !slice->head_size && !slice->experts &&
+                    slice->stride == slice->columns,
     };
 }
 
@@ -248,6 +276,34 @@ static void copy_run(char *to, int64_t to_stride, const char *from, int64_t from
             memcpy(to + 2 * i * to_stride, from + 2 * i * from_stride, 2);
 }
 
+// Where the file's element of an experts' adapter is in the unit.
+static int64_t expert_offset(const struct slice *slice, int64_t row, int64_t column) {
+    int64_t experts = slice->experts, rank = slice->rows / experts;
+    if (slice->kind == SLICE_OF_LORA_A)
+        return (row / rank * slice->stored_rank + row % rank) * slice->columns + column;
+    return (column % experts * slice->rows + row) * slice->stored_rank + column / experts;
+}
+
+// A run is as much of a line as is evenly spaced in the unit.
+static void copy_expert_lines(const struct slice *slice, int64_t first, int64_t count,
+                              enum dtype dtype, char *to, const char *from, bool to_unit) {
+    bool is_a = slice->kind == SLICE_OF_LORA_A;
+    int64_t bytes = dtype_bytes(dtype), length = slice_form(slice).length;
+    int64_t run = is_a ? length : slice->experts;
+    int64_t stride = is_a ? 1 : (int64_t)slice->rows * slice->stored_rank;
+    if (slice->transposed)
+        run = 1;
+    for (int64_t in_block = 0; in_block < count * length; in_block += run) {
+        int64_t line = first + in_block / length, along = in_block % length;
+        int64_t in_unit = slice->transposed ? expert_offset(slice, along, line)
+                                            : expert_offset(slice, line, along);
+        if (to_unit)
+            copy_run(to + in_unit * bytes, stride, from + in_block * bytes, 1, run, dtype);
+        else
+            copy_run(to + in_block * bytes, 1, from + in_unit * bytes, stride, run, dtype);
+    }
+}
+
 // Either way round, it walks the unit along its rows.
 static void copy_lines(const struct slice *slice, int64_t first, int64_t count, enum dtype dtype,
                        char *to, const char *from, bool to_unit) {
@@ -267,10 +323,12 @@ static void copy_lines(const struct slice *slice, int64_t first, int64_t count, 
 
 void slice_place(const struct slice *slice, int64_t first, int64_t count, enum dtype dtype,
                  void *values, const void *block) {
-    copy_lines(slice, first, count, dtype, values, block, true);
+    (slice->experts ? copy_expert_lines : copy_lines)(slice, first, count, dtype, values, block,
+                                                      true);
 }
 
 void slice_extract(const struct slice *slice, int64_t first, int64_t count, enum dtype dtype,
                    void *block, const void *values) {
-    copy_lines(slice, first, count, dtype, block, values, false);
+    (slice->experts ? copy_expert_lines : copy_lines)(slice, first, count, dtype, block, values,
+                                                      false);
 }

@@ -33,7 +33,10 @@ struct slice {
     int32_t stride;        // from one row to the next there
     bool transposed;       // the file has [columns, rows]
     int32_t head_size;     // unless 0, the file's rows run [head][q, k, v][head_size]
-    int32_t dimensions;    // of the file's tensor
+    // Unless 0, an adapter of that many experts. `rows` and `columns` are then the file's, which
+    // are [expert][rank] by inputs for A, and outputs by [rank][expert] for B.
+    int32_t experts, stored_rank;
+    int32_t dimensions; // of the file's tensor
     int64_t sizes[MAX_SLICE_DIMENSIONS];
 };
 
@@ -62,6 +65,10 @@ bool module_takes_adapter(const struct module *module);
 struct adapter_target module_target(const struct module *module);
 const struct module *module_of_target(const struct model_shape *shape,
                                       const struct adapter_target *target);
+
+// PEFT wraps the module that owns the experts once for each adapted parameter, and names an adapter
+// after its wrapper. Where there are two, gate_up_proj's is the `inner`.
+void experts_adapter_name(char name[SLICE_NAME_BYTES], const struct module *module, bool inner);
 
 // A file holds a slice as `lines` runs of `length` values, which are moved `block_lines` at a time.
 struct slice_form {

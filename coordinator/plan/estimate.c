@@ -35,15 +35,27 @@ static double keys_seen(const struct attention_shape *attention, double context)
     return attention->window ? fmin(context, attention->window) : context;
 }
 
+// Those of a layer's weights that `rows` rows do not reach, if they choose their experts evenly.
+static double idle_weights(const struct model *model, int32_t layer, double rows) {
+    const struct layer_shape *shape = shape_of_layer(&model->shape, layer);
+    if (shape->feed_forward != FEED_FORWARD_EXPERTS)
+        return 0;
+    const struct tensor *tensors = layout_unit(&model->base, 1 + layer)->tensors;
+    int64_t all =
+        tensor_elements(tensors[TENSOR_EXPERTS_UP]) + tensor_elements(tensors[TENSOR_EXPERTS_DOWN]);
+    return (double)all * pow(1 - (double)shape->experts.chosen / shape->experts.count, rows);
+}
+
 // `context` is the mean number of tokens before a row.
 static struct forward_cost forward_cost(const struct job *job, int32_t index, double context) {
     const struct rates *rates = &device_rates[job->device];
     struct model model = job_model(job, index);
     const struct model_shape *shape = &model.shape;
-    double weights = 0, attended = 0;
+    double weights = 0, idle = 0, attended = 0;
     for (int32_t layer = 0; layer < shape->layers; layer++) {
         const struct attention_shape *attention = &shape_of_layer(shape, layer)->attention;
         weights += (double)layout_unit(&model.base, 1 + layer)->elements;
+        idle += idle_weights(&model, layer, 1);
         attended += 2.0 * attention->heads * attention->head_size * keys_seen(attention, context);
     }
     double head = shape->head == HEAD_LOGITS ? 1.0 * shape->vocabulary * shape->embedding_width : 0;
@@ -53,7 +65,7 @@ static struct forward_cost forward_cost(const struct job *job, int32_t index, do
         held_bytes /= job->ranks;
     return (struct forward_cost){
         .pass_seconds = read_bytes / rates->memory_bytes + shape->layers / rates->layers,
-        .layer_seconds = 2 * (weights + attended) / rates->flops,
+        .layer_seconds = 2 * (weights - idle + attended) / rates->flops,
         .head_seconds = 2 * head / rates->flops,
         .attention_seconds = 2 * attended / rates->flops,
         .offloaded_weights_seconds =
@@ -77,6 +89,9 @@ static double decode_seconds(const struct job *job, const struct demand *demand)
         demand->prompt_tokens / fmin(demand->group, running) + demand->new_tokens / 2.0;
     double cache_bytes =
         context * (double)model_page_bytes(&model, model.shape.layers) / PAGE_TOKENS;
+    for (int32_t layer = 0; layer < model.shape.layers; layer++)
+        cost.pass_seconds -= idle_weights(&model, layer, running) * dtype_bytes(job->dtype) /
+                             device_rates[job->device].memory_bytes;
     double token_seconds = cost.pass_seconds / running + cost.layer_seconds + cost.head_seconds +
                            cache_bytes / device_rates[job->device].memory_bytes;
     double finished = (double)demand->sequences / (1 + demand->staleness);

@@ -431,6 +431,19 @@ Test(planner, estimates_are_near_measured_steps) {
     }
 }
 
+// Its floor is 22 s: every token reads nearly all experts, and is multiplied by a sixteenth of
+// them.
+Test(planner, qwen3_30b_a3b_trains_with_lora_on_one_h100) {
+    scratch_file("moe/config.json",
+                 "{\"model_type\": \"qwen3_moe\", \"num_hidden_layers\": 48, \"head_dim\": 128}");
+    struct job *job = gpu_job(shape_of(scratch_path("moe")), 8, 1);
+    struct outcome outcome = outcome_of(job, on_h100(rl_demand(8, 8, 256, 1024)));
+    cr_assert(!outcome.plan.offload_parameters && !outcome.plan.offload_optimizer);
+    cr_assert_eq(outcome.running, 64);
+    cr_assert(outcome.seconds > 22 && outcome.seconds < 29, "%.1f s", outcome.seconds);
+    free(job);
+}
+
 Test(planner, long_samples_get_the_optimizers_memory_for_their_cache) {
     struct job *job = gpu_job(qwen(QWEN_4B), 0, 1);
     struct outcome outcome = outcome_of(job, on_h100(rl_demand(64, 8, 256, 8192)));

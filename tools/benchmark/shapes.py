@@ -67,6 +67,17 @@ SHAPES: dict[str, Config] = {
     "qwen2.5-7b": qwen2(3584, 28, 28, 4, 18944, vocab_size=152064, tie_word_embeddings=False),
     "qwen3-4b": qwen3(2560, 36, 32, 8, 9728),
     "qwen3-8b": qwen3(4096, 36, 32, 8, 12288, tie_word_embeddings=False),
+    # With the usual range, the layers' outputs swamp the embeddings, all tokens of a sequence come
+    # to look alike, and they choose the same few experts. This one leaves the choice to the token.
+    "qwen3-30b-a3b": qwen3(2048, 48, 32, 4, 6144, tie_word_embeddings=False)
+    | {
+        "model_type": "qwen3_moe",
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+        "initializer_range": 1e-4,
+    },
 }
 
 END_ID = 2
