@@ -34,7 +34,7 @@ def job_for(data: Config, staleness: int, seed: int) -> Config:
         "data": data,
         "rewards": [{"builtin": "number"}],
         "generation": {"max_new_tokens": 32, "max_staleness": staleness},
-        "training": {"steps": 60, "batch_size": 32, "learning_rate": 5e-6},
+        "training": {"steps": 60, "batch_size": 32, "learning_rate": 1e-5},
         "eval": {"every": 20, "generation": {"temperature": 1, "samples_per_prompt": 1}},
         "checkpoint": {"every": 0},
     }
