@@ -15,6 +15,7 @@ extern "C" {
 // The driver calls that the runtime lacks. They are looked up, so the library loads with no driver.
 #define DRIVER_CALLS(CALL)                       \
     CALL(cuGetErrorString)                       \
+    CALL(cuDeviceGetAttribute)                   \
     CALL(cuMemAddressReserve)                    \
     CALL(cuMemAddressFree)                       \
     CALL(cuMemCreate)                            \

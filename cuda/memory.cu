@@ -44,8 +44,8 @@ void hint_at_shortage(place where, error *error) {
                    free_bytes >> 20, total_bytes >> 20);
 }
 
-CUmemLocation location_of(const cuda_context *context, place where) {
-    int device = context->options.device, node = 0;
+CUmemLocation location_of(int device, place where) {
+    int node = 0;
     if (where == PLACE_DEVICE)
         return {CU_MEM_LOCATION_TYPE_DEVICE, device};
     cudaDeviceGetAttribute(&node, cudaDevAttrHostNumaId, device); // -1 on a host with no nodes
@@ -134,14 +134,18 @@ void cuda_unreserve(backend *base, void *address, int64_t bytes) {
         cuda_of(base)->driver.cuMemAddressFree(device_address(address), bytes);
 }
 
-region *cuda_region_create(backend *base, int64_t bytes, place where, int *descriptor,
-                           error *error) {
-    cuda_context *context = cuda_of(base);
+CUmemAllocationProp cuda_region_properties(int device, place where) {
     CUmemAllocationProp properties = {};
     properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-    properties.location = location_of(context, where);
+    properties.location = location_of(device, where);
+    return properties;
+}
 
+region *cuda_region_create(backend *base, int64_t bytes, place where, int *descriptor,
+                           error *error) {
+    cuda_context *context = cuda_of(base);
+    CUmemAllocationProp properties = cuda_region_properties(context->options.device, where);
     CUmemGenericAllocationHandle handle;
     CUresult status = context->driver.cuMemCreate(&handle, bytes, &properties, 0);
     if (!succeeded(context, status, allocating(where), bytes, error)) {
@@ -182,7 +186,7 @@ bool cuda_region_map(backend *base, region *mapped, void *address, enum access a
 
     CUmemAccess_flags flags =
         access == ACCESS_WRITE ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_READ;
-    CUmemAccessDesc users[] = {{location_of(context, PLACE_DEVICE), flags},
+    CUmemAccessDesc users[] = {{location_of(context->options.device, PLACE_DEVICE), flags},
                                {properties.location, flags}};
     bool on_host = properties.location.type != CU_MEM_LOCATION_TYPE_DEVICE;
     status = driver.cuMemSetAccess(device_address(address), mapped->bytes, users, on_host ? 2 : 1);

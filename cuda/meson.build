@@ -7,8 +7,8 @@ endif
 # nvcc knows where its toolkit is, even when it is reached through a link or a wrapper.
 nvcc_plan = run_command(nvcc, '--dryrun', '-c', 'any.cu', check: true).stderr()
 release = run_command(nvcc, '--version', check: true).stdout().split('release ')[1].split(',')[0]
-if release.version_compare('< 13.0') or not nvcc_plan.contains('#$ TOP=')
-  problem = 'the CUDA back end needs NVIDIA\'s toolkit, 13.0 or later, and nvcc is ' + release
+if release.version_compare('< 12.4') or not nvcc_plan.contains('#$ TOP=')
+  problem = 'the CUDA back end needs NVIDIA\'s toolkit, 12.4 or later, and nvcc is ' + release
   assert(not get_option('cuda').enabled(), problem)
   warning(problem + '; it is left out')
   subdir_done()
@@ -40,7 +40,7 @@ nvcc_compile = generator(nvcc,
 subdir('attention')
 subdir('experts')
 subdir('linear')
-cuda_sources = files('context.cu', 'group.cu', 'memory.cu', 'provider.cu', 'queue.cu',
+cuda_sources = files('context.cu', 'group.cu', 'memory.cu', 'probe.cu', 'provider.cu', 'queue.cu',
   'ops/activation.cu', 'ops/columns.cu', 'ops/flat.cu', 'ops/norm.cu', 'ops/rows.cu',
   'ops/sample.cu', 'ops/score.cu') + attention_sources + experts_sources + linear_sources
 

@@ -1,58 +1,11 @@
-// What the library exports: finding the GPUs, and opening a back end on one.
-#include <unistd.h>
-
-#include <cstdio>
-
+// What the library exports, and the opening of a back end on a GPU.
 #include "cuda/attention/attention.cuh"
 #include "cuda/experts/experts.cuh"
 #include "cuda/linear/linear.cuh"
+#include "cuda/probe.cuh"
 #include "cuda/table.cuh"
 
 namespace {
-
-constexpr int OLDEST_MAJOR = 8; // compute capability
-
-// Makes no context.
-bool describe(int device, cudaDeviceProp *properties, error *error) {
-    cudaError_t status = cudaGetDeviceProperties(properties, device);
-    if (status != cudaSuccess)
-        return error_set(error, "GPU %d: %s", device, cudaGetErrorString(status));
-    if (properties->major >= OLDEST_MAJOR)
-        return true;
-    error_set(error, "GPU %d, %s, has compute capability %d.%d, and %d.0 is needed", device,
-              properties->name, properties->major, properties->minor, OLDEST_MAJOR);
-    return error_hint(error, "use an A100 or a newer GPU, or hide this one with "
-                             "CUDA_VISIBLE_DEVICES");
-}
-
-bool probe(int chosen, device_info *info, error *error) {
-    *info = {};
-    int count = 0;
-    cudaError_t status = cudaGetDeviceCount(&count);
-    if (status != cudaSuccess) {
-        if (status == cudaErrorNoDevice || access("/dev/nvidiactl", F_OK) != 0)
-            return true;
-        error_set(error, "this host has an NVIDIA GPU that cannot be used: %s",
-                  cudaGetErrorString(status));
-        return error_hint(error, "nvidia-smi should work, and show CUDA version %d.0 or later",
-                          CUDART_VERSION / 1000);
-    }
-    for (int device = 0; device < count; device++) {
-        cudaDeviceProp properties;
-        if (chosen != ANY_DEVICE && device != chosen)
-            continue;
-        if (!describe(device, &properties, error))
-            return false;
-        int64_t bytes = static_cast<int64_t>(properties.totalGlobalMem);
-        if (info->bytes == 0 || bytes < info->bytes) {
-            info->bytes = bytes;
-            snprintf(info->name, sizeof info->name, "%.72s (CUDA %d.%d)", properties.name,
-                     CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
-        }
-    }
-    info->count = count;
-    return true;
-}
 
 void close_backend(backend *base) {
     cuda_context *context = cuda_of(base);
@@ -117,22 +70,13 @@ const backend TABLE = {
     .sum_squares = cuda_sum_squares,
 };
 
-void find_driver_call(cuda_context *context, const char *name, void *pointer) {
-    constexpr int INTERFACE_VERSION = 12000;
-    cudaDriverEntryPointQueryResult found;
-    cudaError_t status = cudaGetDriverEntryPointByVersion(
-        name, static_cast<void **>(pointer), INTERFACE_VERSION, cudaEnableDefault, &found);
-    if (status != cudaSuccess || found != cudaDriverEntryPointSuccess)
-        cuda_fail(context, "the driver lacks %s", name);
-}
-
 // Failures are left in the context.
 void start(cuda_context *context) {
     auto check = [&](cudaError_t status) { return cuda_check(context, status, "starting"); };
     if (!check(cudaSetDevice(context->options.device)))
         return;
-#define DRIVER_FIND(name) find_driver_call(context, #name, &context->driver.name);
-    DRIVER_CALLS(DRIVER_FIND)
+    if (const char *missing = cuda_find_driver(&context->driver))
+        return cuda_fail(context, "the driver lacks %s", missing);
 
     // A collective needs few multiprocessors, but needs them now: its peers are waiting.
     int lowest = 0, highest = 0;
@@ -156,7 +100,7 @@ backend *open_backend(const backend_options *options, error *error) {
         return nullptr;
     }
     cudaDeviceProp properties;
-    if (!describe(options->device, &properties, error))
+    if (!cuda_read_properties(options->device, &properties, error))
         return nullptr;
 
     auto *context = new cuda_context{TABLE, *options};
@@ -176,4 +120,4 @@ backend *open_backend(const backend_options *options, error *error) {
 } // namespace
 
 extern "C" __attribute__((visibility("default")))
-const backend_provider baton_cuda = {probe, open_backend};
+const backend_provider baton_cuda = {cuda_count_devices, cuda_describe_device, open_backend};

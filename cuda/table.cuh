@@ -37,6 +37,7 @@ region *cuda_region_import(backend *, int64_t bytes, int descriptor, error *);
 bool cuda_region_map(backend *, region *, void *address, enum access, error *);
 void cuda_region_unmap(backend *, region *, void *address);
 void cuda_region_close(backend *, region *);
+CUmemAllocationProp cuda_region_properties(int device, place);
 
 // group.cu
 bool cuda_group_make_id(backend *, group_id *, error *);

@@ -52,7 +52,8 @@ int attach_main(int argc, char **argv) {
         {"attach", required_argument, NULL, 'a'}, {"key", required_argument, NULL, 'k'},
         {"device", required_argument, NULL, 'd'}, {"help", no_argument, NULL, 'h'},
         {"version", no_argument, NULL, 'v'},      {0}};
-    struct remote_options options = {.leader = {.timeout_seconds = TIMEOUT_SECONDS,
+    struct remote_options options = {.devices.count = 1,
+                                     .leader = {.timeout_seconds = TIMEOUT_SECONDS,
                                                 .first_seconds = FIRST_SECONDS,
                                                 .away_seconds = AWAY_SECONDS},
                                      .node = NONE,
@@ -85,7 +86,7 @@ int attach_main(int argc, char **argv) {
 
     struct error error;
     int status = EXIT_BAD_INPUT;
-    if (read_device(device, &options.device, &error) &&
+    if (read_device(device, &options.devices.first, &error) &&
         read_place(place, &options.leader, &error) &&
         (options.leader.folder ||
          job_key_read(options.leader.key_file, &(struct job_key){0}, &error)))

@@ -137,24 +137,34 @@ struct backend {
     void (*sum_squares)(struct backend *, double *total, const float *values, int64_t count);
 };
 
-// The devices of one kind on this host.
+// The devices of one kind on this host, and the worst that is true of those that were looked at.
 struct device_info {
-    int count;
-    int64_t bytes; // of the chosen one, or else the smallest
-    char name[96]; // of the same. Two with one name compute the same numbers
+    int32_t count; // of them all
+    bool32 lacks_host_regions;
+    int64_t bytes, used_bytes; // of the one with least room; other processes have the used ones
+    char name[96];             // of the first. Two with one name compute the same numbers
+    char other_name[96];       // of one that differs from it, or empty
+    int64_t shm_bytes;         // that are free in /dev/shm
 };
 
-enum { ANY_DEVICE = -1 };
+void device_info_add(struct device_info *all, const struct device_info *one);
+
+// Which devices to look at. Those past the last are left out.
+struct device_range {
+    int32_t first, count;
+};
+#define EVERY_DEVICE ((struct device_range){0, INT32_MAX})
 
 // Looks without creating a GPU context. A host with no GPU gives a count of 0; a GPU that is there
 // but cannot be used is an error.
-bool backend_probe(enum device_kind kind, int chosen, struct device_info *info,
+bool backend_probe(enum device_kind kind, struct device_range range, struct device_info *info,
                    struct error *error);
 
 struct backend *backend_open(const struct backend_options *options, struct error *error);
 
 // What each back end provides. The CUDA library exports one, as `baton_cuda`.
 struct backend_provider {
-    bool (*probe)(int chosen, struct device_info *, struct error *);
+    bool (*count_devices)(int *count, struct error *);
+    bool (*describe_device)(int device, struct device_info *, struct error *);
     struct backend *(*open)(const struct backend_options *, struct error *);
 };

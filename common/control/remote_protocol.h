@@ -18,7 +18,7 @@ struct remote_info {
     char host[HOST_BYTES];
     int32_t pid;
     int32_t node, nodes;           // NONE for an attachment
-    int32_t device;                // that an attachment was given, or ANY_DEVICE
+    int32_t device;                // the first that it will use
     struct device_info devices[2]; // by device_kind
     struct error gpu_trouble;      // why it has none, if there is more to say than that
 };

@@ -132,11 +132,17 @@ static struct backend *open_backend(const struct backend_options *options, struc
     return cpu_open_level(options, options->portable ? CPU_BASELINE : cpu_best_level(), error);
 }
 
-static bool probe(int chosen, struct device_info *info, struct error *error) {
-    (void)chosen, (void)error;
-    *info = (struct device_info){.count = 1, .bytes = host_memory_bytes()};
+static bool count_devices(int *count, struct error *error) {
+    (void)error;
+    *count = 1;
+    return true;
+}
+
+static bool describe_device(int device, struct device_info *info, struct error *error) {
+    (void)device, (void)error;
+    info->bytes = host_memory_bytes();
     snprintf(info->name, sizeof info->name, "%s", levels[cpu_best_level()].name);
     return true;
 }
 
-const struct backend_provider baton_cpu = {.probe = probe, .open = open_backend};
+const struct backend_provider baton_cpu = {count_devices, describe_device, open_backend};

@@ -30,10 +30,10 @@ static void describe_host(const struct remote_options *options, struct remote_in
     info->pid = getpid();
     info->node = options->node;
     info->nodes = options->nodes;
-    info->device = options->device;
+    info->device = options->devices.first;
     // A GPU that cannot be used matters only if the job turns out to need one.
     for (enum device_kind kind = DEVICE_CPU; kind <= DEVICE_CUDA; kind++)
-        backend_probe(kind, options->device, &info->devices[kind], &info->gpu_trouble);
+        backend_probe(kind, options->devices, &info->devices[kind], &info->gpu_trouble);
 }
 
 static int watch_signals(void) {

@@ -6,8 +6,8 @@
 
 struct remote_options {
     struct leader_location leader;
-    int32_t node, nodes; // NONE for an attachment
-    int32_t device;      // or ANY_DEVICE
+    int32_t node, nodes;         // NONE for an attachment
+    struct device_range devices; // that its workers will use
 };
 
 // Returns the exit status, which is the leader's if the job has ended. Takes over the signals: a

@@ -533,7 +533,7 @@ const struct key config_keys[] = {
      CHOICES("fp32", "bf16", "fp16"), .usual = "`bf16` on CUDA, `fp32` on the CPU",
      .aliases = "torch_dtype precision"},
     {KEY(config, memory_gb, REAL, "auto", "The budget for each rank, in GiB."), POSITIVE,
-     .high = 1e6, .usual = "the device's", FREE},
+     .high = 1e6, .usual = "what the device has free", FREE},
     {KEY(config, portable_kernels, BOOLEAN, "false",
          "Leaves out the kernels for Hopper, or for AVX2 and AVX-512."),
      FREE},

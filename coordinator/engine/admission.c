@@ -5,6 +5,7 @@
 
 #include "common/base/number.h"
 #include "common/control/build.h"
+#include "coordinator/plan/gpus.h"
 
 static const double USABLE_SHARE = 0.9; // of an attachment's memory
 
@@ -51,8 +52,11 @@ bool admit_node(const struct job *job, bool mixed, const struct remote_info *nod
         error_set(error, "ranks on the CPU share memory, so they must all be on one host");
         return error_hint(error, "use GPUs; or run one node, and gend --attach on the other hosts");
     }
+    const struct device_info *devices = &node->devices[job->device];
     return check_count(node, job->device, (int32_t)smaller(job->devices, job->node_ranks), error) &&
-           (mixed || check_numbers(job, job->device, node, error));
+           (mixed ||
+            (check_numbers(job, job->device, node, error) && gpus_check_alike(devices, error))) &&
+           gpus_check_plan(devices, job, error);
 }
 
 static int32_t copy_store(const struct job *job, int32_t index, struct job *replica) {
@@ -89,7 +93,8 @@ bool admit_attachment(const struct job *job, const struct plan_request *request,
                             .models = {*generator}};
     replica->models[0].base = copy_store(job, generator->base, replica);
     replica->models[0].adapters = copy_store(job, generator->adapters, replica);
-    int64_t bytes = (int64_t)(USABLE_SHARE * (double)attachment->devices[kind].bytes);
+    const struct device_info *device = &attachment->devices[kind];
+    int64_t bytes = (int64_t)(USABLE_SHARE * (double)(device->bytes - device->used_bytes));
     struct plan_request own = {.demand = request->demand,
                                .micro_batch_tokens = PLAN_FREE,
                                .device_bytes = smaller(bytes, request->device_bytes)};

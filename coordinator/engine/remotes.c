@@ -27,6 +27,7 @@ static void add(struct remotes *remotes, struct remote remote, const struct remo
     TERMINATE(own->host);
     TERMINATE(own->devices[DEVICE_CPU].name);
     TERMINATE(own->devices[DEVICE_CUDA].name);
+    TERMINATE(own->devices[DEVICE_CUDA].other_name);
     TERMINATE(own->gpu_trouble.message);
     ARRAY_PUSH(&remotes->all, memory_copy(&remote, sizeof remote));
 }

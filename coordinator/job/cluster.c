@@ -8,6 +8,7 @@
 #include "common/remote/remote.h"
 #include "common/terminal/terminal.h"
 #include "coordinator/engine/engine.h"
+#include "coordinator/setup/hardware.h"
 #include "coordinator/setup/launcher.h"
 
 static bool same_text(const char *a, const char *b) {
@@ -65,11 +66,8 @@ static bool settle_addresses(struct cluster *cluster, const struct launch *launc
 
 static bool check_node(const struct cluster *cluster, const struct launch *launch,
                        struct error *error) {
-    if (cluster->nodes > 1 && launch->local_task > 0) {
-        error_set(error, "several coordinators were started on this host");
-        return error_hint(error, "start one on each, which takes all of its GPUs: srun "
-                                 "--ntasks-per-node=1, or torchrun --nproc-per-node=1");
-    }
+    if (cluster->nodes > 1 && launch->local_task > 0)
+        return launcher_refuse_tasks(error);
     if (cluster->node == NONE) {
         error_set(error, "cluster.node is missing, and the job has %d nodes", cluster->nodes);
         return error_hint(error, "add --set cluster.node=N on each host, counting from 0; or start "
@@ -98,8 +96,12 @@ bool cluster_settle(struct cluster *cluster, struct config_jobs *jobs, bool only
         snprintf(cluster->key_file, sizeof cluster->key_file, "%s", keys->key_file);
     else
         snprintf(cluster->key_file, sizeof cluster->key_file, "%s/job.key", jobs->output_dir);
-    for (size_t i = 0; i < jobs->count; i++)
+    cluster->devices = (struct device_range){0};
+    for (size_t i = 0; i < jobs->count; i++) {
         jobs->items[i].cluster.nodes = cluster->nodes;
+        cluster->devices.count =
+            (int32_t)larger(cluster->devices.count, hardware_devices(&jobs->items[i]).count);
+    }
     return only_plan ||
            (check_node(cluster, &launch, error) && settle_addresses(cluster, &launch, error));
 }
@@ -109,7 +111,7 @@ bool cluster_lead(const struct cluster *cluster, const struct config_jobs *jobs,
     *remotes = (struct remotes){.nodes = cluster->nodes};
     for (const struct config *job = jobs->items; job < jobs->items + jobs->count; job++) {
         if (!status_check_free(job->output_dir, error)) // or else its port would get the blame
-            return false;
+            return launcher_explain_busy(job->output_dir, error);
         remotes->wanted |=
             task_is_rl(job->task) || job->task == TASK_GENERATE || job->task == TASK_SERVE;
     }
@@ -142,7 +144,7 @@ int cluster_follow(const struct cluster *cluster, struct error *error) {
                                                 .away_seconds = timeout},
                                      .node = cluster->node,
                                      .nodes = cluster->nodes,
-                                     .device = ANY_DEVICE};
+                                     .devices = cluster->devices};
     int status = remote_run(&options, error);
     if (status != EXIT_SUCCESS)
         error_context(error, "node %d", cluster->node);

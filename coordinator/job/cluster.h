@@ -11,6 +11,7 @@ struct cluster {
     struct address listen; // for node 0; its host is empty if the job is not to listen
     char key_file[PATH_MAX];
     double timeout_seconds;
+    struct device_range devices; // that the jobs use on each node
 };
 
 // Takes what the `cluster` keys leave open from Slurm's or torchrun's variables, and writes the

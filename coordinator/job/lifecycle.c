@@ -15,6 +15,7 @@
 #include "coordinator/job/steps.h"
 #include "coordinator/output/synopsis.h"
 #include "coordinator/plan/describe.h"
+#include "coordinator/setup/launcher.h"
 #include "coordinator/tasks/episode_rollout.h"
 #include "coordinator/tasks/serve.h"
 
@@ -200,8 +201,10 @@ int lifecycle_run(const struct setup *setup, const char *config_path, struct rem
                   struct error *error) {
     const char *output_dir = setup->config.output_dir;
     int lock = resume_check_folder(output_dir, error) ? status_lock(output_dir, error) : -1;
-    if (lock < 0)
+    if (lock < 0) {
+        launcher_explain_busy(output_dir, error);
         return EXIT_BAD_INPUT;
+    }
     status_clear_remains(output_dir);
     struct resumption resumption;
     int status = resume_open(&resumption, setup, error)

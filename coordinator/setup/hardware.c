@@ -4,13 +4,19 @@
 #include <string.h>
 
 #include "common/base/number.h"
+#include "coordinator/plan/gpus.h"
 
-// What the driver keeps for itself, and what the host keeps for everything else.
-static const double GPU_SHARE = 0.98, HOST_SHARE = 0.9;
+static const double HOST_SHARE = 0.9; // the host keeps the rest for everything else
 
 bool hardware_is_described(const struct config *config) {
     return config->device != CONFIG_DEVICE_AUTO && config->ranks_per_node != CONFIG_AUTO &&
            config->memory_gb != CONFIG_AUTO;
+}
+
+struct device_range hardware_devices(const struct config *config) {
+    if (config->ranks_per_node == CONFIG_AUTO)
+        return EVERY_DEVICE;
+    return (struct device_range){0, (int32_t)config->ranks_per_node};
 }
 
 static bool find_gpus(const struct config *config, bool hypothetical, struct device_info *gpus,
@@ -19,10 +25,11 @@ static bool find_gpus(const struct config *config, bool hypothetical, struct dev
     if (config->device == CONFIG_DEVICE_CPU)
         return true;
     if (hypothetical) {
-        gpus->count = (int)config->ranks_per_node;
+        *gpus = (struct device_info){(int32_t)config->ranks_per_node, .shm_bytes = INT64_MAX};
         return true;
     }
-    if (!backend_probe(DEVICE_CUDA, ANY_DEVICE, gpus, error))
+    if (!backend_probe(DEVICE_CUDA, hardware_devices(config), gpus, error) ||
+        !(config->cluster.allow_mixed || gpus_check_alike(gpus, error)))
         return false;
     if (gpus->count || config->device == CONFIG_DEVICE_AUTO)
         return true;
@@ -31,22 +38,22 @@ static bool find_gpus(const struct config *config, bool hypothetical, struct dev
                       "set device to \"cpu\"; or, for --plan, set ranks_per_node and memory_gb");
 }
 
-bool hardware_choose(struct config *config, bool hypothetical, struct job *job,
-                     struct plan_request *request, struct error *error) {
-    struct device_info gpus, host;
-    if (!find_gpus(config, hypothetical, &gpus, error) ||
-        !backend_probe(DEVICE_CPU, ANY_DEVICE, &host, error))
+bool hardware_choose(struct config *config, bool hypothetical, struct device_info *gpus,
+                     struct job *job, struct plan_request *request, struct error *error) {
+    struct device_info host;
+    if (!find_gpus(config, hypothetical, gpus, error) ||
+        !backend_probe(DEVICE_CPU, EVERY_DEVICE, &host, error))
         return false;
-    config->device = gpus.count ? CONFIG_DEVICE_CUDA : CONFIG_DEVICE_CPU;
+    config->device = gpus->count ? CONFIG_DEVICE_CUDA : CONFIG_DEVICE_CPU;
     if (config->ranks_per_node == CONFIG_AUTO)
-        config->ranks_per_node = larger(gpus.count, 1);
+        config->ranks_per_node = larger(gpus->count, 1);
     if (config->dtype == DTYPE_AUTO)
-        config->dtype = gpus.count ? DTYPE_BF16 : DTYPE_FP32;
-    if (gpus.count && config->dtype == DTYPE_FP32) {
+        config->dtype = gpus->count ? DTYPE_BF16 : DTYPE_FP32;
+    if (gpus->count && config->dtype == DTYPE_FP32) {
         error_set(error, "dtype is \"fp32\", which only the CPU computes in");
         return error_hint(error, "use \"bf16\" or \"fp16\", or set device to \"cpu\"");
     }
-    int most = gpus.count ? MAX_RANKS : MAX_CPU_RANKS;
+    int most = gpus->count ? MAX_RANKS : MAX_CPU_RANKS;
     int64_t nodes = config->cluster.nodes == CONFIG_AUTO ? 1 : config->cluster.nodes;
     if (config->ranks_per_node * nodes > most) {
         error_set(error, "ranks_per_node%s can be %d at most on this device",
@@ -54,19 +61,19 @@ bool hardware_choose(struct config *config, bool hypothetical, struct job *job,
         return error_hint(error, "one rank is enough to use all of a host's cores");
     }
 
-    job->device = gpus.count ? DEVICE_CUDA : DEVICE_CPU;
+    job->device = gpus->count ? DEVICE_CUDA : DEVICE_CPU;
     job->dtype = config->dtype;
     job->portable = config->portable_kernels;
-    memcpy(job->device_name, gpus.count ? gpus.name : host.name, sizeof job->device_name);
+    memcpy(job->device_name, gpus->count ? gpus->name : host.name, sizeof job->device_name);
     job->node_ranks = (int32_t)config->ranks_per_node;
     INVARIANT(job->node_ranks > 0);
     job->ranks = (int32_t)nodes * job->node_ranks;
-    job->devices = (int32_t)larger(gpus.count, 1);
+    job->devices = (int32_t)larger(gpus->count, 1);
 
     request->host_bytes = (int64_t)(HOST_SHARE * (double)host.bytes) / job->node_ranks;
     int64_t there = request->host_bytes;
-    if (gpus.count)
-        there = (int64_t)(GPU_SHARE * (double)gpus.bytes) / divide_up(job->node_ranks, gpus.count);
+    if (gpus->count)
+        there = gpus_budget_bytes(gpus) / divide_up(job->node_ranks, gpus->count);
     if (config->memory_gb == CONFIG_AUTO)
         config->memory_gb = (double)(there >> 20) / 1024;
     request->device_bytes = (int64_t)(config->memory_gb * (double)GIB);

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "common/control/status.h"
 #include "common/job/job.h"
 
 enum { USUAL_PORT = 29400, SLURM_FIRST_PORT = 20000, SLURM_PORTS = 9000 };
@@ -89,4 +90,21 @@ bool launcher_read(struct launch *launch, struct error *error) {
     if (variable("MASTER_ADDR"))
         snprintf(launch->leader.host, sizeof launch->leader.host, "%s", variable("MASTER_ADDR"));
     return read_port(&launch->leader.port, error);
+}
+
+bool launcher_refuse_tasks(struct error *error) {
+    error_set(error, "several coordinators were started on this host");
+    return error_hint(error, "start one on each, which takes all of its GPUs: srun "
+                             "--ntasks-per-node=1, or torchrun --nproc-per-node=1");
+}
+
+static long count_in(const char *name) {
+    return variable(name) ? strtol(variable(name), NULL, 10) : 1;
+}
+
+// Several tasks are no mistake by themselves: each may run a job of its own.
+bool launcher_explain_busy(const char *output_dir, struct error *error) {
+    bool several = count_in("LOCAL_WORLD_SIZE") > 1 ||
+                   count_in("SLURM_STEP_NUM_TASKS") > count_in("SLURM_STEP_NUM_NODES");
+    return several && status_is_running(output_dir) && launcher_refuse_tasks(error);
 }

@@ -12,3 +12,8 @@ struct launch {
 };
 
 bool launcher_read(struct launch *launch, struct error *error);
+
+// Both return false. The first says that a host has several tasks, where it should have one. The
+// second says so in place of `error`, if that is why another job has taken `output_dir`.
+bool launcher_refuse_tasks(struct error *error);
+bool launcher_explain_busy(const char *output_dir, struct error *error);

@@ -10,6 +10,7 @@
 #include "common/terminal/terminal.h"
 #include "coordinator/data/hub_split.h"
 #include "coordinator/events/signals.h"
+#include "coordinator/plan/gpus.h"
 #include "coordinator/setup/extent.h"
 #include "coordinator/setup/hardware.h"
 
@@ -173,7 +174,10 @@ static bool make_plan(struct setup *setup, struct error *error) {
     request->recompute = choice_of(config->training.recompute);
     request->micro_batch_tokens = config->training.micro_batch_tokens;
     if (!plan_as_before(setup) && !plan_job(&setup->job, request, error))
+        return gpus_explain_shortage(&setup->gpus, error);
+    if (!gpus_check_plan(&setup->gpus, &setup->job, error))
         return false;
+    gpus_warn_of_others(&setup->gpus, setup->warnings);
 
     const struct plan *plan = &setup->job.plan;
     config->sharding.stage = plan->stage;
@@ -236,7 +240,8 @@ static bool prepare_preview(struct setup *setup, const struct model_search *sear
 static bool prepare_job(struct setup *setup, const struct model_search *search, bool hypothetical,
                         struct error *error) {
     struct config *config = &setup->config;
-    return hardware_choose(config, hypothetical, &setup->job, &setup->request, error) &&
+    return hardware_choose(config, hypothetical, &setup->gpus, &setup->job, &setup->request,
+                           error) &&
            check_paths(search, hypothetical, error) &&
            models_open(&setup->models, search, &setup->job, error) &&
            extent_settle_limits(config, &setup->job, &setup->models, error) &&

@@ -60,7 +60,7 @@ static const char *introduce(struct channel channel, const char *build, const ch
     struct error error;
     struct remote_info info = {.host = "elsewhere", .node = NONE, .nodes = NONE};
     struct device_info *cpu = &info.devices[DEVICE_CPU];
-    assert_ok(backend_probe(DEVICE_CPU, 0, cpu, &error));
+    assert_ok(backend_probe(DEVICE_CPU, EVERY_DEVICE, cpu, &error));
     snprintf(info.build, sizeof info.build, "%s", build ? build : baton_build);
     if (device)
         snprintf(cpu->name, sizeof cpu->name, "%s", device);

@@ -2,6 +2,7 @@
 #include "coordinator/setup/launcher.h"
 
 #include "common/base/memory.h"
+#include "common/control/status.h"
 #include "common/job/job.h"
 #include "tests/cluster/hosts.h"
 #include "tests/support/support.h"
@@ -74,5 +75,21 @@ Test(launcher, gives_the_nodes_and_the_leader) {
         cr_assert_str_eq(formatted("%d of %d at %s:%d", launch.node, launch.nodes,
                                    launch.leader.host, launch.leader.port),
                          cases[i][1]);
+    }
+}
+
+Test(launcher, is_blamed_for_a_busy_folder_only_if_it_started_several_tasks) {
+    const char *cases[][2] = {{"LOCAL_WORLD_SIZE=1", "another job"},
+                              {"LOCAL_WORLD_SIZE=8", "several coordinators"},
+                              {"SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2", "another job"},
+                              {"SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=1", "several"}};
+    struct error error;
+    const char *folder = scratch_path("out");
+    cr_assert_geq(status_lock(folder, &error), 0);
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        clearenv();
+        set_variables(cases[i][0]);
+        assert_refused(status_check_free(folder, &error) || launcher_explain_busy(folder, &error),
+                       cases[i][1]);
     }
 }

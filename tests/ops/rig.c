@@ -15,7 +15,7 @@ enum { GUARD_BYTES = 256, POISON = 0xff }; // all ones is NaN in every dtype
 void require_device(enum device_kind kind) {
     struct error error;
     struct device_info info;
-    assert_ok(backend_probe(kind, ANY_DEVICE, &info, &error));
+    assert_ok(backend_probe(kind, EVERY_DEVICE, &info, &error));
     if (info.count == 0)
         cr_skip_test("this host has no GPU");
 }

@@ -304,12 +304,12 @@ Test(cpu, group_whose_maker_is_gone) {
 Test(cpu, probe) {
     struct error error;
     struct device_info info;
-    assert_ok(backend_probe(DEVICE_CPU, ANY_DEVICE, &info, &error));
+    assert_ok(backend_probe(DEVICE_CPU, EVERY_DEVICE, &info, &error));
     cr_expect(info.count == 1 && strstr(info.name, "CPU"));
     cr_expect(info.bytes > 0 && info.bytes <= sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
     if (path_exists("/dev/nvidiactl"))
         return;
-    assert_ok(backend_probe(DEVICE_CUDA, ANY_DEVICE, &info, &error));
+    assert_ok(backend_probe(DEVICE_CUDA, EVERY_DEVICE, &info, &error));
     cr_expect(info.count == 0);
     assert_refused(backend_open(&(struct backend_options){.kind = DEVICE_CUDA}, &error),
                    "no NVIDIA");

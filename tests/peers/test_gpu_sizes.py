@@ -6,6 +6,7 @@ These need the GPU to themselves, and 128 GiB of host memory. `pytest -s` shows 
 import json
 import re
 import subprocess
+import sys
 
 import pytest
 from baton import BUILD, SOURCE, read_lines
@@ -70,6 +71,25 @@ def test_opt_6_7b_generates_at_stage_3_what_it_does_at_stage_0(tmp_path):
         results.append([(sample["completion_ids"], sample["logprobs"]) for sample in samples])
     assert [len(ids) for ids, _ in results[0]] == [500, 500]
     assert results[0] == results[1] == results[2]
+
+
+HOLDER = "import torch; held = torch.empty(20 << 30, dtype=torch.uint8, device=0); print(); input()"
+
+
+def test_a_job_plans_for_what_another_process_leaves(tmp_path):
+    command = [sys.executable, "-u", "-c", HOLDER]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline()
+        output_dir, peak = run_within_plan(
+            tmp_path,
+            task="generate",
+            model=random_model(tmp_path, "opt-1.3b"),
+            data=dict(train=write_prompts(tmp_path / "rows.jsonl", [1000] * 512)),
+            generation=dict(max_new_tokens=8),
+        )
+        holder.communicate(b"\n")
+    assert 50 << 10 < peak < 60 << 10  # its cache would fill the whole GPU
+    assert len(read_lines(output_dir / "samples.jsonl")) == 512
 
 
 def test_bloom_7b1_is_actor_and_critic_on_sequences_of_2048(tmp_path):
