@@ -24,9 +24,15 @@ foreach name : ['cudart_static', 'cublasLt']
   cuda_needs += cc.find_library(name, dirs: toolkit_folders)
 endforeach
 
-# No contraction, as in the C code. The PTX serves devices newer than the toolkit.
+# Every GPU but Hopper runs the portable kernels. Their PTX serves those newer than the toolkit.
+portable_code = ['sm_80', 'compute_80']
+if release.version_compare('>= 12.8')
+  portable_code += ['sm_100', 'sm_120']
+endif
+# No contraction, as in the C code.
 nvcc_flags = ['-std=c++17', '-O3', '--fmad=false', '-I' + meson.project_source_root(),
-  '-gencode=arch=compute_90a,code=sm_90a', '-gencode=arch=compute_80,code=[sm_80,compute_80]',
+  '-gencode=arch=compute_90a,code=sm_90a',
+  '-gencode=arch=compute_80,code=[@0@]'.format(','.join(portable_code)),
   '-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra,-Wno-missing-field-initializers']
 if get_option('werror')
   nvcc_flags += ['--Werror=all-warnings', '-Xcompiler=-Werror']
