@@ -62,7 +62,7 @@ template <int EACH> __global__ void choose_kernel(const __grid_constant__ route 
 
 // A block places one expert's choices, and each of its warps those in one run of all the choices.
 // The first pass counts, which tells every warp where its own begin.
-__global__ void sort_kernel(const __grid_constant__ routing routing) {
+__global__ void sort_kernel(const __grid_constant__ routing routing, expert_tally *tally) {
     __shared__ int lower_counts[WARP], own_counts[WARP];
     int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, warps = blockDim.x / WARP;
     int expert = blockIdx.x, total = routing.rows * routing.chosen;
@@ -83,11 +83,15 @@ __global__ void sort_kernel(const __grid_constant__ routing routing) {
         lower_counts[warp] = lower;
         own_counts[warp] = own;
     }
-    __syncthreads();
+    bool touched = __syncthreads_or(own);
     int place = __reduce_add_sync(ALL_LANES, (lane < warps ? lower_counts[lane] : 0) +
                                                  (lane < warp ? own_counts[lane] : 0));
     if (threadIdx.x == 0)
         routing.starts[expert] = place;
+    if (threadIdx.x == 0 && tally && expert < routing.experts) {
+        atomicAdd(reinterpret_cast<unsigned long long *>(&tally->experts), 1);
+        atomicAdd(reinterpret_cast<unsigned long long *>(&tally->touched), touched);
+    }
 
     for (int i = first + lane, last = place + own; place < last; i += WARP) {
         bool found = i < end && routing.choices[i] == expert;
@@ -140,7 +144,8 @@ void cuda_route(backend *base, const route *op) {
                 {blocks_for(routing.rows, ROWS_PER_BLOCK), ROWS_PER_BLOCK * WARP, 0, true}, *op);
     // One more block finds where the last expert ends.
     unsigned warps = smaller(WARP, 1 + routing.rows * routing.chosen / CHOICES_PER_WARP);
-    cuda_launch(context, sort_kernel, {routing.experts + 1U, warps * WARP, 0, true}, routing);
+    cuda_launch(context, sort_kernel, {routing.experts + 1U, warps * WARP, 0, true}, routing,
+                op->tally);
 }
 
 void cuda_route_backward(backend *base, const route_backward *op) {

@@ -64,6 +64,10 @@ static void route(struct backend *b, const struct route *op) {
                 r->places[choice] = place++;
             }
         }
+        if (op->tally && e < r->experts) {
+            op->tally->experts++;
+            op->tally->touched += place > r->starts[e];
+        }
     }
 }
 

@@ -54,6 +54,7 @@ static struct route run_route(struct rig *rig, const struct experts_case *c) {
     }
     op.logits = rig_upload(rig, logits, count * (int64_t)sizeof(float));
     free(logits);
+    op.tally = rig_upload(rig, &(struct expert_tally){100, 10}, sizeof *op.tally);
     rig->backend->route(rig->backend, &op);
     return op;
 }
@@ -79,6 +80,7 @@ static void run_routing_case(struct rig *rig, const void *parameters) {
     record_integers(rig, "places", op.routing.places, places);
     record_integers(rig, "origins", op.routing.origins, places);
     record_integers(rig, "starts", op.routing.starts, c->experts + 1);
+    record_integers(rig, "tally", (const int32_t *)op.tally, 4);
     rig_result(rig, "weights", op.routing.weights, DTYPE_FP32, places, roundings(DTYPE_FP32, 4));
     rig_result(rig, "d_logits", backward.d_logits, rig->dtype, logits, roundings(rig->dtype, 2));
 }
@@ -105,7 +107,7 @@ static void check_wild_logits(struct rig *rig) {
         {INFINITY, 0, INFINITY, -INFINITY, NAN, 0, 0, 0}};
     rig_label(rig, "logits that are not finite");
     struct route op = {make_routing(rig, ROWS, EXPERTS, CHOSEN),
-                       rig_upload(rig, logits, sizeof logits), EXPERTS, true};
+                       rig_upload(rig, logits, sizeof logits), EXPERTS, true, NULL};
     rig->backend->route(rig->backend, &op);
     int32_t *choices = rig_download(rig, op.routing.choices, sizeof(int32_t[ROWS][CHOSEN]));
     for (int row = 0; row < ROWS; row++) {

@@ -24,13 +24,19 @@ static inline int64_t routing_places(const struct routing *routing) {
     return routing->rows * routing->chosen;
 }
 
+// Counts over several routings.
+struct expert_tally {
+    uint64_t experts, touched; // the second are those that some row chose
+};
+
 // A row's weights are the softmax of its logits, at the experts that it chose. Whatever the logits
 // hold, NaN included, it chooses different experts that exist.
 struct route {
     struct routing routing;
     const float *logits; // [rows, experts]
     int32_t stride;
-    bool normalize; // the softmax is over the chosen alone
+    bool normalize;             // the softmax is over the chosen alone
+    struct expert_tally *tally; // added to, unless NULL
 };
 
 struct route_backward {

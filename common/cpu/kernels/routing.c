@@ -46,6 +46,10 @@ static void route(struct backend *backend, const struct route *op) {
     routing->starts[0] = 0;
     for (int32_t expert = 0; expert < routing->experts; expert++) {
         routing->starts[expert + 1] = routing->starts[expert] + next[expert];
+        if (op->tally) {
+            op->tally->experts++;
+            op->tally->touched += next[expert] > 0;
+        }
         next[expert] = routing->starts[expert];
     }
     for (int32_t choice = 0; choice < places; choice++) {
