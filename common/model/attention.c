@@ -58,8 +58,8 @@ static struct buffers take_buffers(struct sublayer_memory *memory,
     buffers.log_sums = ARENA_TAKE(&memory->saved, float, head_rows);
     buffers.d_attended = arena_take(&memory->scratch, column_bytes * queries);
     buffers.d_qkv = arena_take(&memory->scratch, column_bytes * projected);
-    buffers.scratch = ARENA_TAKE(&memory->scratch, float,
-                                 (shape->head_size + ATTENTION_SCRATCH_EXTRA) * head_rows);
+    int64_t row_floats = attention_scratch_floats(shape->heads, shape->kv_heads, shape->head_size);
+    buffers.scratch = ARENA_TAKE(&memory->scratch, float, (memory->rows * row_floats));
     return buffers;
 }
 

@@ -72,9 +72,16 @@ struct attention {
 
 struct attention_backward {
     struct attention forward; // as it was called, with no cache; `unnormed` is set if `q_norm` is
-    const void *dy;
-    void *d_qkv; // with respect to `qkv` as it came
+    void *dy;                 // gates may spoil it
+    void *d_qkv;              // with respect to `qkv` as it came
     float *d_q_norm, *d_k_norm;
-    float *scratch; // [rows, heads, head_size + ATTENTION_SCRATCH_EXTRA]
+    float *scratch; // `attention_scratch_floats` for each row
 };
 enum { ATTENTION_SCRATCH_EXTRA = 4 };
+
+// Room to sum the gradient of each query in fp32, with a few numbers more. For heads of 128, a GPU
+// may sum those of the keys and values there too.
+static inline int64_t attention_scratch_floats(int32_t heads, int32_t kv_heads, int32_t head_size) {
+    int64_t summed = heads + (head_size == 128 ? 2 * kv_heads : 0);
+    return summed * (head_size + ATTENTION_SCRATCH_EXTRA);
+}
