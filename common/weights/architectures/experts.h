@@ -24,4 +24,11 @@ bool check_experts(const json_t *config, struct model_shape *shape, struct error
     {"mlp.experts.*.gate_proj", TENSOR_EXPERTS_UP, PART_EXPERT_GATE, .kind = MODULE_EACH_EXPERT}, \
     {"mlp.experts.*.up_proj", TENSOR_EXPERTS_UP, PART_EXPERT_UP, .kind = MODULE_EACH_EXPERT},     \
     {"mlp.experts.*.down_proj", TENSOR_EXPERTS_DOWN, .kind = MODULE_EACH_EXPERT}
+
+// The shared expert is the layer's `mlp`. Its gate is a row of the router, and takes no adapter.
+#define SHARED_EXPERT_MODULES                                                 \
+    {"mlp.shared_expert.gate_proj", .tensor = TENSOR_UP, .part = PART_GATE},  \
+    {"mlp.shared_expert.up_proj", .tensor = TENSOR_UP, .part = PART_UP},      \
+    {"mlp.shared_expert.down_proj", .tensor = TENSOR_DOWN},                   \
+    {"mlp.shared_expert_gate.weight", TENSOR_ROUTER, PART_SHARED_GATE, .kind = MODULE_PARAMETER}
 // clang-format on
