@@ -44,11 +44,13 @@ nvcc_compile = generator(nvcc,
 )
 
 subdir('attention')
+subdir('delta')
 subdir('experts')
 subdir('linear')
 cuda_sources = files('context.cu', 'group.cu', 'memory.cu', 'probe.cu', 'provider.cu', 'queue.cu',
   'ops/activation.cu', 'ops/columns.cu', 'ops/flat.cu', 'ops/norm.cu', 'ops/rows.cu',
-  'ops/sample.cu', 'ops/score.cu') + attention_sources + experts_sources + linear_sources
+  'ops/sample.cu', 'ops/score.cu')
+cuda_sources += attention_sources + delta_sources + experts_sources + linear_sources
 
 cuda_library = shared_module('baton-cuda',
   nvcc_compile.process(cuda_sources, preserve_path_from: meson.current_source_dir()),

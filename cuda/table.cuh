@@ -51,6 +51,11 @@ void cuda_group_close(cuda_context *);
 void cuda_linear(backend *, const linear *);
 void cuda_linear_backward(backend *, const linear_backward *);
 
+// delta/forward.cu, delta/decode.cu and delta/backward.cu
+void cuda_delta(backend *, const struct delta *);
+void cuda_delta_decode(backend *, const struct delta *);
+void cuda_delta_backward(backend *, const delta_backward *);
+
 // ops/rows.cu
 void cuda_gather_rows(backend *, const gather_rows *);
 void cuda_scatter_rows(backend *, const scatter_rows *);

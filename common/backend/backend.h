@@ -112,6 +112,9 @@ struct backend {
     void (*attention)(struct backend *, const struct attention *);
     void (*attention_decode)(struct backend *, const struct attention *);
     void (*attention_backward)(struct backend *, const struct attention_backward *);
+    void (*delta)(struct backend *, const struct delta *);
+    void (*delta_decode)(struct backend *, const struct delta *);
+    void (*delta_backward)(struct backend *, const struct delta_backward *);
     void (*score_tokens)(struct backend *, const struct score_tokens *);
     void (*score_tokens_backward)(struct backend *, const struct score_tokens_backward *);
     void (*sample_tokens)(struct backend *, const struct sample_tokens *);

@@ -13,6 +13,7 @@
 
 #include "common/backend/operations/activation.h"
 #include "common/backend/operations/attention.h"
+#include "common/backend/operations/delta.h"
 #include "common/backend/operations/experts.h"
 #include "common/backend/operations/flat.h"
 #include "common/backend/operations/linear.h"

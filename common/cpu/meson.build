@@ -10,6 +10,7 @@ cpu_kernel_sources = files('kernels/activation.c', 'kernels/attention.c', 'kerne
   'kernels/head.c', 'kernels/install.c', 'kernels/linear.c', 'kernels/norm.c', 'kernels/rows.c',
   'kernels/tile.c', 'kernels/tokens.c')
 cpu_kernel_sources += files('kernels/grouped.c', 'kernels/routing.c')
+cpu_kernel_sources += files('kernels/delta.c', 'kernels/delta_backward.c')
 cpu_kernels = []
 foreach level, flags : cpu_levels
   cpu_kernels += static_library('cpu_' + level, cpu_kernel_sources, dependencies: cpu_needs,

@@ -6,6 +6,8 @@ ops_sources += files('test_adapters.c', 'test_attention_edges.c', 'test_attentio
   'test_cuda_failures.c')
 ops_sources += files('reference_experts.c', 'test_experts.c')
 
+ops_sources += files('delta.c', 'test_delta.c', 'test_delta_states.c')
+
 test('ops', executable('test_ops', ops_sources, dependencies: [backend, support],
     build_rpath: program_build_rpath),
   depends: cuda_library, timeout: 300)

@@ -9,6 +9,8 @@ void AT_LEVEL(cpu_install)(struct backend *backend) {
     AT_LEVEL(install_attention)(backend);
     AT_LEVEL(install_routing)(backend);
     AT_LEVEL(install_grouped)(backend);
+    AT_LEVEL(install_delta)(backend);
+    AT_LEVEL(install_delta_backward)(backend);
     AT_LEVEL(install_tokens)(backend);
     AT_LEVEL(install_flat)(backend);
 }

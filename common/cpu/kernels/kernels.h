@@ -17,6 +17,8 @@ void AT_LEVEL(install_linear)(struct backend *backend);
 void AT_LEVEL(install_attention)(struct backend *backend);
 void AT_LEVEL(install_routing)(struct backend *backend);
 void AT_LEVEL(install_grouped)(struct backend *backend);
+void AT_LEVEL(install_delta)(struct backend *backend);
+void AT_LEVEL(install_delta_backward)(struct backend *backend);
 void AT_LEVEL(install_tokens)(struct backend *backend);
 void AT_LEVEL(install_flat)(struct backend *backend);
 

@@ -1,0 +1,1 @@
+delta_sources = files('backward.cu', 'decode.cu', 'forward.cu', 'gradients.cu', 'reverse.cu')
