@@ -234,7 +234,7 @@ DEVICE void make_adapted(const arguments &in, const adapter_arguments &extra, ri
     int column = (blockIdx.y - extra.low_rank_blocks) * COLUMNS / linear_parts(in.op);
     update_operands<T, COLUMNS> operands = {in.op, extra.adapters, start.end(), landed, column};
     if (warp < consumers) {
-        // Copies from one warp start one after another, so the first three share them.
+        // Copies from one warp start one after another, so the first four share them.
         if (warp < MAX_LINEAR_ADAPTERS && threadIdx.x % WARP < 2)
             operands.fetch_b(2 * warp + threadIdx.x % WARP);
         __syncwarp();

@@ -27,6 +27,8 @@ static const struct adapted_case odd_cases[] = {
     {21, 64, 32, 136, {{0, 16}, {16, 16}}, ACTIVATION_NONE, ACTIVATION_SWIGLU, 0},
     {35, 128, 96, 16, {{0, 48}, {48, 48}}, ACTIVATION_GEGLU, ACTIVATION_GEGLU, 0},
     {301, 24, 40, 16, {{0, 40}}, ACTIVATION_NONE, ACTIVATION_SWIGLU, STRIDED},
+    {19, 64, 152, 16, {{0, 96}, {96, 40}, {136, 8}, {144, 8}}, .options = 0},
+    {290, 64, 152, 8, {{0, 96}, {96, 40}, {136, 8}, {144, 8}}, .options = 0},
 };
 
 // Too slow for the definitions: Qwen2.5-1.5B, and partial sums that overflow the workspace.

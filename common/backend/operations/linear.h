@@ -6,7 +6,7 @@
 
 #include "common/backend/operations/activation.h"
 
-enum { MAX_LINEAR_ADAPTERS = 3 };
+enum { MAX_LINEAR_ADAPTERS = 4 };
 
 // LoRA's update to the outputs [first, first + outputs) of a linear map.
 struct linear_adapter {
