@@ -128,7 +128,7 @@ static int32_t position_of(int row) {
 
 static struct sampling sampling_of(const struct sample_case *c, int row) {
     return (struct sampling){random_bits(4, row), c->inverse_temperature, c->top_k, c->top_p,
-                             c->greedy};
+                             .greedy = c->greedy};
 }
 
 // Row r takes the settings of cases[r % case_count], and the position that `position_of` gives it.

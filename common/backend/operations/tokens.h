@@ -9,15 +9,17 @@
 // How the tokens of one sequence are drawn.
 //
 // `top_k` keeps the tokens at least as likely as the k-th. Of those, `top_p` keeps the ones at
-// least as likely as the last of the fewest that hold that share of their mass. The draw after
-// position p is the first kept token, in id order, at which the running mass exceeds
-// random_uniform(key, p) of the kept mass. Greedy takes the first of the largest.
+// least as likely as the last of the fewest that hold that share of their mass. Of those, `min_p`
+// keeps the ones at least that many times as likely as the likeliest. The draw after position p is
+// the first kept token, in id order, at which the running mass exceeds random_uniform(key, p) of
+// the kept mass. Greedy takes the first of the largest.
 struct sampling {
     uint64_t key;
     float inverse_temperature;
     int32_t top_k; // 0 for all
-    float top_p;
+    float top_p, min_p;
     bool32 greedy;
+    int32_t zero;
 };
 
 // Rows of logits, each standing for the distribution softmax(logits * inverse_temperature).
@@ -54,7 +56,7 @@ struct score_tokens_backward {
 
 struct draw {
     int32_t token;
-    float logprob; // the bits that score_tokens gives, whatever `top_k` and `top_p` are
+    float logprob; // the bits that score_tokens gives, whichever tokens are kept
 };
 enum { DRAW_RING = 16 };
 
@@ -62,8 +64,8 @@ enum { DRAW_RING = 16 };
 // tokens[r] = the token, draws[r][p % DRAW_RING] = the draw, positions[r] = p + 1. A row with a
 // negative position is left alone. The token is in range even if logits are not finite.
 struct sample_tokens {
-    struct distribution distribution; // with `sampling`
-    bool any_top_k, any_top_p; // false if no row has that limit, which saves the search for it
+    struct distribution distribution;     // with `sampling`
+    bool any_top_k, any_top_p, any_min_p; // false if no row has that limit, which saves work
     int32_t *positions, *tokens;
     struct draw *draws; // [rows, DRAW_RING]
 };

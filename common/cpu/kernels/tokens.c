@@ -162,6 +162,8 @@ static int32_t draw_token(struct sampling sampling, const struct softmax *row, c
     if (sampling.top_p < 1)
         floor =
             fmaxf(floor, highest_floor(row, weights, sampling.top_p * mass(row, weights, floor)));
+    if (sampling.min_p > 0)
+        floor = fmaxf(floor, row->largest + logf(sampling.min_p) / row->inverse_temperature);
 
     double target = uniform * mass(row, weights, floor), running = 0;
     for (int start = 0; start < row->count; start += CHUNK) {
