@@ -141,6 +141,7 @@ static void run_step(const struct runner *runner, struct step_shape shape) {
                          device->activations.logits, .sampling = device->sampling},
         .any_top_k = shape.any_top_k,
         .any_top_p = shape.any_top_p,
+        .any_min_p = shape.any_min_p,
         .positions = device->positions,
         .tokens = device->tokens,
         .draws = device->draws};
@@ -167,7 +168,7 @@ static struct graph *find_recording(const struct runner *runner, struct step_sha
     for (size_t i = 0; i < runner->recordings.count; i++) {
         struct step_shape other = runner->recordings.items[i].shape;
         if (other.rows == shape.rows && other.any_top_k == shape.any_top_k &&
-            other.any_top_p == shape.any_top_p)
+            other.any_top_p == shape.any_top_p && other.any_min_p == shape.any_min_p)
             return runner->recordings.items[i].graph;
     }
     return NULL;
@@ -205,6 +206,7 @@ bool runner_decode(struct runner *runner, const struct scheduler *scheduler, str
         runner->sampling[row] = sampling;
         shape.any_top_k |= !sampling.greedy && sampling.top_k > 0;
         shape.any_top_p |= !sampling.greedy && sampling.top_p < 1;
+        shape.any_min_p |= !sampling.greedy && sampling.min_p > 0;
     }
     for (int32_t row = sequences; row < shape.rows; row++) {
         runner->tokens[row] = runner->positions[row] = -1;

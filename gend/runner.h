@@ -9,7 +9,7 @@
 // data on the device.
 struct step_shape {
     int32_t rows;
-    bool any_top_k, any_top_p;
+    bool any_top_k, any_top_p, any_min_p;
 };
 
 // A step feeds itself, so it can be replayed back to back.

@@ -229,7 +229,7 @@ struct config_data {
 struct config_generation {
     int64_t max_new_tokens;   // auto
     int64_t max_total_tokens; // a limit on prompt + completion, like the model's positions
-    double temperature, top_p;
+    double temperature, top_p, min_p;
     int64_t top_k, samples_per_prompt;
     int64_t max_turns;
     struct config_texts stop;

@@ -108,8 +108,9 @@ static bool check_job(const struct config *config, struct error *error) {
         {groups && generation->samples_per_prompt < 2,
          "generation.samples_per_prompt is 1, and algorithm.advantage compares a prompt's samples",
          "take at least 2, or use the task ppo or reinforce++"},
-        {groups && (generation->temperature == 0 || generation->top_k == 1),
-         "generation.temperature 0 or top_k 1 makes a prompt's samples all alike, and "
+        {groups &&
+             (generation->temperature == 0 || generation->top_k == 1 || generation->min_p == 1),
+         "generation.temperature 0, top_k 1 or min_p 1 makes a prompt's samples all alike, and "
          "algorithm.advantage compares them",
          "sample in training, and set eval.generation.temperature to 0 for greedy evaluations"},
         {algorithm->drop_flat_groups && generation->samples_per_prompt < 2,

@@ -10,6 +10,7 @@ static bool overrules(const struct sampling_wishes *wishes, const struct config_
     return (wishes->has_temperature && wishes->temperature != job->temperature) ||
            (wishes->has_top_p && wishes->top_p != job->top_p) ||
            (wishes->has_top_k && wishes->top_k != job->top_k) ||
+           (wishes->has_min_p && wishes->min_p != job->min_p) ||
            (wishes->has_ignore_eos && wishes->ignore_eos != job->ignore_eos);
 }
 
@@ -21,12 +22,13 @@ static void choose_sampling(struct running *running, const struct exchange_reque
         settings.temperature = wishes->has_temperature ? wishes->temperature : settings.temperature;
         settings.top_p = wishes->has_top_p ? wishes->top_p : settings.top_p;
         settings.top_k = wishes->has_top_k ? wishes->top_k : settings.top_k;
+        settings.min_p = wishes->has_min_p ? wishes->min_p : settings.min_p;
         settings.ignore_eos = wishes->has_ignore_eos ? wishes->ignore_eos : settings.ignore_eos;
     } else if (!episodes->has_overruled && overrules(wishes, &settings)) {
         episodes->has_overruled = true;
         journal_warning(episodes->options.journal,
-                        "a request has its own temperature, top_p, top_k or ignore_eos; the job's "
-                        "generation settings are used instead, here and from now on");
+                        "a request has its own temperature, top_p, top_k, min_p or ignore_eos; "
+                        "the job's generation settings are used instead, here and from now on");
     }
     for (size_t i = 0; i < request->stop.count; i++)
         ARRAY_PUSH(&running->stop, text_copy(request->stop.items[i]));
@@ -40,6 +42,7 @@ static void choose_sampling(struct running *running, const struct exchange_reque
         .inverse_temperature = settings.temperature > 0 ? (float)(1 / settings.temperature) : 1,
         .top_k = (int32_t)smaller(settings.top_k, INT32_MAX),
         .top_p = (float)settings.top_p,
+        .min_p = (float)settings.min_p,
         .greedy = settings.temperature == 0};
     if (!settings.ignore_eos)
         sampling->stop_tokens = episodes->options.end_tokens;

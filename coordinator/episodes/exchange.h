@@ -8,8 +8,8 @@
 
 // What a caller asks of sampling. A recorded episode takes the job's settings instead.
 struct sampling_wishes {
-    bool has_temperature, has_top_p, has_top_k, has_ignore_eos;
-    double temperature, top_p;
+    bool has_temperature, has_top_p, has_top_k, has_min_p, has_ignore_eos;
+    double temperature, top_p, min_p;
     int64_t top_k;
     bool ignore_eos;
 };

@@ -47,6 +47,7 @@ static const struct parameter {
     {"temperature", BOTH, KIND_NUMBER, .high = 1000},
     {"top_p", BOTH, KIND_NUMBER, .high = 1},
     {"top_k", BOTH, KIND_INTEGER, .low = -1, .high = INT32_MAX},
+    {"min_p", BOTH, KIND_NUMBER, .high = 1},
     {"seed", BOTH, KIND_INTEGER, .low = -0x1p63, .high = 0x1p63},
     {"stop", BOTH, .kind = KIND_ANY},
     {"ignore_eos", BOTH, .kind = KIND_BOOLEAN},
@@ -66,7 +67,6 @@ static const struct parameter {
     {"frequency_penalty", BOTH, KIND_NEUTRAL, .neutral = "0"},
     {"presence_penalty", BOTH, KIND_NEUTRAL, .neutral = "0"},
     {"repetition_penalty", BOTH, KIND_NEUTRAL, .neutral = "1"},
-    {"min_p", BOTH, KIND_NEUTRAL, .neutral = "0"},
     {"min_tokens", BOTH, KIND_NEUTRAL, .neutral = "0"},
     {"logit_bias", BOTH, KIND_NEUTRAL, .neutral = "{}"},
     {"best_of", ROUTE_TEXT, KIND_NEUTRAL, .neutral = "1"},
@@ -160,15 +160,18 @@ static bool read_stop(struct parameters *parameters, struct error *error) {
 static void read_sampling(struct parameters *parameters) {
     struct exchange_request *request = &parameters->request;
     const json_t *temperature = take(parameters, "temperature"), *top_p = take(parameters, "top_p");
-    const json_t *top_k = take(parameters, "top_k"), *ignore_eos = take(parameters, "ignore_eos");
+    const json_t *top_k = take(parameters, "top_k"), *min_p = take(parameters, "min_p");
+    const json_t *ignore_eos = take(parameters, "ignore_eos");
     request->wishes = (struct sampling_wishes){
         .has_temperature = temperature,
         .has_top_p = top_p,
         .has_top_k = top_k,
+        .has_min_p = min_p,
         .has_ignore_eos = ignore_eos,
         // Less than this would overflow the logits, and is greedy in all but name.
         .temperature = json_number_value(temperature) < 1e-5 ? 0 : json_number_value(temperature),
         .top_p = fmax(json_number_value(top_p), 1e-9),
+        .min_p = json_number_value(min_p),
         .top_k = larger(json_integer_value(top_k), 0),
         .ignore_eos = json_is_true(ignore_eos)};
     const json_t *seed = take(parameters, "seed"),

@@ -155,7 +155,8 @@ static const struct rule {
      "raise algorithm.kl_coef or lower training.learning_rate, and look in samples.jsonl for a "
      "policy that games its reward"},
     {"kl_negative", WINDOW, kl_stays_negative,
-     "sample from the whole distribution: generation.top_p 1, top_k 0 and a temperature above 0"},
+     "sample from the whole distribution: generation.top_p 1, top_k 0, min_p 0 and a temperature "
+     "above 0"},
     {"flat_groups", WINDOW, groups_are_flat,
      "the prompts are too hard or too easy: raise generation.samples_per_prompt or the "
      "temperature, or add a reward that gives partial credit"},
@@ -180,13 +181,16 @@ static void add(json_t *warnings, const char *kind, int64_t step, json_t *messag
 json_t *warnings_at_start(const struct config *config) {
     const struct config_generation *generation = &config->generation;
     json_t *warnings = json_array();
-    if (task_is_rl(config->task) && generation->temperature > 0 &&
-        (generation->top_p < 1 || generation->top_k > 0))
+    const char *limit = generation->top_p < 1   ? "top_p"
+                        : generation->top_k > 0 ? "top_k"
+                        : generation->min_p > 0 ? "min_p"
+                                                : NULL;
+    if (task_is_rl(config->task) && generation->temperature > 0 && limit)
         add(warnings, "sampling", 0,
             json_sprintf("generation.%s makes sampling differ from the distribution that is "
                          "trained, which biases the gradient and the KL",
-                         generation->top_p < 1 ? "top_p" : "top_k"),
-            "train with top_p 1 and top_k 0, and set them in eval.generation only");
+                         limit),
+            "train with top_p 1, top_k 0 and min_p 0, and set them in eval.generation only");
     return warnings;
 }
 

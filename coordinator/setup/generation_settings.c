@@ -12,7 +12,7 @@ static const struct setting {
     {"temperature", "1, 1.0", "temperature", true},
     {"top_p", "1, 1.0", "top_p", true},
     {"top_k", "0", "top_k", true},
-    {"min_p", "0, 0.0", NULL, true},
+    {"min_p", "0, 0.0", "min_p", true},
     {"repetition_penalty", "1, 1.0", NULL, true},
     {"stop_strings", "[]", "stop", false},
     {"num_beams", "1", NULL, false},

@@ -46,6 +46,7 @@ static struct sample_request request_for(const struct rollout *rollout,
                      .inverse_temperature = rollout_inverse_temperature(settings),
                      .top_k = (int32_t)smaller(settings->top_k, INT32_MAX),
                      .top_p = (float)settings->top_p,
+                     .min_p = (float)settings->min_p,
                      .greedy = settings->temperature == 0},
         .stop_tokens =
             settings->ignore_eos ? (struct end_tokens){0} : rollout->run->models->end_tokens,

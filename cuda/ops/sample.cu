@@ -1,5 +1,6 @@
 // Drawing tokens. `top_k` and `top_p` each come down to a floor under the scaled logits, which is
 // found without sorting: digit by digit, from histograms of integers, whose sums have no order.
+// `min_p` is a floor at a fixed distance under the peak.
 #include "common/base/random.h"
 #include "cuda/ops/softmax.cuh"
 #include "cuda/table.cuh"
@@ -20,7 +21,7 @@ struct search {
     weight_sum histogram[BINS];
     weight_sum needed; // of the weight within the prefix
     uint32_t prefix;   // the digits found so far
-    uint32_t floor;    // the rank of the least likely token that is kept
+    uint32_t floor;    // the rank of the least likely token that `top_k` and `top_p` keep
     float kept_mass[MAX_CHUNKS];
 };
 
@@ -37,7 +38,8 @@ DEVICE bool is_limited(const distribution &rows, int row, bool by_mass) {
 }
 
 DEVICE bool is_limited(const distribution &rows, int row) {
-    return is_limited(rows, row, false) || is_limited(rows, row, true);
+    return is_limited(rows, row, false) || is_limited(rows, row, true) ||
+           (!rows.sampling[row].greedy && rows.sampling[row].min_p > 0);
 }
 
 // An integer that orders as z does.
@@ -121,6 +123,11 @@ __global__ void __launch_bounds__(CHUNK_THREADS)
         choose_digit(op.distribution.sampling[blockIdx.y], row, by_mass, shift);
 }
 
+// The rank under which no token is kept, once the searches have ended. `peak` is the whole row's.
+DEVICE uint32_t final_floor(const search &row, float min_p, float peak) {
+    return min_p > 0 ? max(row.floor, rank_of(peak + logf(min_p))) : row.floor;
+}
+
 // The masses of this thread's tokens relative to `peak`, zero under the floor. Returns their sum.
 DEVICE float keep(float (&masses)[THREAD_LOGITS], const held_logits &held, float peak,
                   uint32_t floor) {
@@ -135,12 +142,17 @@ __global__ void __launch_bounds__(CHUNK_THREADS)
     __shared__ float partials[WARP];
     dependency_trigger();
     dependency_wait();
+    if (!is_limited(rows, blockIdx.y))
+        return;
     search &row = searches[blockIdx.y];
-    float peak = summaries[blockIdx.y * gridDim.x + blockIdx.x].peak, masses[THREAD_LOGITS];
-    if (!is_limited(rows, blockIdx.y) || rank_of(peak) < row.floor)
+    const summary *chunks = summaries + blockIdx.y * gridDim.x;
+    uint32_t floor =
+        final_floor(row, rows.sampling[blockIdx.y].min_p, summary_merge(chunks, gridDim.x).peak);
+    float peak = chunks[blockIdx.x].peak, masses[THREAD_LOGITS];
+    if (rank_of(peak) < floor)
         return;
     held_logits held(rows, blockIdx.y, blockIdx.x);
-    float mass = block_sum(keep(masses, held, peak, row.floor), partials);
+    float mass = block_sum(keep(masses, held, peak, floor), partials);
     if (threadIdx.x == 0)
         row.kept_mass[blockIdx.x] = mass;
 }
@@ -193,7 +205,8 @@ DEVICE int random_token(const distribution &rows, int row, const summary *chunks
 
     held_logits held(rows, row, chunk.index);
     float masses[THREAD_LOGITS];
-    before = block_scan(keep(masses, held, peak, filter ? filter->floor : 0), partials[1]).before;
+    uint32_t floor = filter ? final_floor(*filter, rows.sampling[row].min_p, peak) : 0;
+    before = block_scan(keep(masses, held, peak, floor), partials[1]).before;
     int token = -1;
     for (int i = 0; i < THREAD_LOGITS; before += masses[i++])
         if (masses[i] > 0 && before <= chunk.rest)
@@ -229,7 +242,7 @@ __global__ void __launch_bounds__(CHUNK_THREADS)
 // Queues the searches for the rows' floors, or returns NULL if every token is kept.
 const search *filter(cuda_context *context, const sample_tokens &op, const summary *summaries) {
     const distribution &rows = op.distribution;
-    if (!op.any_top_k && !op.any_top_p)
+    if (!op.any_top_k && !op.any_top_p && !op.any_min_p)
         return nullptr;
     auto *searches =
         reinterpret_cast<search *>(static_cast<char *>(context->workspace) + SUMMARY_BYTES);

@@ -42,6 +42,7 @@ TEST_WITH(matches_pytorch, sampling_at_a_temperature, "sample-temperature")
 TEST_WITH(matches_pytorch, sampling_with_top_k, "sample-top_k")
 TEST_WITH(matches_pytorch, sampling_with_top_p, "sample-top_p")
 TEST_WITH(matches_pytorch, sampling_with_top_k_then_top_p, "sample-top_k_then_top_p")
+TEST_WITH(matches_pytorch, sampling_with_top_p_then_min_p, "sample-min_p")
 
 TEST_WITH(matches_pytorch, dpo_with_another_reference, "dpo")
 TEST_WITH(matches_pytorch, dpo_keeps_the_starting_policy_as_reference, "dpo-steps")

@@ -56,23 +56,28 @@ static const struct sample_case {
     int rows, vocabulary, stride;
     float inverse_temperature;
     int top_k;
-    float top_p, step;
+    float top_p, min_p, step;
     bool greedy;
 } sample_cases[] = {
-    {0, 8, 8, 1, 0, 1, 0, false},
-    {3, 1, 8, 1, 0, 1, 0, false},
-    {70, 13, 16, 1, 0, 1, 0, false},
-    {70, 13, 16, 0.5F, 20, 0.7F, 0, false},
-    {40, 259, 320, 1, 0, 1, 2, true},
-    {40, 259, 320, 0.3F, 1, 1, 0, false},
-    {40, 1003, 1008, 0.5F, 7, 1, 1, false},
-    {40, 1003, 1008, 1, 0, 0.6F, 1, false},
-    {40, 1003, 1008, 1, 0, 1e-6F, 0, false},
-    {6, 50257, 50304, 1, 0, 1, 0, false},
-    {6, 50257, 50304, 1.4F, 50, 0.9F, 0, false},
-    {3, 50257, 50304, 1, 0, 1, 0, true},
-    {3, 151936, 151936, 1, 0, 0.95F, 0, false},
-    {1, 262208, 262208, 1, 0, 1, 0, false},
+    {0, 8, 8, 1, 0, 1, 0, 0, false},
+    {3, 1, 8, 1, 0, 1, 0, 0, false},
+    {70, 13, 16, 1, 0, 1, 0, 0, false},
+    {70, 13, 16, 0.5F, 20, 0.7F, 0, 0, false},
+    {40, 259, 320, 1, 0, 1, 0, 2, true},
+    {40, 259, 320, 0.3F, 1, 1, 0, 0, false},
+    {40, 1003, 1008, 0.5F, 7, 1, 0, 1, false},
+    {40, 1003, 1008, 1, 0, 0.6F, 0, 1, false},
+    {40, 1003, 1008, 1, 0, 1e-6F, 0, 0, false},
+    {6, 50257, 50304, 1, 0, 1, 0, 0, false},
+    {6, 50257, 50304, 1.4F, 50, 0.9F, 0, 0, false},
+    {3, 50257, 50304, 1, 0, 1, 0, 0, true},
+    {3, 151936, 151936, 1, 0, 0.95F, 0, 0, false},
+    {1, 262208, 262208, 1, 0, 1, 0, 0, false},
+    {70, 13, 16, 0.5F, 0, 1, 0.3F, 0, false},
+    {40, 1003, 1008, 1, 0, 1, 1, 2, false},
+    {40, 1003, 1008, 0.4F, 30, 0.9F, 0.35F, 0, false},
+    {20, 20011, 20016, 0.7F, 0, 1, 0.05F, 0, false},
+    {3, 50257, 50304, 1, 5, 1, 1e-4F, 0, false},
 };
 
 static int descending(const void *a, const void *b) {
@@ -117,6 +122,11 @@ static bool is_the_draw(const struct sample_case *c, const float *logits, int to
         most = least_kept(c, sorted, slack);
         free(sorted);
     }
+    if (c->min_p > 0) {
+        double least = logits[first_largest] + log(c->min_p) / c->inverse_temperature;
+        fewest = fmaxf(fewest, (float)fmin(least + slack, logits[first_largest]));
+        most = fmaxf(most, (float)(least - slack));
+    }
     double before = mass(c, logits, token, fewest) / mass(c, logits, c->vocabulary, most);
     double after = mass(c, logits, token + 1, most) / mass(c, logits, c->vocabulary, fewest);
     return logits[token] >= most && before - slack <= uniform && uniform <= after + slack;
@@ -127,8 +137,9 @@ static int32_t position_of(int row) {
 }
 
 static struct sampling sampling_of(const struct sample_case *c, int row) {
-    return (struct sampling){random_bits(4, row), c->inverse_temperature, c->top_k, c->top_p,
-                             .greedy = c->greedy};
+    return (struct sampling){
+        random_bits(4, row), c->inverse_temperature, c->top_k, c->top_p, c->min_p,
+        .greedy = c->greedy};
 }
 
 // Row r takes the settings of cases[r % case_count], and the position that `position_of` gives it.
@@ -144,6 +155,7 @@ static struct sample_tokens sample_mixed(struct rig *rig, const struct sample_ca
         numbers[r] = position_of(r);
         op.any_top_k |= sampling[r].top_k > 0;
         op.any_top_p |= sampling[r].top_p < 1;
+        op.any_min_p |= sampling[r].min_p > 0;
     }
     op.distribution.logits = rig_upload(rig, logits, 4L * c->rows * c->stride);
     op.distribution.sampling = rig_upload(rig, sampling, c->rows * (int64_t)sizeof *sampling);
@@ -164,12 +176,13 @@ static struct sample_tokens sample(struct rig *rig, const struct sample_case *c,
 static void check_mixed_settings(struct rig *rig) {
     enum { ROWS = 36, VOCABULARY = 9001, STRIDE = 9008 };
     static const struct sample_case cases[] = {
-        {ROWS, VOCABULARY, STRIDE, 1, 0, 1, 0, false},
-        {ROWS, VOCABULARY, STRIDE, 0.5F, 7, 1, 0, false},
-        {ROWS, VOCABULARY, STRIDE, 1.7F, 0, 0.6F, 0, false},
-        {ROWS, VOCABULARY, STRIDE, 0.8F, 50, 0.9F, 0, false},
-        {ROWS, VOCABULARY, STRIDE, 1, 3, 0.5F, 0, true},
-        {ROWS, VOCABULARY, STRIDE, 2, VOCABULARY, 1, 0, false},
+        {ROWS, VOCABULARY, STRIDE, 1, 0, 1, 0, 0, false},
+        {ROWS, VOCABULARY, STRIDE, 0.5F, 7, 1, 0, 0, false},
+        {ROWS, VOCABULARY, STRIDE, 1.7F, 0, 0.6F, 0, 0, false},
+        {ROWS, VOCABULARY, STRIDE, 0.8F, 50, 0.9F, 0, 0, false},
+        {ROWS, VOCABULARY, STRIDE, 1, 3, 0.5F, 0, 0, true},
+        {ROWS, VOCABULARY, STRIDE, 2, VOCABULARY, 1, 0, 0, false},
+        {ROWS, VOCABULARY, STRIDE, 0.6F, 0, 1, 0.1F, 0, false},
     };
     enum { CASE_COUNT = COUNT_OF(cases) };
     float *logits =
@@ -186,8 +199,8 @@ static void check_mixed_settings(struct rig *rig) {
 }
 
 static void check_sample_case(struct rig *rig, const struct sample_case *c) {
-    rig_label(rig, "%d rows of %d logits, top_k %d, top_p %g, greedy %d", c->rows, c->vocabulary,
-              c->top_k, c->top_p, c->greedy);
+    rig_label(rig, "%d rows of %d logits, top_k %d, top_p %g, min_p %g, greedy %d", c->rows,
+              c->vocabulary, c->top_k, c->top_p, c->min_p, c->greedy);
     float *logits = make_logits(
         rig, (struct distribution){c->rows, c->vocabulary, .stride = c->stride}, 3, c->step);
     struct sample_tokens op = sample(rig, c, logits);
@@ -254,7 +267,7 @@ static void check_logits_that_are_not_finite(struct rig *rig) {
     for (int r = 0; r < ROWS; r++)
         for (int i = 0; i < STRIDE; i++)
             logits[r][i] = r < 4 || i % 100 != 7 ? fills[r] : 1;
-    for (int mode = 0; mode < 3; mode++) {
+    for (int mode = 0; mode < 4; mode++) {
         rig_label(rig, "logits that are not finite, mode %d", mode);
         struct sample_case c = {ROWS,
                                 VOCABULARY,
@@ -262,7 +275,8 @@ static void check_logits_that_are_not_finite(struct rig *rig) {
                                 1,
                                 mode == 1 ? 5 : 0,
                                 mode == 1 ? 0.9F : 1,
-                                .greedy = mode == 2};
+                                .greedy = mode == 2,
+                                .min_p = mode == 3 ? 0.1F : 0};
         int32_t *tokens = rig_download(rig, sample(rig, &c, logits[0]).tokens, ROWS * 4L);
         for (int r = 0; r < ROWS; r++)
             cr_expect(tokens[r] >= 0 && tokens[r] < VOCABULARY, "%s: row %d", rig->label, r);

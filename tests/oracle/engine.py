@@ -14,7 +14,12 @@ import torch
 from peft import PeftModel, get_peft_model_state_dict
 from tokenizers import Tokenizer
 from torch.nn.functional import softplus
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, get_scheduler
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    MinPLogitsWarper,
+    get_scheduler,
+)
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 RANDOM_SAMPLING = 3
@@ -163,6 +168,10 @@ def draw(logprobs, generation, uniform):
     ranked = ranked[: generation.get("top_k")]
     if "top_p" in generation:
         ranked = ranked[: int((ranked.cumsum(0) < generation["top_p"] * ranked.sum()).sum()) + 1]
+    if "min_p" in generation:
+        ranked = ranked[
+            MinPLogitsWarper(generation["min_p"])(None, ranked.log()[None])[0].isfinite()
+        ]
     running = (chances * (chances >= ranked[-1])).cumsum(0) / ranked.sum()
     if (running - uniform).abs().min() < DRAW_MARGIN:
         raise CloseCall

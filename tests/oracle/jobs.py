@@ -133,6 +133,7 @@ def cases():
         top_k=dict(top_k=5),
         top_p=dict(top_p=0.6),
         top_k_then_top_p=dict(temperature=1.3, top_k=20, top_p=0.8),
+        min_p=dict(temperature=1.3, top_p=0.9, min_p=0.1),
     ).items():
         yield f"sample-{name}", job("generate", "llama", generation(samples_per_prompt=2, **keys))
 

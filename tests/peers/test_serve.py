@@ -16,7 +16,7 @@ import pytest
 import torch
 from baton import BUILD, SOURCE, read_lines, run, until
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
+from transformers import AutoModelForCausalLM, AutoTokenizer, MinPLogitsWarper, Qwen3Config
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # completions.create
 FIXTURES = SOURCE / "tests" / "fixtures"
@@ -216,6 +216,17 @@ def sample_all(server, count, meanwhile=lambda: None):
     return asyncio.run(main())
 
 
+def test_min_p_keeps_the_tokens_that_transformers_keeps(server, taught):
+    model = AutoModelForCausalLM.from_pretrained(taught / "final")
+    scores = model(torch.tensor([[5, 6]])).logits[:, -1].detach() / 3
+    chances = scores[0].softmax(0).sort(descending=True).values
+    min_p = float((chances[3] + chances[4]) / 2 / chances[0])
+    kept = MinPLogitsWarper(min_p)(None, scores)[0].isfinite().nonzero().flatten().tolist()
+    body = {"min_p": min_p, "return_token_ids": True}
+    reply = server.complete([5, 6], n=128, seed=0, temperature=3, max_tokens=1, extra_body=body)
+    assert {choice.token_ids[0] for choice in reply.choices} == set(kept) and len(kept) == 4
+
+
 def test_many_clients_get_what_each_would_alone(server, taught):
     tokenizer = AutoTokenizer.from_pretrained(taught / "final")
     scored = lambda: server.complete(TEXTS, max_tokens=0, echo=True, logprobs=0)  # noqa: E731
@@ -321,6 +332,7 @@ def test_a_bad_request_gets_its_cause(server):
         (user("a" * (8 << 20)), {}, "400 context_length_exceeded"),
         ({"max_tokens": 510}, {}, "400 context_length_exceeded"),
         ({"temperature": "hot"}, {}, "400 None temperature"),
+        ({"min_p": 1.5}, {}, "400 None min_p"),
         ({"frequency_penalty": 0.5}, {}, "frequency_penalty is not supported, except as 0"),
         ({"response_format": {"type": "json_object"}}, {}, "400 None response_format"),
         ({"logprobs": True, "top_logprobs": 5}, {}, "400 None top_logprobs"),
