@@ -24,7 +24,8 @@ bool source_find(const char *pattern, const char *split, struct source_paths *pa
     if (!ok || any)
         return ok;
     error_set(error, "no file matches %s", pattern);
-    return error_hint(error, "a relative path starts at the folder of the configuration file; a "
+    return error_hint(error, "a relative path starts at the folder of the configuration file, or "
+                             "from Python at the working directory; a "
                              "data set on the hub is hf://datasets/OWNER/NAME");
 }
 

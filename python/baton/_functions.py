@@ -11,6 +11,7 @@ import functools
 import inspect
 import io
 import linecache
+import marshal
 import os
 import re
 import sys
@@ -49,10 +50,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.cells: dict[str, Any] = {}
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):  # cloudpickle's own way drops the file's name
+            if value.co_filename in linecache.cache:
+                self.cells[value.co_filename] = linecache.cache[value.co_filename]
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, types.FunctionType) and value.__module__ == "__main__":
-            name = value.__code__.co_filename
-            if name in linecache.cache:
-                self.cells[name] = linecache.cache[name]
             self.resolve_annotations(value)
         return super().reducer_override(value)
 

@@ -39,6 +39,10 @@ job = {
 }
 pathlib.Path("hold").touch()
 """
+BROKEN = """def broken(completions):
+    return {}["no such key"]
+baton.train(job | {"rewards": [broken], "output_dir": "broken"})
+"""
 TRAIN = "run = baton.train(job)"
 CELLS = {
     "define": {"code": DEFINE},
@@ -48,6 +52,7 @@ CELLS = {
     "resumed": {"code": TRAIN},
     "whole": {"code": "whole = baton.train(job | {'output_dir': 'whole'})"},
     "results": {"code": "print([m['step'] for m in run.metrics], run.final)"},
+    "broken": {"code": BROKEN},
     "mistake": {"code": "baton.train(job | {'trainig': {}})"},
 }
 
@@ -97,9 +102,11 @@ def test_it_installs_and_trains_in_a_notebook(tmp_path, origin):
     seen = dict(zip(CELLS, json.loads(printed), strict=True))
 
     errors = {name: cell["error"] for name, cell in seen.items() if cell["error"]}
-    assert list(errors) == ["interrupted", "mistake"], errors
+    assert list(errors) == ["interrupted", "broken", "mistake"], errors
     assert errors["interrupted"].endswith("resumes from the checkpoint of step 3")
     assert re.fullmatch(r"baton.Error: .*trainig.*\nhint: .*training.*", errors["mistake"])
+    assert "line 2: KeyError" in errors["broken"]
+    assert 'return {}["no such key"]' in seen["broken"]["stdout"]
     assert "step-3" in seen["checkpoints"]["stdout"].split()
     assert seen["results"]["stdout"] == f"[1, 2, 3, 4, 5, 6] {tmp_path / 'out/final'}\n"
     weights = [

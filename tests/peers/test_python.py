@@ -217,7 +217,7 @@ def test_mistakes_are_named_and_a_mended_reward_resumes(tmp_path):
         "data.train is of the type dict",
         ".jsonl, line 2: ",
         "cannot send locked, which uses ask, which uses lock to",
-        "ZeroDivisionError",
+        "script.py, line 28: ZeroDivisionError",
         "data.train has changed",
     ]
     for message, part in zip(json.loads(printed), expected, strict=True):
