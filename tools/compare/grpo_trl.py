@@ -1,4 +1,4 @@
-"""Runs grpo.json's job in TRL: train_trl.py ROWS.jsonl SEED OUTPUT_DIR."""
+"""Runs grpo.json's job in TRL: grpo_trl.py SEED OUTPUT_DIR ROWS.jsonl."""
 
 import json
 import sys
@@ -6,12 +6,13 @@ from pathlib import Path
 
 from datasets import Dataset  # type: ignore[import-untyped]
 from reward import short_and_right
+from runs import HERE, read_lines, write_lines
 from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 
 
-def train(rows: Path, seed: int, output: Path) -> None:
-    job = json.loads(Path(__file__).with_name("grpo.json").read_text())
+def train(seed: int, output: Path, rows: Path) -> None:
+    job = json.loads((HERE / "grpo.json").read_text())
     generation, training = job["generation"], job["training"]
     config = GRPOConfig(
         output_dir=str(output),
@@ -34,12 +35,12 @@ def train(rows: Path, seed: int, output: Path) -> None:
         save_strategy="no",
         report_to="none",
     )
-    dataset = Dataset.from_list([json.loads(line) for line in rows.read_text().splitlines()])
+    dataset = Dataset.from_list(read_lines(rows))
     trainer = GRPOTrainer(job["model"], short_and_right, config, dataset)
     trainer.train()
     steps = [line for line in trainer.state.log_history if "reward" in line]
-    (output / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in steps))
+    write_lines(output / "metrics.jsonl", steps)
 
 
 if __name__ == "__main__":
-    train(Path(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))
+    train(int(sys.argv[1]), *map(Path, sys.argv[2:]))
