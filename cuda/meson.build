@@ -48,7 +48,7 @@ subdir('delta')
 subdir('experts')
 subdir('linear')
 cuda_sources = files('context.cu', 'group.cu', 'memory.cu', 'probe.cu', 'provider.cu', 'queue.cu',
-  'ops/activation.cu', 'ops/columns.cu', 'ops/flat.cu', 'ops/norm.cu', 'ops/rows.cu',
+  'ops/activation.cu', 'ops/add.cu', 'ops/columns.cu', 'ops/flat.cu', 'ops/norm.cu', 'ops/rows.cu',
   'ops/sample.cu', 'ops/score.cu')
 cuda_sources += attention_sources + delta_sources + experts_sources + linear_sources
 

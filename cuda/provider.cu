@@ -49,6 +49,7 @@ const backend TABLE = {
     .graph_end = cuda_graph_end,
     .graph_replay = cuda_graph_replay,
     .graph_free = cuda_graph_free,
+    .add_scaled = cuda_add_scaled,
     .gather_rows = cuda_gather_rows,
     .scatter_rows = cuda_scatter_rows,
     .norm = cuda_norm,

@@ -56,6 +56,9 @@ void cuda_delta(backend *, const struct delta *);
 void cuda_delta_decode(backend *, const struct delta *);
 void cuda_delta_backward(backend *, const delta_backward *);
 
+// ops/add.cu
+void cuda_add_scaled(backend *, const add_scaled *);
+
 // ops/rows.cu
 void cuda_gather_rows(backend *, const gather_rows *);
 void cuda_scatter_rows(backend *, const scatter_rows *);

@@ -101,6 +101,7 @@ struct backend {
     void (*graph_replay)(struct backend *, struct graph *);
     void (*graph_free)(struct backend *, struct graph *);
 
+    void (*add_scaled)(struct backend *, const struct add_scaled *);
     void (*gather_rows)(struct backend *, const struct gather_rows *);
     void (*scatter_rows)(struct backend *, const struct scatter_rows *);
     void (*norm)(struct backend *, const struct norm *);

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "common/backend/operations/activation.h"
+#include "common/backend/operations/add.h"
 #include "common/backend/operations/attention.h"
 #include "common/backend/operations/delta.h"
 #include "common/backend/operations/experts.h"

@@ -27,6 +27,11 @@ static float *widened(struct backend *b, const void *data, int64_t count) {
     return values;
 }
 
+static void add_scaled(struct backend *b, const struct add_scaled *op) {
+    for (int64_t i = 0; i < op->rows * op->width; i++)
+        PUT(op->y, i, (op->x ? GET(op->x, i) : 0) + (double)op->scale * GET(op->addend, i));
+}
+
 static void gather_rows(struct backend *b, const struct gather_rows *op) {
     for (int64_t r = 0; r < op->rows; r++) {
         int64_t source = op->index ? op->index[r] : r;
@@ -485,6 +490,7 @@ struct backend *reference_open(enum dtype dtype) {
     struct error error;
     struct backend *b = backend_open(&(struct backend_options){.dtype = dtype}, &error);
     assert_ok(b);
+    b->add_scaled = add_scaled;
     b->gather_rows = gather_rows;
     b->scatter_rows = scatter_rows;
     b->norm = norm;

@@ -2,6 +2,7 @@
 #include "common/cpu/kernels/kernels.h"
 
 void AT_LEVEL(cpu_install)(struct backend *backend) {
+    AT_LEVEL(install_add)(backend);
     AT_LEVEL(install_rows)(backend);
     AT_LEVEL(install_norm)(backend);
     AT_LEVEL(install_activation)(backend);

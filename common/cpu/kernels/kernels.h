@@ -10,6 +10,7 @@
 #define JOIN_EXPANDED(name, level) JOIN(name, level)
 #define JOIN(name, level) name##_##level
 
+void AT_LEVEL(install_add)(struct backend *backend);
 void AT_LEVEL(install_rows)(struct backend *backend);
 void AT_LEVEL(install_norm)(struct backend *backend);
 void AT_LEVEL(install_activation)(struct backend *backend);
