@@ -40,6 +40,17 @@ static struct sublayer_memory lay_out_sublayer(struct row_arena rows, const stru
     return memory;
 }
 
+// Where it need not be kept, the result goes straight to `branch`.
+static struct unnormed_branch lay_out_branch(struct row_arena rows, const struct activations *all,
+                                             const struct model_shape *shape) {
+    struct unnormed_branch branch = {.result = all->branch};
+    if (shape->branch_norms && all->sizes.retention != RETAIN_NOTHING) {
+        branch.result = take(rows, shape->hidden);
+        branch.statistics = ARENA_TAKE(rows.arena, float, 2 * all->sizes.rows);
+    }
+    return branch;
+}
+
 // All but `input`. What every type has comes first: where layers lie over one another, one layer's
 // `middle` is still being read while the next one's `mixer_input` is written.
 static struct layer_activations lay_out_layer(struct arena *arena, const struct activations *all,
@@ -49,15 +60,17 @@ static struct layer_activations lay_out_layer(struct arena *arena, const struct 
     struct row_arena rows = row_arena(arena, model, all->sizes.rows);
     struct layer_activations own = {0};
     own.middle = take(rows, shape->hidden);
-    own.feed_forward_input = take(rows, shape->hidden);
+    own.feed_forward_input = shape->unnormed_inputs ? own.middle : take(rows, shape->hidden);
     if (shape->post_norm)
         own.output = take(rows, shape->hidden);
-    else
+    else if (!shape->unnormed_inputs)
         own.mixer_input = take(rows, shape->hidden);
     if (all->sizes.retention != RETAIN_NOTHING) {
         own.mixer_statistics = ARENA_TAKE(arena, float, 2 * all->sizes.rows);
         own.feed_forward_statistics = ARENA_TAKE(arena, float, 2 * all->sizes.rows);
     }
+    own.mixer_branch = lay_out_branch(rows, all, shape);
+    own.feed_forward_branch = lay_out_branch(rows, all, shape);
     for (enum tensor_id id = 0; id < TENSOR_COUNT; id++) {
         int64_t adapters = layout_adapter_count(&model->adapters.types[type], id);
         if (adapters)
@@ -150,7 +163,7 @@ struct layer_activations activations_of_layer(const struct activations *all,
         arena.used_bytes = shape_sum_layers(shape, all->type_bytes, layer);
     struct layer_activations own = lay_out_layer(&arena, all, model, shape->type_of_layer[layer]);
     own.input = all->inputs + layer * all->input_stride;
-    if (shape->post_norm)
+    if (shape->post_norm || shape->unnormed_inputs)
         own.mixer_input = own.input;
     return own;
 }

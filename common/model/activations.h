@@ -26,14 +26,21 @@ struct sublayer_memory {
     bool backward;                // a backward pass follows
 };
 
+// A sublayer's result, before any norm of its own.
+struct unnormed_branch {
+    void *result; // [T, H]
+    float *statistics;
+};
+
 // All are [T, H] but the statistics and `low_rank`.
 struct layer_activations {
     void *input;              // the residual stream
-    void *mixer_input;        // `input`, normed unless the model is post-norm
+    void *mixer_input;        // `input`, normed if a norm leads the sublayers
     void *middle;             // input + the mixer's result
-    void *feed_forward_input; // `middle`, normed
+    void *feed_forward_input; // `middle`, normed unless the model has `unnormed_inputs`
     void *output;             // post-norm only: feed_forward_input + the feed-forward's result
     float *mixer_statistics, *feed_forward_statistics;
+    struct unnormed_branch mixer_branch, feed_forward_branch;
     void *low_rank[TENSOR_COUNT]; // of each adapted tensor: see `struct linear_adapters`
     struct sublayer_memory mixer, feed_forward;
 };

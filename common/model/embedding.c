@@ -1,5 +1,6 @@
 // From token ids to the first layer's input, and back: the token's row, projected if it is narrow,
-// plus the position's row if those are learned, normed if the model does that.
+// scaled if the model does that, plus the position's row if those are learned, and normed if
+// it does that.
 #include "common/model/unit_pass.h"
 
 // The rows of the learned table, from that of position 0.
@@ -7,6 +8,16 @@ static struct tensor position_rows(const struct unit_pass *unit) {
     const struct model_shape *shape = &unit->model->shape;
     return tensor_rows(unit->base->tensors[TENSOR_POSITIONS],
                        (struct row_range){shape->position_offset, shape->max_positions});
+}
+
+// transformers rounds the scale to the model's dtype, and Gemma was trained so.
+static void scale_embeddings(const struct unit_pass *unit, void *rows) {
+    float scale = unit->model->shape.embedding_scale, rounded;
+    if (scale == 0)
+        return;
+    dtype_convert(&rounded, unit->model->dtype, &scale, DTYPE_FP32, 1);
+    dtype_convert(&scale, DTYPE_FP32, &rounded, unit->model->dtype, 1);
+    unit_scale(unit, scale, rows, rows);
 }
 
 void pass_embed(struct pass *pass, const struct unit_view *view) {
@@ -25,6 +36,7 @@ void pass_embed(struct pass *pass, const struct unit_view *view) {
                                                .to = all->narrow ? all->narrow : embedded});
     if (all->narrow)
         unit_linear(&unit, TENSOR_PROJECT_IN, (struct linear){.x = all->narrow, .y = embedded});
+    scale_embeddings(&unit, embedded);
     if (shape->position == POSITION_LEARNED) {
         const void *table = tensor_weights(position_rows(&unit), view->weights);
         backend->gather_rows(backend, &(struct gather_rows){.rows = pass->rows,
@@ -64,6 +76,7 @@ void pass_embed_backward(struct pass *pass, const struct unit_view *view) {
     if (shape->position == POSITION_LEARNED)
         add_to_table(&unit, tensor_gradients(position_rows(&unit), view->gradients), shape->hidden,
                      all->d_stream, pass->positions);
+    scale_embeddings(&unit, all->d_stream);
     if (all->narrow)
         unit_linear_backward(
             &unit, TENSOR_PROJECT_IN,

@@ -34,6 +34,13 @@ static void select_outputs(const struct pass *pass, const void *from, bool accum
     pass->model->backend->gather_rows(pass->model->backend, &call);
 }
 
+// Dividing the features does what dividing the logits would, on far fewer values.
+static void divide_for_logits(const struct unit_pass *unit, void *rows) {
+    const struct model_shape *shape = &unit->model->shape;
+    if (shape->logits_divisor && shape->head == HEAD_LOGITS)
+        unit_scale(unit, 1 / shape->logits_divisor, rows, rows);
+}
+
 void pass_features(struct pass *pass, const struct head_view *view) {
     const struct model_shape *shape = &pass->model->shape;
     const struct activations *all = &pass->activations;
@@ -51,6 +58,7 @@ void pass_features(struct pass *pass, const struct head_view *view) {
     }
     if (shape->final_norm)
         unit_norm(&unit, TENSOR_FINAL_NORM, norm);
+    divide_for_logits(&unit, all->normed);
     if (all->features != all->normed)
         unit_linear(&unit, TENSOR_PROJECT_OUT,
                     (struct linear){.x = all->normed, .y = all->features});
@@ -66,6 +74,7 @@ void pass_features_backward(struct pass *pass, const struct head_view *view) {
         unit_linear_backward(
             &unit, TENSOR_PROJECT_OUT,
             (struct linear_backward){.x = all->normed, .dy = all->d_features, .dx = all->d_normed});
+    divide_for_logits(&unit, all->d_normed);
     if (shape->final_norm)
         unit_norm_backward(&unit, TENSOR_FINAL_NORM,
                            (struct norm_backward){.x = all->selected,

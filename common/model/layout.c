@@ -48,8 +48,14 @@ static struct tensor_list list_embedding(const struct model_shape *shape) {
 static struct tensor_list list_layer(const struct model_shape *shape,
                                      const struct layer_shape *layer) {
     struct tensor_list list = {0};
-    list_norm(&list, shape, TENSOR_MIXER_NORM);
-    list_norm(&list, shape, TENSOR_FEED_FORWARD_NORM);
+    if (!shape->unnormed_inputs) {
+        list_norm(&list, shape, TENSOR_MIXER_NORM);
+        list_norm(&list, shape, TENSOR_FEED_FORWARD_NORM);
+    }
+    if (shape->branch_norms) {
+        tensor_list_add_vector(&list, TENSOR_MIXER_BRANCH_NORM, shape->hidden);
+        tensor_list_add_vector(&list, TENSOR_FEED_FORWARD_BRANCH_NORM, shape->hidden);
+    }
     mixer_of(layer)->sublayer.list_tensors(&list, layer, shape->hidden);
     feed_forward_of(layer)->list_tensors(&list, layer, shape->hidden);
     return list;

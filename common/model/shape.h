@@ -87,6 +87,11 @@ struct model_shape {
     bool zero_centered_norms; // they multiply by 1 + weight
     bool post_norm;           // norms follow the residual sums instead of leading the sublayers
     bool embedding_norm, final_norm;
+    bool branch_norms;    // each sublayer's result is normed before it is added to the stream
+    bool unnormed_inputs; // and its input is not
+
+    // On the token embeddings, on each sublayer's result, and on the logits. 0 for none.
+    float embedding_scale, branch_scale, logits_divisor;
 
     enum head_kind head;
     bool tied; // the logits' weights are the token embeddings

@@ -33,6 +33,8 @@ static const struct {
     [TENSOR_FINAL_NORM_BIAS] = {UNIT_HEAD, ROLE_BIAS},
     [TENSOR_PROJECT_OUT] = {UNIT_HEAD, ROLE_MATRIX},
     [TENSOR_OUTPUT] = {UNIT_HEAD, ROLE_MATRIX},
+    [TENSOR_MIXER_BRANCH_NORM] = {UNIT_LAYER, ROLE_NORM},
+    [TENSOR_FEED_FORWARD_BRANCH_NORM] = {UNIT_LAYER, ROLE_NORM},
 };
 
 enum unit_kind tensor_unit_kind(enum tensor_id id) {

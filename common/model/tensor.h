@@ -38,6 +38,9 @@ enum tensor_id {
                    // 8s
     TENSOR_EXPERTS_UP,
     TENSOR_EXPERTS_DOWN,
+    // A layer with `branch_norms`.
+    TENSOR_MIXER_BRANCH_NORM,
+    TENSOR_FEED_FORWARD_BRANCH_NORM,
     TENSOR_COUNT
 };
 

@@ -34,6 +34,7 @@ void unit_norm(const struct unit_pass *unit, enum tensor_id id, struct norm call
     call.rows = unit->rows;
     call.width = shape->hidden;
     call.epsilon = shape->norm_epsilon;
+    call.zero_centered = shape->zero_centered_norms;
     call.weight = unit_weights(unit, id);
     call.bias = bias_weights(unit, id);
     unit->backend->norm(unit->backend, &call);
@@ -44,10 +45,20 @@ void unit_norm_backward(const struct unit_pass *unit, enum tensor_id id,
     call.kind = unit->model->shape.norm;
     call.rows = unit->rows;
     call.width = unit->model->shape.hidden;
+    call.zero_centered = unit->model->shape.zero_centered_norms;
     call.weight = unit_weights(unit, id);
     call.d_weight = unit_gradients(unit, id);
     call.d_bias = bias_gradients(unit, id);
     unit->backend->norm_backward(unit->backend, &call);
+}
+
+void unit_scale(const struct unit_pass *unit, float scale, const void *x, void *y) {
+    struct add_scaled call = {.rows = unit->rows,
+                              .width = unit->model->shape.hidden,
+                              .addend = x,
+                              .scale = scale,
+                              .y = y};
+    unit->backend->add_scaled(unit->backend, &call);
 }
 
 static struct linear_adapters adapters_of(const struct unit_pass *unit, enum tensor_id id) {

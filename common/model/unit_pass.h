@@ -19,6 +19,9 @@ struct unit_pass unit_pass_of(const struct pass *pass, int32_t unit, const struc
 const void *unit_weights(const struct unit_pass *unit, enum tensor_id id);
 float *unit_gradients(const struct unit_pass *unit, enum tensor_id id);
 
+// y = scale * x, for rows of the hidden width. `y` may be `x`.
+void unit_scale(const struct unit_pass *unit, float scale, const void *x, void *y);
+
 // Each completes its operation's arguments from the tensor `id`, its bias and its adapters.
 void unit_norm(const struct unit_pass *unit, enum tensor_id id, struct norm call);
 void unit_norm_backward(const struct unit_pass *unit, enum tensor_id id, struct norm_backward call);
