@@ -140,6 +140,19 @@ bool adapter_read_config(const char *folder, struct lora *lora, struct error *er
     return ok;
 }
 
+// Names alone would also match modules of a vision tower. Takes over `names`.
+static json_t *pattern_of_targets(json_t *names) {
+    struct buffer pattern = {0};
+    buffer_printf(&pattern, "model\\.(language_model\\.)?layers\\..*\\.(");
+    for (size_t i = 0; i < json_array_size(names); i++)
+        buffer_printf(&pattern, "%s%s", i ? "|" : "", json_string_value(json_array_get(names, i)));
+    buffer_printf(&pattern, ")");
+    json_t *text = json_string(pattern.data);
+    buffer_free(&pattern);
+    json_decref(names);
+    return text;
+}
+
 bool adapter_write_config(const char *folder, const struct model_shape *shape,
                           const struct lora *lora, const char *base_model,
                           const json_t *saved_modules, struct error *error) {
@@ -161,7 +174,9 @@ bool adapter_write_config(const char *folder, const struct model_shape *shape,
     json_object_set_new(config, "r", json_integer(lora->rank));
     json_object_set_new(config, "lora_alpha",
                         whole ? json_integer((json_int_t)lora->alpha) : json_real(lora->alpha));
-    json_object_set_new(config, "target_modules", targets);
+    bool by_pattern = shape->wrapper && json_array_size(targets);
+    json_object_set_new(config, "target_modules",
+                        by_pattern ? pattern_of_targets(targets) : targets);
     if (json_array_size(parameters))
         json_object_set(config, "target_parameters", parameters);
     json_decref(parameters);

@@ -27,10 +27,19 @@ static const struct format {
     {CATALOG_MODEL, "pytorch_model.bin.index.json", true, torch_file_list},
     {CATALOG_ADAPTER, "adapter_model.safetensors", false, safetensors_list},
     {CATALOG_ADAPTER, "adapter_model.bin", false, torch_file_list},
+    {CATALOG_CARRIED, CARRIED_FILE, false, safetensors_list},
 };
 
 const char *catalog_file_name(size_t index) {
-    return index < COUNT_OF(formats) ? formats[index].name : NULL;
+    bool loads = index < COUNT_OF(formats) && formats[index].kind != CATALOG_CARRIED;
+    return loads ? formats[index].name : NULL;
+}
+
+bool catalog_is_in(const char *folder, enum catalog_kind kind) {
+    for (const struct format *format = formats; format < formats + COUNT_OF(formats); format++)
+        if (format->kind == kind && folder_has(folder, format->name))
+            return true;
+    return false;
 }
 
 bool stored_check(const struct stored_file *file, int64_t offset, int64_t bytes,
@@ -66,6 +75,12 @@ int64_t stored_elements(const struct stored_tensor *tensor) {
     return elements;
 }
 
+int64_t stored_bytes(const struct stored_tensor *tensor) {
+    if (tensor->dtype == DTYPE_COUNT)
+        return tensor->other_bytes ? tensor->other_bytes : -1;
+    return stored_elements(tensor) * dtype_bytes(tensor->dtype);
+}
+
 enum { COMPARED_VALUES = 1 << 13 };
 
 static bool read_floats(const struct stored_tensor *tensor, int64_t first, int64_t count, float *to,
@@ -75,6 +90,20 @@ static bool read_floats(const struct stored_tensor *tensor, int64_t first, int64
     if (!stored_read(tensor->file, tensor->offset + first * bytes, count * bytes, stored, error))
         return error_context(error, "%s", tensor->file->path);
     dtype_convert(to, DTYPE_FP32, stored, tensor->dtype, count);
+    return true;
+}
+
+bool stored_is_zero(const struct stored_tensor *tensor, bool *zero, struct error *error) {
+    *zero = tensor->dtype != DTYPE_COUNT && tensor->order != STORED_SCATTERED;
+    int64_t elements = stored_elements(tensor);
+    for (int64_t first = 0; *zero && first < elements; first += COMPARED_VALUES) {
+        float values[COMPARED_VALUES];
+        int64_t count = smaller(COMPARED_VALUES, elements - first);
+        if (!read_floats(tensor, first, count, values, error))
+            return false;
+        for (int64_t i = 0; i < count; i++)
+            *zero &= values[i] == 0;
+    }
     return true;
 }
 

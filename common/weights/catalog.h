@@ -23,9 +23,10 @@ enum stored_order { STORED_BY_ROWS, STORED_BY_COLUMNS, STORED_SCATTERED };
 struct stored_tensor {
     char *name;
     const struct stored_file *file;
-    int64_t offset;     // in bytes
-    enum dtype dtype;   // DTYPE_COUNT for any other type
-    char type_name[24]; // as the file spells it
+    int64_t offset;      // in bytes
+    enum dtype dtype;    // DTYPE_COUNT for any other type
+    char type_name[24];  // as the file spells it
+    int64_t other_bytes; // its size if it has another type and the format says; else 0
     int32_t dimensions;
     int64_t sizes[MAX_STORED_DIMENSIONS];
     enum stored_order order;
@@ -37,10 +38,14 @@ struct catalog {
     ARRAY(struct stored_tensor) tensors;
 };
 
-enum catalog_kind { CATALOG_MODEL, CATALOG_ADAPTER };
+enum catalog_kind { CATALOG_MODEL, CATALOG_ADAPTER, CATALOG_CARRIED };
+
+#define CARRIED_FILE "model-carried.safetensors" // see carried.h
 
 // The names that a folder's weights can have, the preferred one first. NULL past the last.
 const char *catalog_file_name(size_t index);
+
+bool catalog_is_in(const char *folder, enum catalog_kind kind);
 
 // The catalog needs closing even if this fails.
 bool catalog_open(struct catalog *catalog, const char *folder, enum catalog_kind kind,
@@ -56,6 +61,9 @@ bool stored_check(const struct stored_file *file, int64_t offset, int64_t bytes,
 
 // -1 if a size is negative or the product is past any real tensor's.
 int64_t stored_elements(const struct stored_tensor *tensor);
+int64_t stored_bytes(const struct stored_tensor *tensor); // -1 if that is not known
+
+bool stored_is_zero(const struct stored_tensor *tensor, bool *zero, struct error *error);
 
 // Whether two tensors have the same shape and values, whatever their types. Either may be NULL.
 bool stored_equal(const struct stored_tensor *one, const struct stored_tensor *other, bool *equal,

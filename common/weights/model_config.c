@@ -24,25 +24,41 @@ static void set_end_tokens(json_t *settings, const struct end_tokens *tokens) {
     json_decref(ids);
 }
 
-static void describe_model(json_t *config, const struct config_export *export) {
-    const struct architecture *architecture = architecture_of(export->shape);
+static json_t *name_class(const struct model_shape *shape) {
+    const struct architecture *architecture = architecture_of(shape);
+    const struct wrapper *wrapper = wrapper_of(shape);
+    bool scalar = shape->head == HEAD_SCALAR;
+    const char *end = scalar ? "ForSequenceClassification" : "ForCausalLM";
+    const char *own = scalar ? architecture->scalar_class : architecture->causal_class;
+    if (wrapper)
+        return json_pack("s+", wrapper->class_name, scalar ? end : "ForConditionalGeneration");
+    return json_pack("s+", architecture->class_name, own ? own : end);
+}
+
+// transformers has called the key `dtype` since 4.56.
+static void set_dtype(json_t *settings, enum dtype dtype) {
+    json_object_set_new(settings, "dtype", json_string(torch_types[dtype]));
+    json_object_set_new(settings, "torch_dtype", json_string(torch_types[dtype]));
+}
+
+static void describe_model(json_t *config, json_t *text, const struct config_export *export) {
+    const struct model_shape *shape = export->shape;
     for (size_t i = 0; i < COUNT_OF(stale_keys); i++)
         json_object_del(config, stale_keys[i]);
-    const char *class = architecture->causal_class ? architecture->causal_class : "ForCausalLM";
-    if (export->shape->head == HEAD_SCALAR) {
-        class = "ForSequenceClassification";
+    if (shape->head == HEAD_SCALAR) {
         json_object_set_new(config, "id2label", json_pack("{ss}", "0", "LABEL_0"));
         json_object_set_new(config, "label2id", json_pack("{si}", "LABEL_0", 0));
     }
-    json_object_set_new(config, "architectures",
-                        json_pack("[s+]", architecture->class_name, class));
-    json_object_set_new(config, "vocab_size", json_integer(export->shape->vocabulary));
-    const json_t *tied = json_object_get(config, "tie_word_embeddings");
-    if (!export->shape->tied && (tied ? json_is_true(tied) : architecture->defaults.tied))
-        json_object_set_new(config, "tie_word_embeddings", json_false());
-    // transformers has called the key `dtype` since 4.56.
-    json_object_set_new(config, "dtype", json_string(torch_types[export->dtype]));
-    json_object_set_new(config, "torch_dtype", json_string(torch_types[export->dtype]));
+    json_object_set_new(config, "architectures", json_pack("[o]", name_class(shape)));
+    json_object_set_new(text, "vocab_size", json_integer(shape->vocabulary));
+    const json_t *tied = json_object_get(text, "tie_word_embeddings");
+    bool was_tied = tied ? json_is_true(tied) : architecture_of(shape)->defaults.tied;
+    if (shape->wrapper || (was_tied && !shape->tied)) {
+        json_object_set_new(config, "tie_word_embeddings", json_boolean(shape->tied));
+        json_object_set_new(text, "tie_word_embeddings", json_boolean(shape->tied));
+    }
+    set_dtype(config, export->dtype);
+    set_dtype(text, export->dtype);
 }
 
 // transformers' classifiers score the last token that is not padding, and Baton's the end token.
@@ -59,9 +75,13 @@ static json_t *read_generation(const char *folder, const json_t *config, struct 
     char *path = path_join(folder, GENERATION_FILE);
     bool exists = path_exists(path);
     json_t *generation = exists ? settings_read(path, error) : json_object();
-    for (size_t i = 0; !exists && i < COUNT_OF(token_keys); i++)
-        if (json_is_integer(json_object_get(config, token_keys[i])))
-            json_object_set(generation, token_keys[i], json_object_get(config, token_keys[i]));
+    for (size_t i = 0; !exists && i < COUNT_OF(token_keys); i++) {
+        json_t *token = json_object_get(config, token_keys[i]);
+        if (!json_is_integer(token))
+            token = json_object_get(settings_of_text_model(config), token_keys[i]);
+        if (json_is_integer(token))
+            json_object_set(generation, token_keys[i], token);
+    }
     free(path);
     return generation;
 }
@@ -112,11 +132,15 @@ bool model_config_write(const struct model_config *source, const struct config_e
         return false;
     if (export->is_adapter)
         return true;
-    json_t *config = json_copy(source->config);
-    describe_model(config, export);
+    json_t *config = json_deep_copy(source->config);
+    json_t *text = export->shape->wrapper ? settings_of_text_model(config) : config;
+    describe_model(config, text, export);
     set_end_tokens(config, &export->end_tokens);
-    if (!export->keeps_padding)
+    set_end_tokens(text, &export->end_tokens);
+    if (!export->keeps_padding) {
         keep_padding_apart(config, tokens);
+        keep_padding_apart(text, tokens);
+    }
     bool ok = write_file(export->folder, "config.json", config, error);
     json_decref(config);
     return ok;

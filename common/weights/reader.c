@@ -132,6 +132,27 @@ static bool match_unit(struct matching *matching, int32_t unit,
     return true;
 }
 
+// PEFT also adapts a vision tower's modules that have the names of the targets. Text does not reach
+// them, so they stay as they began, and change nothing.
+static bool check_idle_adapter(const struct matching *matching, const char *name,
+                               struct error *error) {
+    bool zero = true;
+    if (text_ends_with(name, ".lora_B.weight") &&
+        !stored_is_zero(tensor_index_find(&matching->index, name), &zero, error))
+        return false;
+    if (zero)
+        return true;
+    error_set(error, "the adapter has trained %s, and Baton adapts only the language model", name);
+    return error_hint(error, "merge the adapter with PEFT first");
+}
+
+static bool is_outside_adapter(const struct matching *matching, const char *name) {
+    return matching->lora && matching->shape->wrapper &&
+           !text_starts_with(name, architecture_of(matching->shape)->layer_prefix) &&
+           !text_starts_with(name, "lm_head.") &&
+           (text_ends_with(name, ".lora_A.weight") || text_ends_with(name, ".lora_B.weight"));
+}
+
 // A weight that is left over means that the files compute something else than Baton would. Models
 // also carry buffers and heads for other tasks, which do no harm.
 static bool check_unclaimed(const struct matching *matching, struct error *error) {
@@ -139,6 +160,11 @@ static bool check_unclaimed(const struct matching *matching, struct error *error
     const char *name;
     json_t *index;
     json_object_foreach(matching->index.unclaimed, name, index) {
+        if (is_outside_adapter(matching, name)) {
+            if (!check_idle_adapter(matching, name, error))
+                return false;
+            continue;
+        }
         if (matching->lora)
             return error_set(error,
                              "the adapter holds %s, and Baton adapts only the same linear "
@@ -319,8 +345,8 @@ static bool read_slice(struct reading *reading, const struct stored_tensor *tens
     enum dtype dtype = slice_tensor(slice, reading->layout).format;
     char *values = reading->unit + slice_offset(slice, reading->layout);
     struct slice_form form = slice_form(slice);
-    int64_t block = form.block_lines * form.length, stored_bytes = dtype_bytes(tensor->dtype);
-    void *stored = tensor->dtype == dtype ? NULL : memory_new(block, stored_bytes);
+    int64_t block = form.block_lines * form.length, value_bytes = dtype_bytes(tensor->dtype);
+    void *stored = tensor->dtype == dtype ? NULL : memory_new(block, value_bytes);
     void *arranged = form.verbatim ? NULL : memory_new(block, dtype_bytes(dtype));
     bool ok = true;
     for (int64_t first = reading->number * form.block_lines; ok && first < form.lines;
@@ -328,7 +354,7 @@ static bool read_slice(struct reading *reading, const struct stored_tensor *tens
         int64_t lines = smaller(form.block_lines, form.lines - first);
         int64_t start = first * form.length, count = lines * form.length;
         void *to = arranged ? arranged : values + start * dtype_bytes(dtype);
-        ok = stored_read(tensor->file, tensor->offset + start * stored_bytes, count * stored_bytes,
+        ok = stored_read(tensor->file, tensor->offset + start * value_bytes, count * value_bytes,
                          stored ? stored : to, &reading->error);
         if (stored)
             dtype_convert(to, dtype, stored, tensor->dtype, count);

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/base/file.h"
 #include "common/base/number.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "weight files are little-endian");
@@ -32,6 +33,8 @@ static bool parse_entry(json_t *entry, struct stored_tensor *tensor, int64_t *by
     tensor->dtype = 0;
     while (tensor->dtype < DTYPE_COUNT && strcmp(type, type_names[tensor->dtype]) != 0)
         tensor->dtype++;
+    if (tensor->dtype == DTYPE_COUNT)
+        tensor->other_bytes = *bytes;
     int64_t elements = stored_elements(tensor);
     return elements >= 0 &&
            (tensor->dtype == DTYPE_COUNT || *bytes == elements * dtype_bytes(tensor->dtype));
@@ -86,11 +89,25 @@ json_t *safetensors_new_header(void) {
     return json_pack("{s{ss}}", SAFETENSORS_METADATA, "format", "pt");
 }
 
-void safetensors_describe(json_t *header, const char *name, enum dtype dtype, json_t *sizes,
-                          int64_t start, int64_t bytes) {
-    json_t *entry = json_pack("{ss so s[II]}", "dtype", type_names[dtype], "shape", sizes,
-                              "data_offsets", (json_int_t)start, (json_int_t)start + bytes);
+static void add_entry(json_t *header, const char *name, const char *type, const int64_t *sizes,
+                      int32_t dimensions, int64_t start, int64_t bytes) {
+    json_t *shape = json_array();
+    for (int32_t axis = 0; axis < dimensions; axis++)
+        json_array_append_new(shape, json_integer(sizes[axis]));
+    json_t *entry = json_pack("{ss so s[II]}", "dtype", type, "shape", shape, "data_offsets",
+                              (json_int_t)start, (json_int_t)start + bytes);
     json_object_set_new(header, name, entry);
+}
+
+void safetensors_describe(json_t *header, const char *name, enum dtype dtype, const int64_t *sizes,
+                          int32_t dimensions, int64_t start, int64_t bytes) {
+    add_entry(header, name, type_names[dtype], sizes, dimensions, start, bytes);
+}
+
+void safetensors_describe_copy(json_t *header, const struct stored_tensor *tensor, int64_t start) {
+    const char *type = tensor->dtype == DTYPE_COUNT ? tensor->type_name : type_names[tensor->dtype];
+    add_entry(header, tensor->name, type, tensor->sizes, tensor->dimensions, start,
+              stored_bytes(tensor));
 }
 
 void safetensors_encode(const json_t *header, struct buffer *encoded) {
@@ -100,4 +117,15 @@ void safetensors_encode(const json_t *header, struct buffer *encoded) {
     buffer_append(encoded, &bytes, sizeof bytes);
     buffer_printf(encoded, "%-*s", (int)bytes, text);
     free(text);
+}
+
+bool safetensors_write_index(const char *folder, json_t *files, int64_t bytes,
+                             struct error *error) {
+    json_t *index =
+        json_pack("{s{sI} sO}", "metadata", "total_size", (json_int_t)bytes, "weight_map", files);
+    char *path = path_join(folder, "model.safetensors.index.json");
+    bool ok = file_write_json(path, index, error);
+    free(path);
+    json_decref(index);
+    return ok;
 }

@@ -65,10 +65,8 @@ static void plan_slices(struct weights_writer *writer, const struct weights_expo
         plan->places[i].start = shard->data_bytes;
 
         char *name = slice_stored_name(export->shape, slice, export->lora != NULL);
-        json_t *sizes = json_array();
-        for (int32_t axis = 0; axis < slice->dimensions; axis++)
-            json_array_append_new(sizes, json_integer(slice->sizes[axis]));
-        safetensors_describe(shard->header, name, export->dtype, sizes, shard->data_bytes, bytes);
+        safetensors_describe(shard->header, name, export->dtype, slice->sizes, slice->dimensions,
+                             shard->data_bytes, bytes);
         shard->data_bytes += bytes;
         free(name);
     }
@@ -178,10 +176,10 @@ static bool write_slice(const struct weights_writer *writer, const struct unit_p
     const char *values = unit + slice_offset(slice, layout);
     const struct shard *shard = &writer->shards.items[plan->places[index].shard];
     struct slice_form form = slice_form(slice);
-    int64_t block = form.block_lines * form.length, stored_bytes = dtype_bytes(writer->dtype);
+    int64_t block = form.block_lines * form.length, value_bytes = dtype_bytes(writer->dtype);
     int64_t offset = (int64_t)shard->encoded.bytes + plan->places[index].start;
     char *arranged = form.verbatim ? NULL : memory_new(block, dtype_bytes(dtype));
-    char *stored = writer->dtype == dtype ? NULL : memory_new(block, stored_bytes);
+    char *stored = writer->dtype == dtype ? NULL : memory_new(block, value_bytes);
     bool ok = true;
     for (int64_t first = 0; ok && first < form.lines; first += form.block_lines) {
         int64_t lines = smaller(form.block_lines, form.lines - first);
@@ -191,8 +189,8 @@ static bool write_slice(const struct weights_writer *writer, const struct unit_p
             slice_extract(slice, first, lines, dtype, arranged, values);
         if (stored)
             dtype_convert(stored, writer->dtype, from, dtype, count);
-        ok = write_at(shard, offset + start * stored_bytes, stored ? stored : from,
-                      count * stored_bytes, error);
+        ok = write_at(shard, offset + start * value_bytes, stored ? stored : from,
+                      count * value_bytes, error);
     }
     free(arranged);
     free(stored);
@@ -250,11 +248,8 @@ static bool write_index(const struct weights_writer *writer, struct error *error
         bytes += shard->data_bytes;
     }
     json_object_del(map, SAFETENSORS_METADATA);
-    json_t *index = json_pack("{s{sI} so}", "metadata", "total_size", bytes, "weight_map", map);
-    char *path = path_join(writer->folder, "model.safetensors.index.json");
-    bool ok = file_write_json(path, index, error);
-    free(path);
-    json_decref(index);
+    bool ok = safetensors_write_index(writer->folder, map, bytes, error);
+    json_decref(map);
     return ok;
 }
 

@@ -82,10 +82,15 @@ static bool add_model(const struct model_search *search, struct model_spec spec,
     return true;
 }
 
-static bool read_origin(struct model_origin *origin, const struct store *top, struct error *error) {
+static bool read_origin(struct model_origin *origin, const struct model_search *search,
+                        const struct model_files *files, struct error *error) {
+    const struct store *top = &files->top;
+    bool with_weights = !top->random && !files->pending && !search->without_weights;
+    origin->carried = carried_open(top->folder, &top->shape, with_weights, error);
     bool scalar = top->shape.head == HEAD_SCALAR;
     origin->score_at = scalar ? SCORE_AT_END_TOKEN : SCORE_AT_AUTO;
-    return model_config_read(&origin->config, top->folder, top->adapter_folder, error) &&
+    return origin->carried &&
+           model_config_read(&origin->config, top->folder, top->adapter_folder, error) &&
            (!scalar || top->trainable || score_at_read(top, &origin->score_at, error));
 }
 
@@ -120,7 +125,7 @@ static bool add_primary(struct models *models, const struct model_search *search
         return false;
     struct model_origin *origin = &models->origins[models->primary];
     models->tokenizer = model_files_tokenizer(search, spec, error);
-    if (!models->tokenizer || !read_origin(origin, &files.top, error))
+    if (!models->tokenizer || !read_origin(origin, search, &files, error))
         return error_context(error, "model");
     add_end_token(models, search, job, tokenizer_end_token(models->tokenizer));
     for (int32_t i = 0; i < origin->config.end_tokens.count; i++)
@@ -172,7 +177,7 @@ static bool add_sharing_tokens(struct models *models, const struct model_search 
     struct model_files files = {0};
     if (!add_model(search, spec, job, &files, index, error))
         return false;
-    if (spec.trained && !read_origin(&models->origins[*index], &files.top, error))
+    if (spec.trained && !read_origin(&models->origins[*index], search, &files, error))
         return error_context(error, "%s", spec.key);
     return check_vocabulary(models, search, spec, vocabulary_of(job, *index), needed_rows, error);
 }
@@ -282,8 +287,10 @@ void models_close(struct models *models) {
         tokenizer_close(models->reward_models[i].tokenizer);
         scoring_position_free(&models->reward_models[i].position);
     }
-    for (int i = 0; i < MAX_MODELS; i++)
+    for (int i = 0; i < MAX_MODELS; i++) {
         model_config_free(&models->origins[i].config);
+        carried_close(models->origins[i].carried);
+    }
     *models = (struct models){0};
 }
 
@@ -330,6 +337,7 @@ static bool save_settings(const struct models *models, const struct job *job, in
                                                     origin->score_at != SCORE_AT_END_TOKEN,
                                    .is_adapter = is_adapter};
     return model_config_write(&origin->config, &export, error) &&
+           (is_adapter || carried_write(origin->carried, folder, error)) &&
            score_at_write(folder, origin->score_at, error) &&
            tokenizer_save(models->tokenizer, folder, error);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/job/requests.h"
+#include "common/weights/carried.h"
 #include "common/weights/model_config.h"
 #include "coordinator/data/dataset.h"
 #include "coordinator/setup/scoring_position.h"
@@ -18,6 +19,7 @@ struct reward_model {
 // What goes into an export of a model from the files that it started as.
 struct model_origin {
     struct model_config config;
+    struct carried *carried;
     enum config_score_at score_at; // to be recorded, unless it is auto
 };
 
@@ -43,8 +45,9 @@ bool models_learn_end_of_turn(struct models *models, const struct model_search *
                               const struct job *job, const struct dataset *rows,
                               struct error *error);
 
-// Writes into an existing folder all of the primary or the critic but its weights: its
-// configuration and its tokenizer, as they were when the job was prepared.
+// Writes into an existing folder all of the primary or the critic but the weights that it
+// computes with: its configuration, its tokenizer and what it carries, as they were when the job
+// was prepared.
 bool models_save_settings(const struct models *models, const struct job *job, int32_t model,
                           const char *folder, struct error *error);
 // The same for a folder of its adapters.

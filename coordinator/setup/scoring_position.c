@@ -74,7 +74,7 @@ static void learn_ending(struct scoring_position *position, const struct tokeniz
 static bool read_padding(const char *folder, int32_t *padding, struct error *error) {
     char *path = path_join(folder, "config.json");
     json_t *config = settings_read(path, error);
-    const json_t *token = json_object_get(config, "pad_token_id");
+    const json_t *token = json_object_get(settings_of_text_model(config), "pad_token_id");
     *padding = json_is_integer(token) ? (int32_t)json_integer_value(token) : TOKEN_NONE;
     bool ok = config != NULL;
     json_decref(config);
