@@ -44,9 +44,13 @@ static const struct {
     const char *name;
     enum activation activation;
 } activations[] = {
-    {"relu", ACTIVATION_RELU},      {"gelu_new", ACTIVATION_GELU},
-    {"gelu_fast", ACTIVATION_GELU}, {"gelu_pytorch_tanh", ACTIVATION_GELU},
-    {"silu", ACTIVATION_SWIGLU},    {"swish", ACTIVATION_SWIGLU},
+    {"relu", ACTIVATION_RELU},
+    {"gelu_new", ACTIVATION_GELU},
+    {"gelu_fast", ACTIVATION_GELU},
+    {"gelu_pytorch_tanh", ACTIVATION_GELU},
+    {"gelu_pytorch_tanh", ACTIVATION_GEGLU},
+    {"silu", ACTIVATION_SWIGLU},
+    {"swish", ACTIVATION_SWIGLU},
 };
 
 // Whether the feed-forward block is gated is the architecture's choice, not the key's.
@@ -56,9 +60,8 @@ static bool read_activation(const json_t *config, const char *key, enum activati
     if (!value)
         return true;
     for (size_t i = 0; i < COUNT_OF(activations); i++) {
-        bool gated = activations[i].activation == ACTIVATION_SWIGLU;
         if (settings_is_text(value, activations[i].name) &&
-            gated == (*activation == ACTIVATION_SWIGLU)) {
+            activation_is_gated(activations[i].activation) == activation_is_gated(*activation)) {
             *activation = activations[i].activation;
             return true;
         }
@@ -73,6 +76,8 @@ static bool read_key(const json_t *config, const struct config_key *key, void *f
         return settings_size(config, key->name, MAX_POSITIONS, field, error);
     case KEY_REAL:
         return settings_real(config, key->name, field, error);
+    case KEY_POSITIVE:
+        return settings_positive(config, key->name, field, error);
     case KEY_FLAG:
         return settings_flag(config, key->name, field, error);
     case KEY_NEGATED_FLAG: {

@@ -2,10 +2,22 @@
 #include "common/weights/architecture_table.h"
 
 // clang-format off
-#define ARCHITECTURES(X)          \
-    X(opt) X(bloom) X(gpt2)       \
-    X(llama) X(mistral) X(qwen2)  \
-    X(qwen3) X(qwen3_moe)
+#define ARCHITECTURES(X) \
+    X(opt)               \
+    X(bloom)             \
+    X(gpt2)              \
+    X(llama)             \
+    X(mistral)           \
+    X(ministral3)        \
+    X(qwen2)             \
+    X(qwen3)             \
+    X(qwen3_moe)         \
+    X(gemma3_text)       \
+    X(granite)           \
+    X(olmo2)             \
+    X(olmo3)             \
+    X(phi3)              \
+    X(smollm3)
 // clang-format on
 
 #define DECLARE(name) extern const struct architecture name##_architecture;

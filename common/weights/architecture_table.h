@@ -8,7 +8,7 @@
 
 enum { MAX_VOCABULARY = 1 << 22, MAX_POSITIONS = 1 << 24 };
 
-enum key_kind { KEY_SIZE, KEY_REAL, KEY_FLAG, KEY_NEGATED_FLAG, KEY_ACTIVATION };
+enum key_kind { KEY_SIZE, KEY_REAL, KEY_POSITIVE, KEY_FLAG, KEY_NEGATED_FLAG, KEY_ACTIVATION };
 
 // A key of config.json and the field of `struct model_shape` that it sets. Where two keys set one
 // field, the first is its usual name and the last that is present wins.

@@ -16,12 +16,6 @@ struct rope {
     struct rotary_scaling *scaling;
 };
 
-static bool read_positive(const json_t *settings, const char *key, float *value,
-                          struct error *error) {
-    return settings_real(settings, key, value, error) &&
-           (*value > 0 || settings_refuse(settings, key, "and must be above 0", error));
-}
-
 // Null and 0 stand for the default.
 static bool read_optional(const struct rope *rope, const char *key, float *value,
                           struct error *error) {
@@ -54,7 +48,7 @@ static bool read_extension(const struct rope *rope, struct error *error) {
 }
 
 static bool read_linear(const struct rope *rope, struct error *error) {
-    return read_positive(rope->parameters, "factor", &rope->scaling->factor, error);
+    return settings_positive(rope->parameters, "factor", &rope->scaling->factor, error);
 }
 
 static bool read_llama3(const struct rope *rope, struct error *error) {

@@ -67,6 +67,11 @@ bool settings_real(const json_t *settings, const char *key, float *value, struct
     return true;
 }
 
+bool settings_positive(const json_t *settings, const char *key, float *value, struct error *error) {
+    return settings_real(settings, key, value, error) &&
+           (*value > 0 || settings_refuse(settings, key, "and must be above 0", error));
+}
+
 bool settings_flag(const json_t *settings, const char *key, bool *value, struct error *error) {
     const json_t *found = json_object_get(settings, key);
     if (!found)

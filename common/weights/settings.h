@@ -17,6 +17,7 @@ json_t *settings_of_text_model(const json_t *config);
 bool settings_size(const json_t *settings, const char *key, int32_t limit, int32_t *value,
                    struct error *error);
 bool settings_real(const json_t *settings, const char *key, float *value, struct error *error);
+bool settings_positive(const json_t *settings, const char *key, float *value, struct error *error);
 bool settings_flag(const json_t *settings, const char *key, bool *value, struct error *error);
 
 // An option that Baton implements for some values only. It may always be missing or null.

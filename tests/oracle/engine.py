@@ -11,15 +11,11 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
+from models import policy_class
 from peft import PeftModel, get_peft_model_state_dict
 from tokenizers import Tokenizer
 from torch.nn.functional import softplus
-from transformers import (
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    MinPLogitsWarper,
-    get_scheduler,
-)
+from transformers import AutoModelForSequenceClassification, MinPLogitsWarper, get_scheduler
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 RANDOM_SAMPLING = 3
@@ -72,7 +68,7 @@ class Model:
     def __init__(self, entry, scalar=False):
         entry = {"path": entry} if isinstance(entry, str) else entry
         folder = locate(entry["path"])
-        kind = AutoModelForSequenceClassification if scalar else AutoModelForCausalLM
+        kind = AutoModelForSequenceClassification if scalar else policy_class(folder)
         self.net = kind.from_pretrained(folder, dtype=torch.float64)
         self.end = self.net.config.eos_token_id
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))

@@ -1,18 +1,20 @@
 """Writes tests/fixtures/jobs: data files, PEFT adapters, and jobs with the oracle's results.
 
 A file in cases/ holds a run.json, the lines expected in metrics.jsonl and samples.jsonl, and a
-sketch of how far each tensor moves. tests/jobs/oracle.c compares a real job with it.
+sketch of how far each tensor moves. tests/jobs/oracle.c compares a real job with it. With names
+of models as arguments, only their adapters and cases are written.
 """
 
 import itertools
 import json
 import random
 import shutil
+import sys
 
 import torch
 import transformers
 from engine import FIXTURES, CloseCall, Job, random_bits
-from models import ARCHITECTURES
+from models import ARCHITECTURES, VARIANTS, WRAPPERS
 from peft import LoraConfig, get_peft_model
 
 FOLDER = FIXTURES / "jobs"
@@ -124,6 +126,8 @@ def cases():
         for task in ("sft", "reward", "ppo"):
             yield f"{task}-{name}", job(task, name)
         yield f"lora-{name}", job("sft", name, lora=True)
+    for name in WRAPPERS | VARIANTS:
+        yield f"score-{name}", job("score", name, dict(rewards=[dict(model="models/qwen2-reward")]))
 
     texts = dict(data=dict(train="data/texts.jsonl"))
     yield "score-text", job("score", "opt", texts)
@@ -240,13 +244,17 @@ def write_case(name, result):
 
 def main():
     transformers.logging.disable_progress_bar()
-    shutil.rmtree(FOLDER, ignore_errors=True)
-    (FOLDER / "cases").mkdir(parents=True)
-    write_data()
+    only = sys.argv[1:]
+    if not only:
+        shutil.rmtree(FOLDER, ignore_errors=True)
+        (FOLDER / "cases").mkdir(parents=True)
+        write_data()
     for architecture in ARCHITECTURES:
-        write_adapter(architecture)
+        if not only or architecture in only:
+            write_adapter(architecture)
     for name, config, *limits in cases():
-        write_case(name, run_with_clear_seed(config, limits))
+        if not only or name.partition("-")[2] in only:
+            write_case(name, run_with_clear_seed(config, limits))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,26 @@
-"""Writes tests/fixtures/models: a tiny random model, and a reward model, of each architecture."""
+"""Writes tests/fixtures/models: a tiny random model, and a reward model, of each architecture.
 
+With names as arguments it writes only those models.
+"""
+
+import copy
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, pre_tokenizers, processors
 from tokenizers.models import BPE
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import (
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+)
+from transformers.modeling_layers import GenericForSequenceClassification
 
 FOLDER = Path(__file__).resolve().parents[1] / "fixtures" / "models"
 
@@ -33,6 +45,21 @@ LLAMA3_ROPE = dict(
     low_freq_factor=1.0,
     high_freq_factor=4.0,
     original_max_position_embeddings=64,
+)
+YARN = dict(rope_type="yarn", rope_theta=50.0, factor=8.0, original_max_position_embeddings=32)
+SLIDING_THEN_FULL = ["sliding_attention", "full_attention"]
+PHI3 = dict(
+    ROTARY,
+    model_type="phi3",
+    num_attention_heads=2,
+    num_key_value_heads=1,
+    rope_parameters=dict(
+        rope_type="longrope",
+        rope_theta=100.0,
+        partial_rotary_factor=0.5,
+        short_factor=[1.0, 1.2, 1.5, 2.0],
+        long_factor=[1.1, 2.0, 4.0, 9.0],
+    ),
 )
 ARCHITECTURES = {
     "opt": dict(OPT, max_position_embeddings=512),
@@ -63,7 +90,86 @@ ARCHITECTURES = {
     "qwen3": dict(
         ROTARY, model_type="qwen3", hidden_size=24, head_dim=16, tie_word_embeddings=True
     ),
+    "gemma3_text": dict(
+        ROTARY,
+        model_type="gemma3_text",
+        head_dim=16,
+        query_pre_attn_scalar=24,
+        sliding_window=11,
+        layer_types=SLIDING_THEN_FULL,
+        rope_parameters=dict(
+            sliding_attention=dict(rope_type="default", rope_theta=100.0),
+            full_attention=dict(rope_type="linear", rope_theta=1000.0, factor=3.0),
+        ),
+    ),
+    "smollm3": dict(
+        ROTARY,
+        model_type="smollm3",
+        no_rope_layer_interval=2,
+        use_sliding_window=True,
+        sliding_window=11,
+    ),
+    "olmo2": dict(ROTARY, model_type="olmo2", attention_bias=True),
+    "olmo3": dict(
+        ROTARY,
+        model_type="olmo3",
+        head_dim=16,
+        sliding_window=11,
+        layer_types=SLIDING_THEN_FULL,
+        rope_parameters=dict(
+            sliding_attention=dict(rope_type="default", rope_theta=500.0), full_attention=YARN
+        ),
+    ),
+    "phi3": dict(PHI3, original_max_position_embeddings=192, sliding_window=37),
+    "granite": dict(
+        ROTARY,
+        model_type="granite",
+        embedding_multiplier=3.0,
+        residual_multiplier=0.6,
+        attention_multiplier=0.2,
+        logits_scaling=1.5,
+        attention_bias=True,
+        mlp_bias=True,
+        tie_word_embeddings=True,
+    ),
+    "ministral3": dict(
+        ROTARY,
+        model_type="ministral3",
+        head_dim=16,
+        rope_parameters=dict(YARN, mscale=1.0, mscale_all_dim=0.5, llama_4_scaling_beta=0.4),
+    ),
 }
+VISION = dict(
+    hidden_size=8,
+    intermediate_size=8,
+    num_hidden_layers=1,
+    num_attention_heads=1,
+    image_size=8,
+    patch_size=4,
+)
+# Multimodal models: the architecture of the language model in each, and the wrapper's own keys.
+WRAPPERS = {
+    "gemma3": ("gemma3_text", dict(vision_config=VISION, mm_tokens_per_image=4)),
+    "mistral3": ("ministral3", dict(vision_config=VISION, tie_word_embeddings=False)),
+}
+# These differ from one of the above in a forward pass alone, and have no reward model.
+VARIANTS = {"phi3-long": dict(PHI3, original_max_position_embeddings=2)}
+
+
+class GraniteForSequenceClassification(
+    GenericForSequenceClassification, transformers.GranitePreTrainedModel
+):
+    """transformers has no such class, so this is its usual head on Granite's body."""
+
+
+MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING._extra_content[transformers.GraniteConfig] = (
+    GraniteForSequenceClassification
+)
+
+
+def policy_class(folder):
+    """The class that a language model's folder names, which for a wrapper is not a CausalLM."""
+    return getattr(transformers, AutoConfig.from_pretrained(folder).architectures[0])
 
 
 def make_tokenizer(architecture):
@@ -107,25 +213,30 @@ def favour_ending(model, generator):
         head[END_ID] += 0.1 * slope[END_ID] / slope[END_ID].norm()
 
 
+def make_config(architecture, **overrides):
+    """A wrapper's overrides are its language model's."""
+    tokens = dict(bos_token_id=END_ID, eos_token_id=END_ID, pad_token_id=None)
+    if architecture in WRAPPERS:
+        inner, keys = WRAPPERS[architecture]
+        text = make_config(inner, **overrides)
+        return AutoConfig.for_model(architecture, text_config=text, **copy.deepcopy(keys), **tokens)
+    settings = dict(tokens, num_hidden_layers=2, vocab_size=VOCABULARY)
+    settings |= (ARCHITECTURES | VARIANTS)[architecture] | overrides
+    return AutoConfig.for_model(**copy.deepcopy(settings))
+
+
 @torch.no_grad()
 def write_model(folder, architecture, seed, reward=False, ends_often=True, **overrides):
     """Saves a random model in bf16, whose values every data type that Baton has can hold."""
-    settings = dict(
-        ARCHITECTURES[architecture],
-        num_hidden_layers=2,
-        vocab_size=VOCABULARY,
-        bos_token_id=END_ID,
-        eos_token_id=END_ID,
-        pad_token_id=None,
-    )
-    config = AutoConfig.for_model(**(settings | overrides))
+    config = make_config(architecture, **overrides)
     generator = torch.Generator().manual_seed(seed)
     if reward:
         config.num_labels = 1
         model = AutoModelForSequenceClassification.from_config(config)
         randomize(model, generator)
     else:
-        model = AutoModelForCausalLM.from_config(config)
+        kind = AutoModelForImageTextToText if architecture in WRAPPERS else AutoModelForCausalLM
+        model = kind.from_config(config)
         randomize(model, generator)
         if ends_often:
             favour_ending(model, generator)
@@ -137,10 +248,13 @@ def write_model(folder, architecture, seed, reward=False, ends_often=True, **ove
 
 def main():
     transformers.logging.disable_progress_bar()
-    shutil.rmtree(FOLDER, ignore_errors=True)
-    for seed, architecture in enumerate(ARCHITECTURES):
-        write_model(FOLDER / architecture, architecture, seed)
-        write_model(FOLDER / f"{architecture}-reward", architecture, 100 + seed, reward=True)
+    for name in sys.argv[1:] or [*ARCHITECTURES, *WRAPPERS, *VARIANTS]:
+        seed = list(ARCHITECTURES).index(name) if name in ARCHITECTURES else 0
+        for folder in FOLDER / name, FOLDER / f"{name}-reward":
+            shutil.rmtree(folder, ignore_errors=True)
+        write_model(FOLDER / name, name, seed)
+        if name in ARCHITECTURES:
+            write_model(FOLDER / f"{name}-reward", name, 100 + seed, reward=True)
 
 
 if __name__ == "__main__":

@@ -2,17 +2,8 @@
 #include "common/weights/architectures/llama.h"
 
 const struct config_key llama_family_keys[] = {
-    {"num_hidden_layers", KEY_SIZE, FIELD(layers)},
-    {"hidden_size", KEY_SIZE, FIELD(hidden)},
-    {"intermediate_size", KEY_SIZE, LAYER_FIELD(mlp.width)},
-    {"num_attention_heads", KEY_SIZE, LAYER_FIELD(attention.heads)},
-    {"num_key_value_heads", KEY_SIZE, LAYER_FIELD(attention.kv_heads)},
-    {"head_dim", KEY_SIZE, LAYER_FIELD(attention.head_size)},
-    {"max_position_embeddings", KEY_SIZE, FIELD(max_positions)},
-    {"rope_theta", KEY_REAL, LAYER_FIELD(attention.rotary_base)},
-    {"rms_norm_eps", KEY_REAL, FIELD(norm_epsilon)},
+    LLAMA_COMMON_KEYS,
     {"hidden_act", KEY_ACTIVATION, LAYER_FIELD(mlp.activation)},
-    {"initializer_range", KEY_REAL, FIELD(initial_deviation)},
     {0},
 };
 

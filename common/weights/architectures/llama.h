@@ -13,6 +13,18 @@ bool adjust_qwen_layer(const json_t *config, int32_t number, struct layer_shape 
                        struct error *error);
 
 // clang-format off
+#define LLAMA_COMMON_KEYS                                                  \
+    {"num_hidden_layers", KEY_SIZE, FIELD(layers)},                        \
+    {"hidden_size", KEY_SIZE, FIELD(hidden)},                              \
+    {"intermediate_size", KEY_SIZE, LAYER_FIELD(mlp.width)},               \
+    {"num_attention_heads", KEY_SIZE, LAYER_FIELD(attention.heads)},       \
+    {"num_key_value_heads", KEY_SIZE, LAYER_FIELD(attention.kv_heads)},    \
+    {"head_dim", KEY_SIZE, LAYER_FIELD(attention.head_size)},              \
+    {"max_position_embeddings", KEY_SIZE, FIELD(max_positions)},           \
+    {"rope_theta", KEY_REAL, LAYER_FIELD(attention.rotary_base)},          \
+    {"rms_norm_eps", KEY_REAL, FIELD(norm_epsilon)},                       \
+    {"initializer_range", KEY_REAL, FIELD(initial_deviation)}
+
 #define LLAMA_FAMILY_OPTIONS \
     .position = POSITION_ROTARY, .norm = NORM_RMS, .final_norm = true, .initial_deviation = 0.02F
 
