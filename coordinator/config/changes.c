@@ -90,7 +90,7 @@ static void compare_value(struct comparison *comparison, const struct key *key, 
     if (key->type == KEY_ROWS)
         compare_parts(comparison, key, path, before, now);
 
-    if (key->keys && json_is_object(before) && json_is_object(now)) {
+    if (key->keys && key->type != KEY_SETS && json_is_object(before) && json_is_object(now)) {
         compare_section(comparison, key->keys, path, before, now, is_free);
     } else if (key_lists_objects(key) && json_array_size(before) == json_array_size(now)) {
         for (size_t i = 0; i < json_array_size(now); i++) {

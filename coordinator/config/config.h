@@ -80,6 +80,7 @@ enum config_average { AVERAGE_TOKEN, AVERAGE_SEQUENCE, AVERAGE_SEQUENCE_SUM, AVE
 enum config_ratio { RATIO_TOKEN, RATIO_SEQUENCE };
 enum config_kl_in { KL_IN_REWARD, KL_IN_LOSS };
 enum config_score_at { SCORE_AT_END_TOKEN, SCORE_AT_LAST_TOKEN, SCORE_AT_AUTO };
+enum config_best_is { BEST_IS_HIGHEST, BEST_IS_LOWEST, BEST_IS_AUTO };
 enum config_builtin { BUILTIN_NUMBER, BUILTIN_EXACT, BUILTIN_REGEX, BUILTIN_LENGTH };
 enum config_style { STYLE_TRL, STYLE_VERL, STYLE_OPENRLHF, STYLE_AUTO };
 
@@ -197,7 +198,9 @@ struct config_episodes {
     const char *interpreter, *directory;
 };
 
+// A part of data.train's mixture, or one of data.eval's named sets.
 struct config_part {
+    const char *name; // of a set
     struct config_texts path;
     double weight;
     // Each of these is NULL for that of `data`.
@@ -213,6 +216,7 @@ struct config_mixture {
 struct config_data {
     struct config_texts train, eval, pretrain; // paths, globs and hf:// addresses
     struct config_mixture mixture; // if `train` has weights; that then lists the parts' paths
+    struct config_mixture sets;    // likewise if `eval` has names
     const char *config, *split, *eval_split; // of the data sets that are named
     double eval_fraction;
     double slice[2];
@@ -287,6 +291,8 @@ struct config_sharding {
 struct config_checkpoint {
     int64_t every; // steps; 0 for no checkpoints; auto, which may stay so, for every ten minutes
     int64_t keep;  // or CONFIG_ALL
+    const char *best_by;
+    enum config_best_is best_is; // auto, which stays so
 };
 
 struct config_eval {
@@ -297,9 +303,10 @@ struct config_eval {
 };
 
 struct config_log {
-    int64_t samples; // for each step, or CONFIG_ALL
-    int64_t every;   // steps between progress lines
-    bool timing;     // progress shows the split of a step's time
+    int64_t samples;      // for each step, or CONFIG_ALL
+    int64_t eval_samples; // for each evaluation of a set, or CONFIG_ALL
+    int64_t every;        // steps between progress lines
+    bool timing;          // progress shows the split of a step's time
     bool tensorboard, report;
 };
 
@@ -409,6 +416,11 @@ bool config_check_resume(const struct config_start *before, const struct config_
 // A part of data.train, with the keys of `data` for those that it leaves out. Without a mixture,
 // part 0 is all of data.train.
 struct config_part config_train_part(const struct config_data *data, size_t index);
+
+// The same for the sets of data.eval. Files with no name are one set.
+size_t config_eval_count(const struct config_data *data);
+struct config_part config_eval_part(const struct config_data *data, size_t index);
+char *config_eval_key(const struct config_part *set); // data.eval[.NAME], which the caller frees
 
 // The paths of one part after another. The caller frees `items`.
 struct config_texts config_mixture_paths(const struct config_mixture *mixture);

@@ -3,14 +3,31 @@
 #include "coordinator/config/loader.h"
 #include "coordinator/hub/data_set.h"
 
-struct config_part config_train_part(const struct config_data *data, size_t index) {
-    struct config_part part = data->mixture.count ? data->mixture.items[index]
-                                                  : (struct config_part){.path = data->train};
+static struct config_part inherit(struct config_part part, const struct config_data *data,
+                                  const char *split) {
     part.config = part.config ? part.config : data->config;
-    part.split = part.split ? part.split : data->split;
+    part.split = part.split ? part.split : split;
     part.prompt_template = part.prompt_template ? part.prompt_template : data->prompt_template;
     part.columns = part.columns ? part.columns : data->columns;
     return part;
+}
+
+struct config_part config_train_part(const struct config_data *data, size_t index) {
+    struct config_part all = {.path = data->train};
+    return inherit(data->mixture.count ? data->mixture.items[index] : all, data, data->split);
+}
+
+size_t config_eval_count(const struct config_data *data) {
+    return data->sets.count ? data->sets.count : data->eval.count > 0;
+}
+
+struct config_part config_eval_part(const struct config_data *data, size_t index) {
+    struct config_part all = {.path = data->eval};
+    return inherit(data->sets.count ? data->sets.items[index] : all, data, data->eval_split);
+}
+
+char *config_eval_key(const struct config_part *set) {
+    return set->name ? key_join("data.eval", set->name) : text_copy("data.eval");
 }
 
 struct config_texts config_mixture_paths(const struct config_mixture *mixture) {
@@ -59,6 +76,13 @@ bool settle_data(struct loader *loader, struct error *error) {
             loader_notice(
                 loader, "data.train.%zu names no data set, so its config and split have no effect",
                 i);
+    }
+    for (size_t i = 0; i < data->sets.count; i++) {
+        const struct config_part *set = &data->sets.items[i];
+        if ((set->config && !names_data_set(set->path)) || (set->split && !has_splits(set->path)))
+            loader_notice(loader,
+                          "data.eval.%s names no data set, so its config and split have no effect",
+                          set->name);
     }
     if (data->mixture.count && !task_trains(config->task))
         loader_notice(loader, "the weights in data.train have no effect in the task %s",

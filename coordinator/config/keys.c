@@ -212,12 +212,28 @@ static const struct key part_keys[] = {
     {0},
 };
 
+static const struct key set_keys[] = {
+    {KEY(config_part, path, FILES, NULL, "The rows of one named set."), .required = true},
+    {KEY(config_part, config, TEXT, NULL, "The set's own config."), .usual = "`data.config`",
+     .aliases = "name subset"},
+    {KEY(config_part, split, TEXT, NULL, "The set's own split."), .usual = "`data.eval_split`"},
+    {KEY(config_part, columns, NAMES, NULL, "The set's own renames."), .usual = "`data.columns`"},
+    {KEY(config_part, prompt_template, TEMPLATE, NULL, "The set's own template."),
+     .usual = "`data.prompt_template`"},
+    {0},
+};
+
 _Static_assert(offsetof(struct config_data, train) == 0, "KEY_ROWS reaches all of `data`");
 static const struct key data_keys[] = {
     {KEY(config_data, train, ROWS, NULL, "The rows to train on, generate from or score."),
      .keys = part_keys, .usual = "required",
      .aliases = "dataset dataset_name train_files train_file"},
-    {KEY(config_data, eval, FILES, NULL, "Held-out rows."), .tasks = TRAINING, FREE,
+    {.name = "eval",
+     .type = KEY_SETS,
+     .help = "Held-out rows. In an object, each name has its files, or the keys below.",
+     .keys = set_keys,
+     .tasks = TRAINING,
+     FREE,
      .aliases = "val_files validation test"},
     {KEY(config_data, config, TEXT, NULL, "The config of a data set that `train` or `eval` names."),
      .usual = "its default", .aliases = "dataset_config subset"},
@@ -458,6 +474,15 @@ static const struct key checkpoint_keys[] = {
      .usual = "every 10 minutes and at the end", .aliases = "save_steps save_freq"},
     {KEY(config_checkpoint, keep, INTEGER, "2", "How many to keep, beside the best by evaluation."),
      .low = 1, .takes_all = true, .aliases = "save_total_limit"},
+    {KEY(config_checkpoint, best_by, TEXT, NULL,
+         "The figure of `eval.jsonl` that ranks them, such as `accuracy`, `pass_at/1` or "
+         "`SET/reward`."),
+     .usual = "the first set's `reward`, else `teacher_kl`, else `loss`",
+     .aliases = "metric_for_best_model"},
+    {KEY(config_checkpoint, best_is, CHOICE, "auto", "Which value of that figure is best."),
+     CHOICES("highest", "lowest"),
+     .usual = "`lowest` for `loss`, `perplexity` and `teacher_kl`, else `highest`",
+     .aliases = "greater_is_better"},
     {0},
 };
 
@@ -478,6 +503,8 @@ static const struct key eval_keys[] = {
 
 static const struct key log_keys[] = {
     {KEY(config_log, samples, INTEGER, "4", "Samples written for each step."), .takes_all = true},
+    {KEY(config_log, eval_samples, INTEGER, "all", "Samples written for each evaluation of a set."),
+     .takes_all = true, .tasks = RL},
     {KEY(config_log, every, INTEGER, "1", "Steps between progress lines, when not on a terminal."),
      .low = 1, .aliases = "logging_steps"},
     {KEY(config_log, timing, BOOLEAN, "true", "Shows where each step's time went.")},

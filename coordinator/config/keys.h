@@ -22,6 +22,7 @@ enum key_type {
     KEY_TEXTS,    // struct config_texts, from a list or from one string
     KEY_FILES,    // ... of paths and hub addresses
     KEY_ROWS,     // ... or a list of objects of `keys`, for the whole struct config_data
+    KEY_SETS,     // ... or an object of them or of `keys`, by name, for the same
     KEY_WORDS,    // ... from a list only
     KEY_OBJECT,   // json_t *
     KEY_NAMES,    // ... whose values are strings

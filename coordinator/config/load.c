@@ -7,8 +7,6 @@
 #include "coordinator/config/loader.h"
 #include "coordinator/config/yaml_file.h"
 
-#define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+."
-
 static const char *real_folder(struct loader *loader, const char *folder, struct error *error) {
     char *real = realpath(folder, NULL);
     if (!real)

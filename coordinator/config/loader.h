@@ -5,6 +5,9 @@
 #include "coordinator/config/document.h"
 #include "coordinator/config/keys.h"
 
+// Of a pipeline's job, and of an evaluation set.
+#define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+."
+
 enum { CONFIG_MAX_JOBS = 64, CONFIG_MAX_REWARDS = 64 };
 
 // A value that the file does not hold, known by its address, which merging keeps.

@@ -58,6 +58,7 @@ void key_describe(const struct key *key, struct buffer *text) {
         [KEY_FILES] = "a path, a glob, an hf://datasets/ address or a list of them",
         [KEY_ROWS] =
             "a path, a glob, an hf://datasets/ address, a list of them or a list of objects",
+        [KEY_SETS] = "a path, a glob, an hf://datasets/ address, a list of them or sets by name",
         [KEY_WORDS] = "a list of strings",
         [KEY_OBJECT] = "an object",
         [KEY_NAMES] = "an object of strings",

@@ -83,6 +83,10 @@ static json_t *shapes_of(const struct key *key) {
     case KEY_ROWS:
         return json_pack("[ooo]", typed("string"), list_schema(typed("string")),
                          list_schema(section_schema(key->keys)));
+    case KEY_SETS:
+        return json_pack("[oo{ss s{s[ooo]}}]", typed("string"), list_schema(typed("string")),
+                         "type", "object", "additionalProperties", "anyOf", typed("string"),
+                         list_schema(typed("string")), section_schema(key->keys));
     case KEY_WORDS:
         return json_pack("[o]", list_schema(typed("string")));
     case KEY_OBJECT:
@@ -208,7 +212,8 @@ static void write_rows(struct reference *reference, const struct key *keys, cons
         ARRAY_PUSH(&reference->listed, (struct listed){key, text_copy(section)});
         char *path = key_join(section, key->name);
         write_row(&reference->text, key, path, free_section);
-        char *inner = text_format(key->type == KEY_ROWS ? "%s.N" : "%s", path);
+        const char *item = key->type == KEY_ROWS ? ".N" : key->type == KEY_SETS ? ".NAME" : "";
+        char *inner = text_format("%s%s", path, item);
         if (key->keys)
             write_rows(reference, key->keys, inner, free_section);
         free(inner);

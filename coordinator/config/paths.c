@@ -149,6 +149,7 @@ bool paths_resolve(struct loader *loader, enum key_type type, const json_t *valu
         return resolve_template(loader, folder, given, text, error);
     case KEY_FILES:
     case KEY_ROWS:
+    case KEY_SETS:
         if (!strstr(given, "://"))
             return resolve_path(loader, folder, given, text, error);
         if (text_starts_with(given, HUB_DATA_PREFIX))

@@ -274,6 +274,22 @@ static bool has_object(const json_t *list) {
     return false;
 }
 
+// From an object of the key's `keys`, or from the files alone.
+static bool read_part(struct loader *loader, struct slot part, struct error *error) {
+    struct key key = *part.key;
+    key.type = KEY_SECTION;
+    struct config_part *field = part.field;
+    struct slot files = {key_find(key.keys, "path"), part.path, part.value, &field->path};
+    bool is_bare = field->name && !json_is_object(part.value);
+    part.key = &key;
+    if (!(is_bare ? read_texts(loader, &files, error) : read_section(loader, &part, error)))
+        return false;
+    if (field->path.count)
+        return true;
+    error_set(error, "%s.path is empty", part.path);
+    return error_hint(error, "name the part's files, or remove it");
+}
+
 static bool read_rows(struct loader *loader, const struct slot *slot, struct error *error) {
     if (!has_object(slot->value))
         return read_texts(loader, slot, error);
@@ -281,20 +297,45 @@ static bool read_rows(struct loader *loader, const struct slot *slot, struct err
     size_t count = json_array_size(slot->value);
     data->mixture =
         (struct config_mixture){loader_keep(loader, NEW(struct config_part, count)), count};
-    struct key key = *slot->key;
-    key.type = KEY_SECTION;
     for (size_t i = 0; i < count; i++) {
-        struct slot part = {&key, loader_keep(loader, text_format("%s.%zu", slot->path, i)),
+        struct slot part = {slot->key, loader_keep(loader, text_format("%s.%zu", slot->path, i)),
                             json_array_get(slot->value, i), &data->mixture.items[i]};
-        if (!read_section(loader, &part, error))
+        if (!read_part(loader, part, error))
             return false;
-        if (!data->mixture.items[i].path.count) {
-            error_set(error, "%s.path is empty", part.path);
-            return error_hint(error, "name the part's files, or remove it");
-        }
     }
     data->train = config_mixture_paths(&data->mixture);
     loader_keep(loader, (void *)data->train.items);
+    return true;
+}
+
+// A set that is null is left out, so that --set can remove one.
+static bool read_sets(struct loader *loader, const struct slot *slot, struct error *error) {
+    struct config_data *data = slot->field;
+    if (!json_is_object(slot->value))
+        return read_texts(loader, &(struct slot){slot->key, slot->path, slot->value, &data->eval},
+                          error);
+    struct config_part *items =
+        loader_keep(loader, NEW(struct config_part, json_object_size(slot->value)));
+    data->sets = (struct config_mixture){items, 0};
+    const char *name;
+    json_t *value;
+    json_object_foreach(slot->value, name, value) {
+        if (!name[0] || name[strspn(name, NAME_CHARACTERS)] || key_find(slot->key->keys, name)) {
+            error_set(error, "%s cannot have a set called \"%s\"", slot->path, name);
+            return error_hint(error,
+                              "name each set with letters, digits and _-+., and put its keys "
+                              "within it: {\"math\": {\"path\": \"math.jsonl\"}}");
+        }
+        if (json_is_null(value))
+            continue;
+        struct config_part *set = &items[data->sets.count++];
+        set->name = name;
+        const char *path = loader_keep(loader, key_join(slot->path, name));
+        if (!read_part(loader, (struct slot){slot->key, path, value, set}, error))
+            return false;
+    }
+    data->eval = config_mixture_paths(&data->sets);
+    loader_keep(loader, (void *)data->eval.items);
     return true;
 }
 
@@ -414,6 +455,8 @@ static bool read_value(struct loader *loader, const struct slot *slot, struct er
         return read_texts(loader, slot, error);
     case KEY_ROWS:
         return read_rows(loader, slot, error);
+    case KEY_SETS:
+        return read_sets(loader, slot, error);
     case KEY_SECTION:
         return read_section(loader, slot, error);
     case KEY_MODEL:

@@ -39,6 +39,16 @@ static json_t *list_to_json(const struct key *key, const void *field, enum task 
     return list;
 }
 
+static json_t *sets_to_json(const struct key *key, const struct config_data *data, enum task task) {
+    if (!data->sets.count)
+        return list_to_json(key, &data->eval, task);
+    json_t *sets = json_object();
+    for (size_t i = 0; i < data->sets.count; i++)
+        json_object_set_new(sets, data->sets.items[i].name,
+                            section_to_json(key->keys, &data->sets.items[i], task, NULL));
+    return sets;
+}
+
 // NULL for a key that has no field.
 static json_t *value_to_json(const struct key *key, const void *field, enum task task) {
     const double *reals = field;
@@ -77,6 +87,8 @@ static json_t *value_to_json(const struct key *key, const void *field, enum task
     case KEY_REWARDS:
     case KEY_TOOLS:
         return list_to_json(key, field, task);
+    case KEY_SETS:
+        return sets_to_json(key, field, task);
     case KEY_SECTION:
     case KEY_MODEL:
         return section_to_json(key->keys, field, task, NULL);

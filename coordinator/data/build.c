@@ -326,6 +326,21 @@ static bool build(const struct dataset_request *request, const struct recipe *re
     return ok;
 }
 
+static bool build_evals(const struct dataset_request *request, struct recipe recipe,
+                        struct datasets *datasets, struct error *error) {
+    const struct config_data *data = &request->config->data;
+    bool ok = true;
+    for (size_t i = 0; ok && i < config_eval_count(data); i++) {
+        struct config_part part = config_eval_part(data, i);
+        struct eval_set set = {part.name, config_eval_key(&part), NULL};
+        recipe.key = set.key;
+        recipe.parts = &part;
+        ok = build(request, &recipe, &set.dataset, NULL, datasets->warnings, error);
+        ARRAY_PUSH(&datasets->evals, set);
+    }
+    return ok;
+}
+
 bool datasets_open(const struct dataset_request *request, struct datasets *datasets,
                    struct error *error) {
     const struct config_data *data = &request->config->data;
@@ -333,11 +348,6 @@ bool datasets_open(const struct dataset_request *request, struct datasets *datas
     INVARIANT(request->tokenizer || task == TASK_SCORE);
     bool has_template = request->tokenizer && chat_has_template(request->tokenizer);
     struct recipe eval = {
-        .key = "data.eval",
-        .parts = &(struct config_part){.path = data->eval,
-                                       .split = data->eval_split,
-                                       .prompt_template = data->prompt_template,
-                                       .columns = data->columns},
         .part_count = 1,
         .rules = {row_use_of(task),
                   data->chat == SWITCH_AUTO && !has_template ? SWITCH_OFF : data->chat,
@@ -368,10 +378,12 @@ bool datasets_open(const struct dataset_request *request, struct datasets *datas
     pretrain.shuffled = data->shuffle;
 
     *datasets = (struct datasets){.warnings = json_array()};
-    bool ok =
-        build(request, &train, &datasets->train, &datasets->eval, datasets->warnings, error) &&
-        build(request, &eval, &datasets->eval, NULL, datasets->warnings, error) &&
-        build(request, &pretrain, &datasets->pretrain, NULL, datasets->warnings, error);
+    struct dataset *held_out = NULL;
+    bool ok = build(request, &train, &datasets->train, &held_out, datasets->warnings, error);
+    if (held_out)
+        ARRAY_PUSH(&datasets->evals, (struct eval_set){NULL, text_copy("data.eval"), held_out});
+    ok = ok && build_evals(request, eval, datasets, error) &&
+         build(request, &pretrain, &datasets->pretrain, NULL, datasets->warnings, error);
     free(parts);
     if (!ok)
         datasets_close(datasets);

@@ -35,7 +35,11 @@ static void dataset_close(struct dataset *dataset) {
 
 void datasets_close(struct datasets *datasets) {
     dataset_close(datasets->train);
-    dataset_close(datasets->eval);
+    for (size_t i = 0; i < datasets->evals.count; i++) {
+        dataset_close(datasets->evals.items[i].dataset);
+        free(datasets->evals.items[i].key);
+    }
+    ARRAY_FREE(&datasets->evals);
     dataset_close(datasets->pretrain);
     json_decref(datasets->warnings);
     *datasets = (struct datasets){0};

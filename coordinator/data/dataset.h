@@ -46,11 +46,17 @@ struct dataset_counts {
 
 struct dataset;
 
+struct eval_set {
+    const char *name; // NULL unless data.eval names its sets
+    char *key;        // for messages: data.eval, or data.eval.NAME
+    struct dataset *dataset;
+};
+
 struct datasets {
     struct dataset *train;
-    struct dataset *eval;     // from data.eval or data.eval_fraction, or NULL
-    struct dataset *pretrain; // from data.pretrain, with the samples of an sft job, or NULL
-    json_t *warnings;         // strings for the user: what rows say that the job does not use
+    ARRAY(struct eval_set) evals; // from data.eval or data.eval_fraction
+    struct dataset *pretrain;     // from data.pretrain, with the samples of an sft job, or NULL
+    json_t *warnings;             // strings for the user: what rows say that the job does not use
 };
 
 // Checks that the local files are there, and that each key's first row has the task's columns. It

@@ -60,11 +60,13 @@ bool datasets_precheck(const struct config *config, struct error *error) {
     for (size_t i = 0; i == 0 || i < data->mixture.count; i++)
         if (!check_files("data.train", config_train_part(data, i), use, error))
             return false;
-    struct config_part eval = {.path = data->eval,
-                               .split = data->eval_split,
-                               .prompt_template = data->prompt_template,
-                               .columns = data->columns};
+    bool ok = true;
+    for (size_t i = 0; ok && i < config_eval_count(data); i++) {
+        struct config_part set = config_eval_part(data, i);
+        char *key = config_eval_key(&set);
+        ok = check_files(key, set, use, error);
+        free(key);
+    }
     struct config_part pretrain = {.path = data->pretrain, .split = "train"};
-    return check_files("data.eval", eval, use, error) &&
-           check_files("data.pretrain", pretrain, USE_SFT, error);
+    return ok && check_files("data.pretrain", pretrain, USE_SFT, error);
 }

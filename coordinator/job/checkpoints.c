@@ -2,7 +2,6 @@
 #include "coordinator/job/checkpoints.h"
 
 #include <fcntl.h>
-#include <math.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -13,16 +12,12 @@
 #include "common/checkpoint/checkpoint.h"
 #include "common/control/fault.h"
 #include "coordinator/events/signals.h"
+#include "coordinator/job/best.h"
 #include "coordinator/job/lookahead_file.h"
 
 #define PARTIAL ".partial"
 
 static const double AUTO_SECONDS = 600;
-
-struct evaluation {
-    int64_t step;
-    double score; // more is better
-};
 
 struct checkpoints {
     struct run *run;
@@ -32,7 +27,7 @@ struct checkpoints {
     struct position finished; // after the last finished step
     int64_t newest, writing;  // steps, or 0
     double begun;             // the latest, or else the run
-    ARRAY(struct evaluation) evaluations;
+    bool link_failed;
 };
 
 static json_t *position_to_json(const struct position *at) {
@@ -54,49 +49,6 @@ bool position_from_manifest(json_t *manifest, struct position *at) {
                        "loss_scale", "value", &at->loss_scale.value, "clean_updates",
                        &at->loss_scale.clean_updates, "overflows", &at->loss_scale.overflows,
                        "kl_coef", &at->kl_coef) == 0;
-}
-
-static void note_evaluation(struct checkpoints *checkpoints, const json_t *line) {
-    const json_t *reward = json_object_get(line, "reward"), *loss = json_object_get(line, "loss");
-    struct evaluation evaluation = {json_integer_value(json_object_get(line, "step")), -INFINITY};
-    if (json_is_number(reward))
-        evaluation.score = json_number_value(reward);
-    else if (json_is_number(loss))
-        evaluation.score = -json_number_value(loss);
-    ARRAY_PUSH(&checkpoints->evaluations, evaluation);
-}
-
-static void read_evaluations(struct checkpoints *checkpoints) {
-    char *path = path_join(checkpoints->output_dir, "eval.jsonl");
-    FILE *file = fopen(path, "re");
-    for (json_t *line; file && (line = json_loadf(file, JSON_DISABLE_EOF_CHECK, NULL));) {
-        note_evaluation(checkpoints, line);
-        json_decref(line);
-    }
-    if (file)
-        fclose(file);
-    free(path);
-}
-
-bool checkpoints_know_evaluation(const struct checkpoints *checkpoints, int64_t step) {
-    for (size_t i = 0; i < checkpoints->evaluations.count; i++)
-        if (checkpoints->evaluations.items[i].step == step)
-            return true;
-    return false;
-}
-
-// The best of the steps that have a checkpoint or are about to, and of `candidate`; or 0.
-static int64_t best_step(const struct checkpoints *checkpoints, int64_t candidate) {
-    struct evaluation best = {0, -INFINITY};
-    for (size_t i = 0; i < checkpoints->evaluations.count; i++) {
-        struct evaluation other = checkpoints->evaluations.items[i];
-        char *path = checkpoint_path(checkpoints->output_dir, other.step, "");
-        if (other.step && other.score > best.score &&
-            (other.step == candidate || other.step == checkpoints->writing || path_exists(path)))
-            best = other;
-        free(path);
-    }
-    return best.step;
 }
 
 static void remove_partials(const char *output_dir) {
@@ -147,12 +99,23 @@ static bool rename_step(const char *output_dir, int64_t step, const char *from_s
     return ok;
 }
 
-// A checkpoint loses its name before it loses any file.
-static bool prune(const struct checkpoints *checkpoints, struct error *error) {
+// Some file systems have no links, and the best is kept there all the same.
+static void link_best(struct checkpoints *checkpoints) {
+    struct error error;
+    if (checkpoints->link_failed || best_link(checkpoints->run, &error))
+        return;
+    checkpoints->link_failed = true;
+    journal_warning(checkpoints->run->journal, "%s; going on without checkpoints/best",
+                    error.message);
+}
+
+// The link leaves a checkpoint before that loses its name, and it loses that before any file.
+static bool prune(struct checkpoints *checkpoints, struct error *error) {
     if (!run_check_folder(checkpoints->run, error))
         return false;
     step_list steps = checkpoint_list(checkpoints->output_dir, "");
-    int64_t best = best_step(checkpoints, 0);
+    int64_t best = best_step(checkpoints->run, NULL, 0);
+    link_best(checkpoints);
     bool ok = true;
     for (size_t i = checkpoints->run->config->checkpoint.keep; ok && i < steps.count; i++)
         ok = steps.items[i] == best ||
@@ -164,20 +127,15 @@ static bool prune(const struct checkpoints *checkpoints, struct error *error) {
 }
 
 // A power cut must not leave a checkpoint that lacks a shard's name, or its steps' lines.
-static bool sync_companions(const char *output_dir, int64_t step, struct error *error) {
-    char *paths[] = {checkpoint_path(output_dir, step, PARTIAL),
-                     path_join(output_dir, "metrics.jsonl"), path_join(output_dir, "eval.jsonl"),
-                     path_join(output_dir, "samples.jsonl")};
-    bool ok = true;
-    for (size_t i = 0; i < COUNT_OF(paths); i++) {
-        int descriptor = open(paths[i], O_RDONLY | O_CLOEXEC);
-        if (descriptor >= 0) {
-            ok = ok && (fsync(descriptor) == 0 || error_system(error, "cannot write %s", paths[i]));
-            close(descriptor);
-        }
-        free(paths[i]);
-    }
-    return ok;
+static bool sync_companions(const struct checkpoints *checkpoints, int64_t step,
+                            struct error *error) {
+    char *path = checkpoint_path(checkpoints->output_dir, step, PARTIAL);
+    int folder = open(path, O_RDONLY | O_CLOEXEC);
+    bool ok = folder < 0 || fsync(folder) == 0 || error_system(error, "cannot write %s", path);
+    if (folder >= 0)
+        close(folder);
+    free(path);
+    return ok && journal_sync(checkpoints->run->journal, error);
 }
 
 static bool commit(void *context, struct error *error) {
@@ -187,7 +145,7 @@ static bool commit(void *context, struct error *error) {
     if (!run_check_folder(checkpoints->run, error))
         return false;
     if (!pass_point(checkpoints, step, "commit", error) ||
-        !sync_companions(checkpoints->output_dir, step, error) ||
+        !sync_companions(checkpoints, step, error) ||
         !rename_step(checkpoints->output_dir, step, PARTIAL, "", error))
         return checkpoint_hint_retry(error);
     checkpoints->newest = step;
@@ -247,7 +205,6 @@ struct checkpoints *checkpoints_open(struct run *run, json_t *inputs) {
                              .newest = run->at.step,
                              .begun = clock_now()};
     remove_partials(checkpoints->output_dir);
-    read_evaluations(checkpoints);
     event_loop_add_hook(run->loop, (struct event_handler){serve_request, checkpoints});
     return checkpoints;
 }
@@ -256,7 +213,6 @@ void checkpoints_close(struct checkpoints *checkpoints) {
     event_loop_remove(checkpoints->run->loop, checkpoints);
     if (run_check_folder(checkpoints->run, &(struct error){0}))
         remove_partials(checkpoints->output_dir);
-    ARRAY_FREE(&checkpoints->evaluations);
     free(checkpoints);
 }
 
@@ -284,11 +240,13 @@ bool checkpoints_after_step(struct checkpoints *checkpoints, struct error *error
            catch_up(checkpoints, error);
 }
 
-bool checkpoints_after_evaluation(struct checkpoints *checkpoints, const json_t *line,
-                                  struct error *error) {
-    int64_t step = checkpoints->finished.step;
-    note_evaluation(checkpoints, line);
-    return best_step(checkpoints, step) != step || catch_up(checkpoints, error);
+bool checkpoints_after_evaluation(struct checkpoints *checkpoints, struct error *error) {
+    int64_t step = checkpoints->finished.step, coming[] = {step, checkpoints->writing};
+    if (!best_check(checkpoints->run, error) || !run_check_folder(checkpoints->run, error))
+        return false;
+    link_best(checkpoints);
+    return best_step(checkpoints->run, coming, COUNT_OF(coming)) != step ||
+           catch_up(checkpoints, error);
 }
 
 // The last evaluation may have outdone the one for which a checkpoint was kept.

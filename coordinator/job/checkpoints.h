@@ -17,9 +17,8 @@ void checkpoints_close(struct checkpoints *checkpoints);
 
 // Each begins a checkpoint if one is due.
 bool checkpoints_after_step(struct checkpoints *checkpoints, struct error *error);
-bool checkpoints_after_evaluation(struct checkpoints *checkpoints, const json_t *line,
-                                  struct error *error);
-bool checkpoints_know_evaluation(const struct checkpoints *checkpoints, int64_t step);
+// Also call this as a start begins, since an earlier one may have ended before it could.
+bool checkpoints_after_evaluation(struct checkpoints *checkpoints, struct error *error);
 
 // Returns when the one in hand, if any, is whole.
 bool checkpoints_wait(struct checkpoints *checkpoints, struct error *error);

@@ -46,26 +46,35 @@ static bool write_folder(struct run *run, const char *name, int32_t model, enum 
     return ok;
 }
 
+struct result {
+    const char *name;
+    int32_t model;
+    enum export_form form;
+};
+
+enum { MAX_RESULTS = 4 };
+
+// Returns how many the job has. final/ comes last, so that it marks them all as written.
+static size_t list_results(const struct setup *setup, struct result results[MAX_RESULTS]) {
+    int32_t primary = setup->models.primary, critic = setup->models.critic;
+    const struct store *trained = job_trained_store(&setup->job, primary);
+    size_t count = 0;
+    if (setup->job.models[primary].adapters != NONE)
+        results[count++] = (struct result){"final-adapter", primary, EXPORT_ADAPTERS};
+    if (critic != NONE)
+        results[count++] = (struct result){"final-critic", critic, EXPORT_MODEL};
+    if (trained && trained->averaged)
+        results[count++] = (struct result){"final-ema", primary, EXPORT_AVERAGE};
+    results[count++] = (struct result){"final", primary, EXPORT_MODEL};
+    return count;
+}
+
 bool results_write(struct run *run, struct error *error) {
-    const struct models *models = run->models;
-    const struct job *job = &run->setup->job;
-    const struct store *trained = job_trained_store(job, models->primary);
-    const struct {
-        bool exists;
-        const char *name;
-        int32_t model;
-        enum export_form form;
-    } folders[] = {
-        {job->models[models->primary].adapters != NONE, "final-adapter", models->primary,
-         EXPORT_ADAPTERS},
-        {models->critic != NONE, "final-critic", models->critic, EXPORT_MODEL},
-        {trained && trained->averaged, "final-ema", models->primary, EXPORT_AVERAGE},
-        {true, "final", models->primary, EXPORT_MODEL},
-    };
+    struct result results[MAX_RESULTS];
+    size_t count = list_results(run->setup, results);
     run_enter(run, PHASE_EXPORT);
-    for (size_t i = 0; i < COUNT_OF(folders); i++)
-        if (folders[i].exists &&
-            !write_folder(run, folders[i].name, folders[i].model, folders[i].form, error))
+    for (size_t i = 0; i < count; i++)
+        if (!write_folder(run, results[i].name, results[i].model, results[i].form, error))
             return false;
     return true;
 }
@@ -85,18 +94,16 @@ static bool check_folder(const char *folder, enum catalog_kind kind, struct erro
     return ok;
 }
 
-bool results_check(const char *output_dir, struct error *error) {
-    static const struct {
-        const char *name;
-        enum catalog_kind kind;
-    } folders[] = {{"final", CATALOG_MODEL},
-                   {"final-adapter", CATALOG_ADAPTER},
-                   {"final-critic", CATALOG_MODEL},
-                   {"final-ema", CATALOG_MODEL}};
+bool results_check(const struct setup *setup, struct error *error) {
+    struct result results[MAX_RESULTS];
+    size_t count = list_results(setup, results);
     bool ok = true;
-    for (size_t i = 0; ok && i < COUNT_OF(folders); i++) {
-        char *folder = path_join(output_dir, folders[i].name);
-        ok = !path_exists(folder) || check_folder(folder, folders[i].kind, error);
+    for (size_t i = 0; ok && i < count; i++) {
+        char *folder = path_join(setup->config.output_dir, results[i].name);
+        enum catalog_kind kind =
+            results[i].form == EXPORT_ADAPTERS ? CATALOG_ADAPTER : CATALOG_MODEL;
+        ok = path_exists(folder) ? check_folder(folder, kind, error)
+                                 : error_set(error, "%s is missing", folder);
         free(folder);
     }
     return ok;

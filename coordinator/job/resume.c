@@ -17,9 +17,10 @@
 enum { RECORD_FORMAT = 1 };
 
 bool resume_check_folder(const char *output_dir, struct error *error) {
-    static const char *const names[] = {
-        "run.json", "metrics.jsonl", "eval.jsonl",   "samples.jsonl", "events.jsonl", "report.html",
-        "final",    "final-adapter", "final-critic", "final-ema",     "status.json"};
+    static const char *const names[] = {"run.json",      "metrics.jsonl", "eval.jsonl",
+                                        "samples.jsonl", "events.jsonl",  "report.html",
+                                        "final",         "final-adapter", "final-critic",
+                                        "final-ema",     "status.json",   "eval-samples.jsonl"};
     for (size_t i = 0; i < COUNT_OF(names); i++) {
         if (!folder_has(output_dir, names[i]) || folder_has(output_dir, RESUME_FILE))
             continue;
@@ -101,8 +102,8 @@ bool resume_is_finished(const struct resumption *resumption) {
     if (!steps_end_in_a_model(config))
         return true;
     struct error damage;
-    if (results_check(config->output_dir, &damage))
-        return folder_has(config->output_dir, "final");
+    if (results_check(resumption->setup, &damage))
+        return true;
     terminal_line("warning: the job's result is damaged, so it is written again: %s",
                   damage.message);
     return false;

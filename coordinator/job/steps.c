@@ -85,24 +85,33 @@ static bool take_step(struct run *run, struct checkpoints *checkpoints, struct e
     return checkpoints_after_step(checkpoints, error);
 }
 
-static bool evaluate_if_due(struct run *run, struct checkpoints *checkpoints, struct error *error) {
-    const struct task_functions *functions = functions_of(run->config->task);
-    int64_t step = run->at.step, every = run->config->eval.every;
-    bool due = step == 0 || step == steps_in_all(run->config) || (every && step % every == 0);
-    if (!due || !functions->evaluate || !run->setup->data.eval ||
-        checkpoints_know_evaluation(checkpoints, step))
-        return true;
-    json_t *line = json_pack("{sI}", "step", (json_int_t)step);
-    set_count(line, "rows", dataset_counts(run->setup->data.eval)->kept);
-    if (!functions->evaluate(run, line, error)) {
+static bool evaluate_set(struct run *run, const struct eval_set *set, struct error *error) {
+    json_t *line = json_pack("{sI ss*}", "step", (json_int_t)run->at.step, "set", set->name);
+    set_count(line, "rows", dataset_counts(set->dataset)->kept);
+    if (!functions_of(run->config->task)->evaluate(run, set, line, error)) {
         json_decref(line);
         return false;
     }
-    journal_eval(run->journal, json_incref(line));
-    bool ok = journal_flush(run->journal, error) &&
-              checkpoints_after_evaluation(checkpoints, line, error);
-    json_decref(line);
-    return ok;
+    journal_eval(run->journal, line);
+    return journal_flush(run->journal, error);
+}
+
+bool steps_evaluate(struct run *run, struct error *error) {
+    const struct datasets *data = &run->setup->data;
+    for (size_t i = 0; i < data->evals.count; i++)
+        if (!journal_has_evaluation(run->journal, run->at.step, data->evals.items[i].name) &&
+            !evaluate_set(run, &data->evals.items[i], error))
+            return false;
+    return true;
+}
+
+static bool evaluate_if_due(struct run *run, struct checkpoints *checkpoints, bool is_first,
+                            struct error *error) {
+    int64_t step = run->at.step, every = run->config->eval.every;
+    bool due = step == 0 || step == steps_in_all(run->config) || (every && step % every == 0);
+    if (due && !steps_evaluate(run, error))
+        return false;
+    return !(due || is_first) || checkpoints_after_evaluation(checkpoints, error);
 }
 
 static bool check_exactness(struct run *run, struct error *error) {
@@ -130,10 +139,10 @@ static bool restore_lookahead(struct run *run, struct error *error) {
 static bool run_to_end(struct run *run, struct checkpoints *checkpoints, struct error *error) {
     show_epoch(run);
     if (!restore_lookahead(run, error) || !check_exactness(run, error) ||
-        !evaluate_if_due(run, checkpoints, error))
+        !evaluate_if_due(run, checkpoints, true, error))
         return false;
     while (run->at.step < steps_in_all(run->config))
-        if (!take_step(run, checkpoints, error) || !evaluate_if_due(run, checkpoints, error))
+        if (!take_step(run, checkpoints, error) || !evaluate_if_due(run, checkpoints, false, error))
             return false;
     if (!checkpoints_finish(checkpoints, error) ||
         (steps_end_in_a_model(run->config) && !results_write(run, error)))

@@ -6,6 +6,9 @@
 int64_t steps_in_all(const struct config *config);
 bool steps_end_in_a_model(const struct config *config);
 
+// Evaluates each set that has no line for the run's step.
+bool steps_evaluate(struct run *run, struct error *error);
+
 enum run_outcome {
     RUN_FINISHED,
     RUN_STOPPED, // by a signal, with nothing lost that a checkpoint could keep

@@ -16,10 +16,10 @@
 #include "coordinator/output/tensorboard.h"
 #include "coordinator/output/warnings.h"
 
-enum log_file { LOG_METRICS, LOG_EVAL, LOG_SAMPLES, LOG_EVENTS, LOG_COUNT };
+enum log_file { LOG_METRICS, LOG_EVAL, LOG_SAMPLES, LOG_EVAL_SAMPLES, LOG_EVENTS, LOG_COUNT };
 
 static const char *const file_names[LOG_COUNT] = {"metrics.jsonl", "eval.jsonl", "samples.jsonl",
-                                                  "events.jsonl"};
+                                                  "eval-samples.jsonl", "events.jsonl"};
 static const char *const prefixes[] = {[LOG_METRICS] = "", [LOG_EVAL] = "eval/"};
 
 struct journal {
@@ -27,6 +27,7 @@ struct journal {
     int64_t first_step, step; // those done when it was opened, and by now
     double opened;
     FILE *files[LOG_COUNT];
+    json_t *evaluations;
     bool failed;
     struct error failure;
 
@@ -88,11 +89,33 @@ static void digest(struct journal *journal, enum log_file log, json_t *line, boo
         report_warning(report, line);
     if (log == LOG_METRICS)
         give_warnings(journal, warnings_after_step(&journal->watch, line), old);
-    if (log == LOG_EVAL)
+    if (log == LOG_EVAL) {
+        json_array_append(journal->evaluations, line);
         give_warnings(journal, warnings_after_evaluation(journal->config, line), old);
+    }
 }
 
-// Reads the whole lines of the steps that are done, and cuts the file after them. Events all stay.
+const json_t *journal_evaluations(const struct journal *journal) {
+    return journal->evaluations;
+}
+
+bool journal_has_evaluation(const struct journal *journal, int64_t step, const char *set) {
+    for (size_t i = json_array_size(journal->evaluations); i > 0; i--) {
+        const json_t *line = json_array_get(journal->evaluations, i - 1);
+        if (line_step(line) == step && line_is_of_set(line, set))
+            return true;
+    }
+    return false;
+}
+
+// An evaluation that was cut short is run again, so its samples go. Events all stay.
+static bool outlives_start(const struct journal *journal, enum log_file log, const json_t *line) {
+    if (log == LOG_EVAL_SAMPLES)
+        return journal_has_evaluation(journal, line_step(line), line_set(line));
+    return log == LOG_EVENTS || (journal->first_step && line_step(line) <= journal->first_step);
+}
+
+// Reads the whole lines of the steps that are done, and cuts the file after them.
 static bool reread(struct journal *journal, enum log_file log) {
     FILE *file = journal->files[log];
     char *text = NULL;
@@ -100,8 +123,7 @@ static bool reread(struct journal *journal, enum log_file log) {
     off_t kept = 0;
     for (ssize_t bytes; (bytes = getline(&text, &capacity, file)) > 0; kept += bytes) {
         json_t *line = text[bytes - 1] == '\n' ? json_loads(text, JSON_ALLOW_NUL, NULL) : NULL;
-        bool done = journal->first_step && line_step(line) <= journal->first_step;
-        bool keep = line && (done || log == LOG_EVENTS);
+        bool keep = line && outlives_start(journal, log, line);
         if (keep)
             digest(journal, log, line, true);
         json_decref(line);
@@ -118,6 +140,7 @@ struct journal *journal_open(const struct config *config, int64_t steps_done, st
                                 .first_step = steps_done,
                                 .step = steps_done,
                                 .opened = clock_now(),
+                                .evaluations = json_array(),
                                 .progress = {config},
                                 .watch = {config},
                                 .report = config->log.report ? report_new(config) : NULL};
@@ -149,6 +172,7 @@ void journal_close(struct journal *journal) {
     if (journal->tensorboard)
         fclose(journal->tensorboard);
     report_free(journal->report);
+    json_decref(journal->evaluations);
     watch_free(&journal->watch);
     progress_end(&journal->progress);
     free(journal);
@@ -158,6 +182,14 @@ bool journal_flush(struct journal *journal, struct error *error) {
     if (journal->failed)
         *error = journal->failure;
     return !journal->failed;
+}
+
+bool journal_sync(const struct journal *journal, struct error *error) {
+    for (enum log_file log = 0; log < LOG_EVENTS; log++)
+        if (fsync(fileno(journal->files[log])) != 0)
+            return error_system(error, "cannot write %s/%s", journal->config->output_dir,
+                                file_names[log]);
+    return true;
 }
 
 // The report and TensorBoard only show what the .jsonl files hold, so neither may end a job.
@@ -247,6 +279,11 @@ void journal_eval(struct journal *journal, json_t *line) {
 void journal_sample(struct journal *journal, json_t *line) {
     write_line(journal, LOG_SAMPLES, line);
     digest(journal, LOG_SAMPLES, line, false);
+    json_decref(line);
+}
+
+void journal_eval_sample(struct journal *journal, json_t *line) {
+    write_line(journal, LOG_EVAL_SAMPLES, line);
     json_decref(line);
 }
 

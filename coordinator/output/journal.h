@@ -28,10 +28,18 @@ void journal_advance(struct journal *journal, int64_t samples);
 void journal_metrics(struct journal *journal, json_t *line);
 void journal_eval(struct journal *journal, json_t *line);
 void journal_sample(struct journal *journal, json_t *line);
+void journal_eval_sample(struct journal *journal, json_t *line); // before its evaluation's line
 void journal_event(struct journal *journal, const char *event, json_t *details);
 void journal_warning(struct journal *journal, const char *format, ...) PRINTF_LIKE(2);
 // One that follows from how the job is set up. A resumed job only returns it to the report.
 void journal_start_warning(struct journal *journal, const char *kind, const struct error *warning);
+
+// The lines of eval.jsonl, earlier starts' included. `set` is NULL where the sets have no names.
+const json_t *journal_evaluations(const struct journal *journal);
+bool journal_has_evaluation(const struct journal *journal, int64_t step, const char *set);
+
+// Returns once all the lines so far are on the disk.
+bool journal_sync(const struct journal *journal, struct error *error);
 
 // A number for one of these lines: null unless it is finite.
 json_t *journal_number(double value);

@@ -5,6 +5,10 @@
 
 #include "common/base/memory.h"
 
+bool line_is_of_set(const json_t *line, const char *set) {
+    return set && line_set(line) ? strcmp(set, line_set(line)) == 0 : set == line_set(line);
+}
+
 void line_visit(json_t *line, const char *prefix,
                 void (*visit)(void *context, const char *name, double value), void *context) {
     struct buffer name = {0};
@@ -13,6 +17,8 @@ void line_visit(json_t *line, const char *prefix,
     json_object_foreach(line, key, value) {
         name.bytes = 0;
         buffer_append(&name, prefix, strlen(prefix));
+        if (line_set(line))
+            buffer_printf(&name, "%s/", line_set(line));
         buffer_append(&name, key, strlen(key));
         if (json_is_object(value)) {
             buffer_append(&name, "/", 1);

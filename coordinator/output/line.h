@@ -3,6 +3,7 @@
 
 #include <jansson.h>
 #include <math.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 // NaN where the line has no such number, so that every comparison with it is false.
@@ -15,6 +16,14 @@ static inline int64_t line_step(const json_t *line) {
     return json_integer_value(json_object_get(line, "step"));
 }
 
-// Visits every number but the step. One within an object is named "OBJECT/KEY", after `prefix`.
+// The name of an evaluation's set, or NULL.
+static inline const char *line_set(const json_t *line) {
+    return json_string_value(json_object_get(line, "set"));
+}
+
+bool line_is_of_set(const json_t *line, const char *set); // which may be NULL
+
+// Visits every number but the step. One within an object is named "OBJECT/KEY". Before each name
+// come `prefix`, and "SET/" if the line has a set.
 void line_visit(json_t *line, const char *prefix,
                 void (*visit)(void *context, const char *name, double value), void *context);

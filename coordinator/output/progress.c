@@ -151,7 +151,10 @@ void progress_step(struct progress *progress, json_t *line) {
 
 void progress_evaluation(struct progress *progress, const json_t *line) {
     struct buffer text = {0};
-    buffer_printf(&text, "evaluation at step %lld", (long long)line_step(line));
+    buffer_printf(&text, "evaluation");
+    if (line_set(line))
+        buffer_printf(&text, " of %s", line_set(line));
+    buffer_printf(&text, " at step %lld", (long long)line_step(line));
     append_figures(&text, progress->config, line);
     const char *k;
     json_t *chance;

@@ -5,11 +5,13 @@ const MAIN = mainNames([...curves.keys()]); // any other is under "More curves"
 const within = prefix => [...curves].filter(([name]) => name.startsWith(prefix))
   .map(([name, curve]) => ({...curve, label: name.slice(prefix.length)}));
 
+const SETS = setsOf([...curves.keys()]);
+
 function curve(name) {
-  const held = curves.get(`eval/${name}`);
-  const lines = [{...curves.get(name), index: 0}, ...held ? [{...held, index: 1, dashed: true}] : []];
-  return chart(name, lines, job.step,
-    held && html("div", {class: "row"}, key(0, "training"), key(1, "held out")));
+  const held = SETS.map((set, i) => ({...curves.get(set.prefix + name), label: set.label, index: i + 1, dashed: true}))
+    .filter(line => line.steps);
+  return chart(name, titleOf(name), [{...curves.get(name), index: 0}, ...held], job.step,
+    held.length > 0 && html("div", {class: "row"}, key(0, "training"), held.map(line => key(line.index, line.label))));
 }
 
 function heading() {
@@ -59,16 +61,19 @@ function timeSplit() {
       html("span", {class: "last"}, `${duration(total.seconds)} on average`))));
 }
 
-function evaluation() {
-  const columns = within("eval/").filter(({label}) => !/^(rows|unrewarded|reward_std)/.test(label));
+function evaluationTable(set) {
+  const columns = within(set.prefix).filter(({label}) =>
+    setOf(set.prefix + label, SETS) === set && !/^(rows|unrewarded|reward_std)/.test(label));
   const steps = [...new Set(columns.flatMap(column => column.steps))].sort((a, b) => a - b);
   const cell = (column, step) => column.steps.includes(step) ? number(column.values[column.steps.indexOf(step)]) : "";
-  return steps.length > 0 && section("evaluation", "Evaluation", html("div", {class: "card scroll"},
+  return html("div", {class: "card scroll"}, set.name && html("h3", {}, set.name),
     html("table", {},
       html("tr", {}, html("th", {}, "step"), columns.map(column => html("th", {}, column.label))),
       steps.map(step => html("tr", {}, html("td", {}, number(step)),
-        columns.map(column => html("td", {}, cell(column, step))))))));
+        columns.map(column => html("td", {}, cell(column, step)))))));
 }
+
+const evaluation = () => SETS.length > 0 && section("evaluation", "Evaluation", SETS.map(evaluationTable));
 
 const conversation = spans => html("pre", {class: "completion conversation"},
   spans.map(span => html(span.trained ? "mark" : "span", {}, span.text)));

@@ -82,7 +82,8 @@ static void add_rewards(json_t *synopsis, const struct config_rewards *rewards) 
         add(synopsis, "rewards", &text);
 }
 
-static void add_data(json_t *synopsis, const char *label, const struct dataset *dataset) {
+static void add_data(json_t *synopsis, const char *label, const char *name,
+                     const struct dataset *dataset) {
     if (!dataset)
         return;
     const struct dataset_counts *counts = dataset_counts(dataset);
@@ -94,6 +95,8 @@ static void add_data(json_t *synopsis, const char *label, const struct dataset *
                  {counts->empty, "left out as empty"},
                  {counts->identical_pairs, "with identical chosen and rejected"}};
     struct buffer text = {0};
+    if (name)
+        buffer_printf(&text, "%s: ", name);
     append_count(&text, counts->kept, "row");
     buffer_printf(&text, " kept");
     if (counts->tokens)
@@ -105,9 +108,10 @@ static void add_data(json_t *synopsis, const char *label, const struct dataset *
 }
 
 void synopsis_add_data(json_t *synopsis, const struct datasets *data) {
-    add_data(synopsis, "data", data->train);
-    add_data(synopsis, "held out", data->eval);
-    add_data(synopsis, "pretrain", data->pretrain);
+    add_data(synopsis, "data", NULL, data->train);
+    for (size_t i = 0; i < data->evals.count; i++)
+        add_data(synopsis, "held out", data->evals.items[i].name, data->evals.items[i].dataset);
+    add_data(synopsis, "pretrain", NULL, data->pretrain);
 }
 
 static void add_text(json_t *synopsis, const char *label, const char *words) {

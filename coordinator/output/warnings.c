@@ -224,13 +224,15 @@ json_t *warnings_after_step(struct watch *watch, json_t *line) {
 json_t *warnings_after_evaluation(const struct config *config, const json_t *line) {
     double accuracy = line_number(line, "accuracy"), pairs = line_number(line, "rows");
     double margin = fmin(fmax(1.645 * 0.5 / sqrt(pairs), 0.02), 0.2);
+    const char *set = line_set(line);
     json_t *warnings = json_array();
     if (config->task == TASK_REWARD && line_step(line) == config->training.steps &&
         accuracy < 0.5 + margin)
         add(warnings, "chance", line_step(line),
-            json_sprintf("the reward model ranks %.1f%% of %.0f held-out pairs rightly, which is "
-                         "%s chance: RL against it would learn noise",
-                         100 * accuracy, pairs, accuracy < 0.5 - margin ? "below" : "near"),
+            json_sprintf("the reward model ranks %.1f%% of %.0f held-out pairs%s%s rightly, which "
+                         "is %s chance: RL against it would learn noise",
+                         100 * accuracy, pairs, set ? " of " : "", set ? set : "",
+                         accuracy < 0.5 - margin ? "below" : "near"),
             "check that chosen and rejected are not swapped or cut to the same text; then try "
             "more pairs, another training.learning_rate or a larger model");
     return warnings;

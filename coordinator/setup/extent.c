@@ -164,8 +164,10 @@ struct demand extent_demand(const struct config *config, const struct job *job,
         return serving_demand(config);
     bool trains = task_trains(config->task);
     int64_t rows = data->train ? dataset_counts(data->train)->kept : config->training.batch_size;
-    int64_t longest = larger(longest_sample(data->train), longest_sample(data->eval));
-    if (!data->train)
+    int64_t longest = longest_sample(data->train);
+    for (size_t i = 0; i < data->evals.count; i++)
+        longest = larger(longest, longest_sample(data->evals.items[i].dataset));
+    if (!data->train && !data->evals.count)
         longest = job->generator == NONE ? config->data.max_tokens : config->data.max_prompt_tokens;
     if (config_has_episodes(config)) // whose programs make prompts that the data set has not seen
         longest = config->data.max_prompt_tokens;

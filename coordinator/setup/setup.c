@@ -53,30 +53,28 @@ static bool fetch_files(struct setup *setup, struct config_texts *files, struct 
     return ok;
 }
 
-static bool fetch_train(struct setup *setup, struct config_data *data, struct error *error) {
-    struct config_mixture *mixture = &data->mixture;
-    if (!mixture->count)
-        return fetch_files(setup, &data->train,
-                           (struct hub_split){.config = data->config, .split = data->split}, error);
-    mixture->items =
-        keep(setup, memory_copy(mixture->items, mixture->count * sizeof *mixture->items));
-    for (struct config_part *part = mixture->items; part < mixture->items + mixture->count;
-         part++) {
-        struct hub_split named = {.config = part->config ? part->config : data->config,
-                                  .split = part->split ? part->split : data->split};
+// `files` are all of a key's, and `parts` its mixture or sets, if it has any.
+static bool fetch_parts(struct setup *setup, struct config_texts *files,
+                        struct config_mixture *parts, struct hub_split usual, struct error *error) {
+    if (!parts->count)
+        return fetch_files(setup, files, usual, error);
+    parts->items = keep(setup, memory_copy(parts->items, parts->count * sizeof *parts->items));
+    for (struct config_part *part = parts->items; part < parts->items + parts->count; part++) {
+        struct hub_split named = {.config = part->config ? part->config : usual.config,
+                                  .split = part->split ? part->split : usual.split};
         if (!fetch_files(setup, &part->path, named, error))
             return false;
     }
-    data->train = config_mixture_paths(mixture);
-    keep(setup, (void *)data->train.items);
+    *files = config_mixture_paths(parts);
+    keep(setup, (void *)files->items);
     return true;
 }
 
 static bool fetch_data(struct setup *setup, struct config_data *data, struct error *error) {
-    return fetch_train(setup, data, error) &&
-           fetch_files(setup, &data->eval,
-                       (struct hub_split){.config = data->config, .split = data->eval_split},
-                       error) &&
+    struct hub_split train = {.config = data->config, .split = data->split};
+    struct hub_split eval = {.config = data->config, .split = data->eval_split};
+    return fetch_parts(setup, &data->train, &data->mixture, train, error) &&
+           fetch_parts(setup, &data->eval, &data->sets, eval, error) &&
            fetch_files(setup, &data->pretrain, (struct hub_split){.split = "train"}, error);
 }
 
@@ -195,17 +193,22 @@ static bool make_plan(struct setup *setup, struct error *error) {
 // both. Files of `data.eval` must have their own.
 static bool check_columns(const struct setup *setup, struct error *error) {
     const struct datasets *data = &setup->data;
-    if (!setup->rewards || !data->train)
+    if (!setup->rewards)
         return true;
-    bool held_out = data->eval && !setup->config.data.eval.count;
-    json_t *columns = json_copy((json_t *)dataset_columns(data->train));
-    if (held_out)
-        json_object_update_missing(columns, (json_t *)dataset_columns(data->eval));
-    bool ok = rewards_check_row(setup->rewards, columns, error);
-    json_decref(columns);
-    return ok && (!data->eval || held_out ||
-                  rewards_check_row(setup->rewards, dataset_columns(data->eval), error) ||
-                  error_context(error, "data.eval"));
+    bool held_out = data->evals.count && !setup->config.data.eval.count, ok = true;
+    if (data->train) {
+        json_t *columns = json_copy((json_t *)dataset_columns(data->train));
+        if (held_out)
+            json_object_update_missing(columns,
+                                       (json_t *)dataset_columns(data->evals.items[0].dataset));
+        ok = rewards_check_row(setup->rewards, columns, error);
+        json_decref(columns);
+    }
+    for (size_t i = 0; ok && !held_out && i < data->evals.count; i++)
+        ok = rewards_check_row(setup->rewards, dataset_columns(data->evals.items[i].dataset),
+                               error) ||
+             error_context(error, "%s", data->evals.items[i].key);
+    return ok;
 }
 
 static void print_warnings(const json_t *warnings) {

@@ -14,7 +14,7 @@ struct inference {
     const struct dataset *dataset;
     const struct config_generation *settings; // NULL when the file has the completions
     int64_t step;                             // keys the samples
-    bool logged;
+    const struct eval_set *set;               // NULL for the tasks' own pass
 };
 
 static bool run_portion(struct run *run, struct inference inference, struct trajectories *batch,
@@ -53,20 +53,24 @@ static bool run_all(struct run *run, struct inference inference, struct summary 
     int64_t rows = dataset_counts(inference.dataset)->kept;
     int64_t group = inference.settings ? inference.settings->samples_per_prompt : 1;
     int64_t portion = divide_up(samples_for_each_rank * run->setup->job.ranks, group);
-    bool ok = true, held_out = inference.dataset == run->setup->data.eval;
-    journal_begin_pass(run->journal, held_out ? "data.eval" : "data.train", rows * group);
+    bool ok = true;
+    journal_begin_pass(run->journal, inference.set ? inference.set->key : "data.train",
+                       rows * group);
     for (int64_t first = 0; ok && first < rows; first += portion) {
         struct trajectories batch = {.group = group, .dataset = inference.dataset};
         for (int64_t index = first; ok && index < smaller(rows, first + portion); index++)
             ok = trajectories_add(&batch, index, inference.step, error);
         ok = ok && run_portion(run, inference, &batch, error) &&
-             (!inference.logged || check_logprobs(&batch, error));
+             (inference.set || check_logprobs(&batch, error));
         if (ok) {
             summary_add(summary, &batch);
             summary_add_teacher(summary, &batch);
         }
+        if (ok && inference.set)
+            sample_log_write_evaluated(run, &batch, inference.set,
+                                       run->config->log.eval_samples - first * group);
         // Samples are worth keeping even when their rewards have failed.
-        if (inference.logged && (ok || run->reward_failed))
+        if (!inference.set && (ok || run->reward_failed))
             sample_log_write(run, &batch, inference.step, CONFIG_ALL);
         trajectories_free(&batch);
     }
@@ -74,9 +78,10 @@ static bool run_all(struct run *run, struct inference inference, struct summary 
 }
 
 // Every evaluation draws the same random numbers, so what changes between two is the policy.
-bool inference_evaluate_policy(struct run *run, json_t *line, struct error *error) {
+bool inference_evaluate_policy(struct run *run, const struct eval_set *set, json_t *line,
+                               struct error *error) {
     struct summary summary = summary_new(run->setup);
-    struct inference inference = {run->setup->data.eval, &run->config->eval.generation, 0, false};
+    struct inference inference = {set->dataset, &run->config->eval.generation, 0, set};
     bool ok = run_all(run, inference, &summary, error);
     summary_report(&summary, line);
     summary_report_passes(&summary, line);
@@ -89,7 +94,7 @@ static bool step(struct run *run, struct step_totals *totals, json_t *line, stru
     struct summary summary = summary_new(run->setup);
     struct inference inference = {run->setup->data.train,
                                   config->task == TASK_GENERATE ? &config->generation : NULL, 1,
-                                  true};
+                                  NULL};
     bool ok = run_all(run, inference, &summary, error);
     totals->samples = summary.samples;
     totals->tokens = summary.tokens;

@@ -6,4 +6,5 @@
 
 extern const struct task_functions inference_task;
 
-bool inference_evaluate_policy(struct run *run, json_t *line, struct error *error);
+bool inference_evaluate_policy(struct run *run, const struct eval_set *set, json_t *line,
+                               struct error *error);

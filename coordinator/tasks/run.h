@@ -65,7 +65,7 @@ struct step_totals {
 // A task is a step, which may add its own metrics to the line, and an evaluation.
 struct task_functions {
     bool (*step)(struct run *, struct step_totals *, json_t *line, struct error *);
-    bool (*evaluate)(struct run *, json_t *line, struct error *);
+    bool (*evaluate)(struct run *, const struct eval_set *, json_t *line, struct error *);
 };
 
 // Fails if `output_dir` is no longer this job's. Call it before writing or removing by a path.

@@ -143,7 +143,7 @@ static void add_branch(json_t *line, struct shown shown, const struct tokenizer 
     json_object_set_new(line, "spans", spans);
 }
 
-static json_t *line_of(const struct run *run, struct shown shown, int64_t step) {
+static json_t *line_of(const struct run *run, struct shown shown, int64_t step, const char *set) {
     const struct tokenizer *tokenizer = run->models->tokenizer; // NULL for a job with no model
     const struct trajectory *trajectory = shown.trajectory;
     const struct sample *sample = shown.sample;
@@ -155,6 +155,8 @@ static json_t *line_of(const struct run *run, struct shown shown, int64_t step) 
 
     json_t *line = json_object();
     set_count(line, "step", step);
+    if (set)
+        json_object_set_new(line, "set", json_string(set));
     set_count(line, "row", trajectory->row);
     set_count(line, "sample", trajectory->number);
     set_count(line, "version", sampled ? sample->spans.items[sample->spans.count - 1].version : 0);
@@ -176,16 +178,29 @@ static json_t *line_of(const struct run *run, struct shown shown, int64_t step) 
     return line;
 }
 
-void sample_log_write(const struct run *run, const struct trajectories *batch, int64_t step,
-                      int64_t count) {
+static void write_lines(const struct run *run, const struct trajectories *batch, int64_t step,
+                        const struct eval_set *set, int64_t count) {
     for (int64_t i = 0; i < smaller(count, (int64_t)batch->count); i++) {
         if (run->episodes && !batch->items[i].episode) // the job has failed before it ended
             continue;
         size_t trained = 0;
         for (size_t j = 0; j < trajectory_sample_count(&batch->items[i]); j++) {
             struct shown shown = show(&batch->items[i], j, trained);
-            journal_sample(run->journal, line_of(run, shown, step));
+            if (set)
+                journal_eval_sample(run->journal, line_of(run, shown, step, set->name));
+            else
+                journal_sample(run->journal, line_of(run, shown, step, NULL));
             trained += shown.trained;
         }
     }
+}
+
+void sample_log_write(const struct run *run, const struct trajectories *batch, int64_t step,
+                      int64_t count) {
+    write_lines(run, batch, step, NULL, count);
+}
+
+void sample_log_write_evaluated(const struct run *run, const struct trajectories *batch,
+                                const struct eval_set *set, int64_t count) {
+    write_lines(run, batch, run->at.step, set, count);
 }

@@ -127,12 +127,13 @@ static bool score_portion(struct run *run, const struct dataset *dataset, struct
     return ok;
 }
 
-static bool evaluate(struct run *run, json_t *line, struct error *error) {
+static bool evaluate(struct run *run, const struct eval_set *set, json_t *line,
+                     struct error *error) {
     enum { ROWS_AT_ONCE = 1024 };
-    const struct dataset *dataset = run->setup->data.eval;
+    const struct dataset *dataset = set->dataset;
     struct held_out sums = {0};
     run_enter(run, PHASE_SCORE);
-    journal_begin_pass(run->journal, "data.eval", dataset_counts(dataset)->kept);
+    journal_begin_pass(run->journal, set->key, dataset_counts(dataset)->kept);
     for (struct cursor cursor = {0}; cursor.epoch == 0;) {
         int64_t rows = smaller(ROWS_AT_ONCE, dataset_counts(dataset)->kept - cursor.position);
         if (!score_portion(run, dataset, &cursor, rows, &sums, error))

@@ -82,7 +82,7 @@ Test(mixture, a_limit_is_for_each_part_and_held_out_rows_are_not_drawn) {
     const struct mixture_part *parts =
         dataset_parts(open_mixture(1, 1, ", 'eval_fraction': 0.2"), &count);
     cr_assert(parts[0].rows + parts[1].rows == 80 && parts[0].draws == 40 && parts[1].draws == 40);
-    cr_assert_eq(dataset_counts(job.data.eval)->kept, 20);
+    cr_assert_eq(dataset_counts(job.data.evals.items[0].dataset)->kept, 20);
 }
 
 Test(mixture, a_part_may_have_its_own_columns_and_template) {

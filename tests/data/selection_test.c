@@ -45,7 +45,7 @@ Test(selection, slices_and_held_out_rows_partition_the_file) {
     cr_assert(early > 70 && early < 130, "%d", early);
     const struct job *job = open_numbers("'slice': [0.2, 1], 'eval_fraction': 0.1");
     cr_assert_eq(tally(job->data.train, seen), 720);
-    cr_assert_eq(tally(job->data.eval, seen), 80);
+    cr_assert_eq(tally(job->data.evals.items[0].dataset, seen), 80);
     for (int row = 0; row < ROWS; row++)
         cr_assert_eq(seen[row], 1);
     cr_assert_eq(dataset_counts(open_numbers("'slice': [0, 0.2], 'limit': 7")->data.train)->kept,
@@ -65,7 +65,7 @@ Test(selection, eval_and_pretrain_have_their_own_files) {
     const struct job *job = open_numbers(
         "'columns': {'prompt': 'q'}, 'limit': 1, 'eval': 'eval.csv', 'pretrain': 'corpus.txt'},"
         "'algorithm': {'pretrain_coef': 1");
-    cr_assert_str_eq(shown(job, job->data.eval), "b\nc");
+    cr_assert_str_eq(shown(job, job->data.evals.items[0].dataset), "b\nc");
     cr_assert_str_eq(shown(job, job->data.pretrain), "[d<|end|>]");
 }
 

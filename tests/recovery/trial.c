@@ -50,7 +50,7 @@ static json_t *untimed_lines(const struct job *job, const char *kind) {
 
 void assert_same_result(const struct job *expected, const struct job *actual) {
     static const char *const folders[] = {"final", "final-critic", "final-ema"};
-    static const char *const kinds[] = {"metrics", "samples", "eval"};
+    static const char *const kinds[] = {"metrics", "samples", "eval", "eval-samples"};
     for (size_t i = 0; i < COUNT_OF(folders); i++)
         assert_same_weights(formatted("%s/%s", expected->name, folders[i]),
                             formatted("%s/%s", actual->name, folders[i]));
@@ -76,7 +76,7 @@ const char *checkpoint_names(const struct job *job) {
     int count = scandir(job_path(job, "checkpoints"), &entries, NULL, versionsort);
     const char *names = "";
     for (int i = 0; i < count; i++) {
-        if (entries[i]->d_name[0] != '.')
+        if (entries[i]->d_name[0] != '.' && strcmp(entries[i]->d_name, "best") != 0)
             names = formatted("%s%s%s", names, *names ? " " : "", entries[i]->d_name);
         free(entries[i]);
     }

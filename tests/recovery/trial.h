@@ -25,7 +25,7 @@ void arm(const char *point, int signal_number);
 bool is_armed(const char *point);
 void await_sigstop(const struct job *job); // of its coordinator
 
-// The names in `output_dir`/checkpoints, in order and between spaces.
+// The names in `output_dir`/checkpoints but `best`, in order and between spaces.
 const char *checkpoint_names(const struct job *job);
 void assert_checkpoints(const struct job *job, const char *names);
 void assert_said(const struct job *job, const char *text); // on standard error

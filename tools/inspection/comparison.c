@@ -71,7 +71,7 @@ static bool read_keys(struct column column, const char *folder, struct error *er
 
 // What is kept of metrics.jsonl or eval.jsonl, beside its curves.
 struct history {
-    json_t *recent; // the last lines
+    json_t *recent; // the last lines: RECENT_STEPS of them, or more if one step has more
     int64_t step;
     double seconds, tokens;
 };
@@ -82,7 +82,8 @@ static void add_line(struct history *history, json_t *line) {
         json_number_value(json_object_get(json_object_get(line, "seconds"), "total"));
     history->tokens += json_number_value(json_object_get(line, "tokens"));
     json_array_append(history->recent, line);
-    if (json_array_size(history->recent) > RECENT_STEPS)
+    while (json_array_size(history->recent) > RECENT_STEPS &&
+           line_step(json_array_get(history->recent, 0)) < history->step)
         json_array_remove(history->recent, 0);
 }
 
@@ -155,7 +156,7 @@ static void add_training_figures(struct column column, const struct history *met
 }
 
 static void add_evaluation_figure(void *column, const char *name, double value) {
-    if (fnmatch("eval/@(reward_std*|unrewarded)", name, FNM_EXTMATCH) != 0)
+    if (fnmatch("eval/?(*/)@(reward_std*|unrewarded)", name, FNM_EXTMATCH) != 0)
         set_cell(*(struct column *)column, name, json_real(value));
 }
 
@@ -166,10 +167,14 @@ static void add_results(struct column column, const json_t *status, const struct
     set_cell(column, "tokens", json_integer((json_int_t)metrics->tokens));
     set_cell(column, "seconds", json_real(metrics->seconds));
     add_training_figures(column, metrics, curves);
-    json_t *last = json_array_get(evaluations->recent, json_array_size(evaluations->recent) - 1);
-    if (last)
+    if (json_array_size(evaluations->recent))
         set_cell(column, "eval/step", json_integer(evaluations->step));
-    line_visit(last, "eval/", add_evaluation_figure, &column);
+    size_t index;
+    json_t *line;
+    json_array_foreach(evaluations->recent, index, line) {
+        if (line_step(line) == evaluations->step)
+            line_visit(line, "eval/", add_evaluation_figure, &column);
+    }
 }
 
 json_t *comparison_new(void) {

@@ -3,9 +3,10 @@
 const runs = data.runs.map((name, index) => ({name, index, curves: new Map(Object.entries(data.curves[index]))}));
 const names = [...new Set(runs.flatMap(run => [...run.curves.keys()]))];
 const lastStep = Math.max(...runs.flatMap(run => [...run.curves.values()].map(curve => curve.steps.at(-1))));
+const SETS = setsOf(names);
 const MAIN = [...new Set(runs.flatMap(run => mainNames([...run.curves.keys()])))]
-  .flatMap(name => [name, `eval/${name}`])
-  .filter(name => names.includes(name) && !/^eval\/(completion_tokens|truncated_fraction)/.test(name));
+  .flatMap(name => /^(completion_tokens|truncated_fraction)$/.test(name) ? [name] : [name, ...SETS.map(set => set.prefix + name)])
+  .filter(name => names.includes(name));
 
 // Once the colours have all been used, they come again dashed.
 const isDashed = run => run.index >= COLOURS.length;
@@ -14,7 +15,7 @@ const label = run => key(run.index, isDashed(run) ? `${run.name} (dashed)` : run
 function overlay(name) {
   const lines = runs.filter(run => run.curves.has(name))
     .map(run => ({...run.curves.get(name), index: run.index, dashed: isDashed(run)}));
-  return chart(name, lines, lastStep);
+  return chart(name, titleOf(name, SETS), lines, lastStep);
 }
 
 function table(rows) {
@@ -23,7 +24,7 @@ function table(rows) {
     rows.map(cells => html("tr", {}, cells.map(cell => html("td", {}, cell))))));
 }
 
-const others = names.filter(name => !MAIN.includes(name) && (!name.includes("/") || name.startsWith("eval/pass_at/")));
+const others = names.filter(name => !MAIN.includes(name) && (!name.includes("/") || /^eval\/([^/]+\/)?pass_at\//.test(name)));
 document.title = `${runs.length} runs · Baton`;
 fill(document.body, {}, [
   html("header", {}, html("h1", {}, "Baton · runs compared"), html("div", {class: "row"}, runs.map(label))),
