@@ -87,8 +87,11 @@ static json_t *sizes_to_json(const int64_t *sizes, int32_t units) {
                      (json_int_t)sizes[units - 1]);
 }
 
-static json_t *lora_to_json(const struct job *job, const struct store *store,
-                            const struct store *base) {
+json_t *saved_lora_of(const struct job *job, int32_t model) {
+    const struct store *store = job_trained_store(job, model);
+    const struct store *base = &job->stores[job->models[model].base];
+    if (!store->lora.rank)
+        return NULL;
     json_t *targets = json_array();
     for (int32_t i = 0; i < store->lora.target_count; i++)
         json_array_append_new(
@@ -105,12 +108,11 @@ static json_t *lora_to_json(const struct job *job, const struct store *store,
 static json_t *model_to_json(const struct job *job, int32_t model, int64_t version) {
     const struct store *store = job_trained_store(job, model);
     struct saved_model saved = saved_model_of(job, model);
-    return json_pack(
-        "{ss sI sb sb si so so so*}", "name", saved.name, "version", (json_int_t)version,
-        "scalar_head", saved.head == HEAD_SCALAR, "averaged", store->averaged, "layers",
-        saved.units - 2, "elements", sizes_to_json(saved.elements, saved.units), "shares",
-        sizes_to_json(saved.shares, saved.units), "lora",
-        store->lora.rank ? lora_to_json(job, store, &job->stores[job->models[model].base]) : NULL);
+    return json_pack("{ss sI sb sb si so so so*}", "name", saved.name, "version",
+                     (json_int_t)version, "scalar_head", saved.head == HEAD_SCALAR, "averaged",
+                     store->averaged, "layers", saved.units - 2, "elements",
+                     sizes_to_json(saved.elements, saved.units), "shares",
+                     sizes_to_json(saved.shares, saved.units), "lora", saved_lora_of(job, model));
 }
 
 bool checkpoint_write_manifest(const char *folder, json_t *manifest, const struct job *job,

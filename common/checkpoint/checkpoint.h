@@ -45,6 +45,7 @@ step_list checkpoint_list(const char *output_dir, const char *suffix);
 
 // How a trained model of a running job is saved, apart from its version and `lora`.
 struct saved_model saved_model_of(const struct job *job, int32_t model);
+json_t *saved_lora_of(const struct job *job, int32_t model); // a new object, or NULL
 int64_t saved_model_values(const struct saved_model *model); // in each of its shards
 
 // Adds the format, the plan and the models to `manifest`, and writes it.

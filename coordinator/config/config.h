@@ -331,7 +331,7 @@ struct config_batch_rule {
 
 struct config {
     enum task task;
-    const char *output_dir;
+    const char *output_dir, *resume_from;
     int64_t seed;
     enum config_device device; // auto
     int64_t ranks_per_node;    // auto
@@ -361,6 +361,7 @@ struct config {
     const char *name; // in a pipeline; otherwise NULL
     json_t *given;    // the keys as the user has written them
     struct config_batch_rule batch_rule;
+    bool only_evaluates; // under --evaluate: nothing is trained, whatever the task
 };
 
 static inline bool config_has_agent(const struct config *config) {
@@ -391,6 +392,9 @@ struct config_jobs {
 // failure there is nothing to free.
 bool config_load(const char *path, const char *const *settings, size_t setting_count,
                  struct config_jobs *jobs, struct error *error);
+// The same for a job that is only to be planned, which may leave out data.train.
+bool config_load_to_plan(const char *path, const char *const *settings, size_t setting_count,
+                         struct config_jobs *jobs, struct error *error);
 void config_jobs_free(struct config_jobs *jobs);
 
 // The second step of loading, once the number of ranks over all nodes is known: settles

@@ -13,6 +13,7 @@
 #include "common/control/fault.h"
 #include "coordinator/events/signals.h"
 #include "coordinator/job/best.h"
+#include "coordinator/job/fork.h"
 #include "coordinator/job/lookahead_file.h"
 
 #define PARTIAL ".partial"
@@ -78,6 +79,7 @@ static bool write_own_files(const struct checkpoints *checkpoints, struct save_r
     const struct job *job = &run->setup->job;
     json_t *manifest = json_pack("{so sO}", "position", position_to_json(&checkpoints->finished),
                                  "inputs", checkpoints->inputs);
+    fork_record_keys(run->config, manifest);
     bool ok =
         folder_make(request->folder, error) &&
         models_save_settings(run->models, job, run->models->primary, request->folder, error) &&

@@ -61,8 +61,12 @@ static void announce(const struct resumption *resumption, struct journal *journa
         journal_start_warning(journal, "small_cache", &warning);
     json_int_t step = resumption->at.step;
     if (step)
-        terminal_line("resuming from %s", resumption->job.checkpoint);
-    if (step || !first)
+        terminal_line("%s from %s", resumption->forks ? "forking" : "resuming",
+                      resumption->job.checkpoint);
+    if (resumption->forks)
+        journal_event(journal, "fork",
+                      json_pack("{sI ss*}", "step", step, "from", resumption->job.checkpoint));
+    else if (step || !first)
         journal_event(journal, "resume", json_pack("{sI}", "step", step));
 }
 
@@ -149,12 +153,15 @@ static bool watch_folder(void *run, struct error *error) {
 
 static int start(const struct resumption *resumption, struct starts *starts, struct error *error) {
     const struct setup *setup = resumption->setup;
+    int64_t logged_steps = resumption->forks ? 0 : resumption->at.step;
     struct run run = {.setup = setup,
                       .config = &setup->config,
                       .models = &setup->models,
                       .lock = starts->lock,
-                      .journal = journal_open(&setup->config, resumption->at.step, error),
-                      .at = resumption->at};
+                      .journal = journal_open(&setup->config, logged_steps, error),
+                      .at = resumption->at,
+                      .is_new = logged_steps == 0,
+                      .drops_lookahead = resumption->drops_lookahead};
     if (!run.journal)
         return EXIT_FAILURE;
     announce(resumption, run.journal, starts->count == 0);

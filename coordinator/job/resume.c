@@ -9,6 +9,7 @@
 #include "coordinator/events/signals.h"
 #include "coordinator/job/changed_rows.h"
 #include "coordinator/job/checkpoints.h"
+#include "coordinator/job/fork.h"
 #include "coordinator/job/inputs.h"
 #include "coordinator/job/lookahead_file.h"
 #include "coordinator/job/results.h"
@@ -158,8 +159,6 @@ static bool check_inputs(struct resumption *resumption, const struct checkpoint 
     const struct setup *setup = resumption->setup;
     json_t *before = json_object_get(checkpoint->manifest, "inputs");
     changed_rows_excuse(setup, NULL, before, resumption->inputs, resumption->warnings);
-    keep_within(&resumption->at.rows, setup->data.train);
-    keep_within(&resumption->at.pretrain_rows, setup->data.pretrain);
     char *event = text_format("%s was written", checkpoint->folder);
     bool ok = inputs_check(before, resumption->inputs, event, error);
     free(event);
@@ -183,7 +182,19 @@ static bool adopt(struct resumption *resumption, const struct checkpoint *checkp
         job->versions[model] = saved->version;
     }
     snprintf(job->checkpoint, sizeof job->checkpoint, "%s", checkpoint->folder);
-    return check_inputs(resumption, checkpoint, error);
+    keep_within(&resumption->at.rows, resumption->setup->data.train);
+    keep_within(&resumption->at.pretrain_rows, resumption->setup->data.pretrain);
+    return true;
+}
+
+static bool adopt_parent(struct resumption *resumption, struct error *error) {
+    struct checkpoint *parent = open_whole(resumption->setup->parent, &resumption->at, error);
+    bool ok = parent && fork_check(resumption, parent, error);
+    if (ok)
+        fork_adapt(resumption, parent);
+    ok = ok && adopt(resumption, parent, error);
+    checkpoint_close(parent);
+    return ok || error_context(error, "resume_from");
 }
 
 // The job will write that step again. The folder is kept, since its damage may be mendable.
@@ -231,12 +242,15 @@ bool resume_find(struct resumption *resumption, struct error *error) {
         json_array_append_new(resumption->warnings,
                               json_string("the finished job left no checkpoint, so it starts again "
                                           "from its first step"));
+    resumption->forks = steps.count == 0 && resumption->setup->parent;
+    resumption->drops_lookahead = false;
     if (steps.count == 0)
-        return true;
+        return !resumption->forks || adopt_parent(resumption, error);
 
     size_t damaged;
     struct checkpoint *checkpoint = open_newest(resumption, steps, &damaged, error);
-    bool ok = checkpoint && adopt(resumption, checkpoint, error);
+    bool ok = checkpoint && adopt(resumption, checkpoint, error) &&
+              check_inputs(resumption, checkpoint, error);
     for (size_t i = 0; ok && i < damaged; i++)
         ok = set_aside(config->output_dir, steps.items[i], error);
     checkpoint_close(checkpoint);

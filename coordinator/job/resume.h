@@ -15,7 +15,9 @@ struct resumption {
     // From resume_find.
     struct job job; // with the checkpoint to start from, if any
     struct position at;
-    json_t *warnings; // an array of texts
+    bool forks;           // that checkpoint is the one of resume_from
+    bool drops_lookahead; // whose samples are not this job's
+    json_t *warnings;     // an array of texts
 };
 
 // Refuses a folder that is not a job's, and has files that a job would overwrite.
@@ -30,7 +32,7 @@ void resume_close(struct resumption *resumption);
 bool resume_is_finished(const struct resumption *resumption);
 
 // Finds the newest whole checkpoint, and sets aside any damaged ones after it. Without any, the job
-// stands at its start.
+// stands at its parent if it is a fork, and else at its start.
 bool resume_find(struct resumption *resumption, struct error *error);
 
 // Refuses models whose files have changed since resume_open. Call it before they are loaded again.

@@ -138,7 +138,7 @@ static json_t *samples_have_no_reward(const struct watch *watch) {
 
 static const struct rule {
     const char *kind;
-    int64_t steps; // it waits for this many, or for the job's last
+    int64_t steps; // it waits for this many, WINDOW at most, or for the job's last
     json_t *(*check)(const struct watch *);
     const char *hint;
 } rules[] = {
@@ -208,9 +208,10 @@ json_t *warnings_after_step(struct watch *watch, json_t *line) {
     const struct config *config = watch->config;
     int64_t step = line_step(line);
     bool last = !task_trains(config->task) || step == config->training.steps;
+    int64_t steps_seen = (int64_t)json_array_size(watch->first); // a fork's first is not step 1
     json_t *warnings = json_array();
     for (size_t i = 0; i < COUNT_OF(rules); i++) {
-        bool due = !(watch->given >> i & 1) && (step >= rules[i].steps || last);
+        bool due = !(watch->given >> i & 1) && (steps_seen >= rules[i].steps || last);
         json_t *message = due ? rules[i].check(watch) : NULL;
         if (message) {
             add(warnings, rules[i].kind, step, message, rules[i].hint);

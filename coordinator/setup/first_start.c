@@ -3,6 +3,7 @@
 
 #include "common/base/file.h"
 #include "common/checkpoint/checkpoint.h"
+#include "coordinator/setup/parent.h"
 #include "coordinator/text/chat.h"
 
 // A checkpoint may have been taken to a folder without its record. Only the releases that kept no
@@ -17,13 +18,13 @@ static bool is_from_a_lenient_release(const char *output_dir, int64_t step) {
     return lenient;
 }
 
-struct first_start first_start_read(const char *output_dir) {
+static struct first_start read_folder(const char *output_dir) {
     char *path = path_join(output_dir, RESUME_FILE);
     json_t *record = file_read_json(path, MAX_RESUME_BYTES, 0, &(struct error){0});
     const json_t *own = json_object_get(record, "resume");
     step_list steps = checkpoint_list(output_dir, "");
     bool bound = json_object_get(own, "finished_steps") || steps.count > 0;
-    struct first_start first = {chat_clock_now(), {json_object(), bound}, bound};
+    struct first_start first = {chat_clock_now(), {json_object(), bound}, bound, bound};
 
     json_int_t clock;
     json_t *commits;
@@ -39,6 +40,19 @@ struct first_start first_start_read(const char *output_dir) {
     ARRAY_FREE(&steps);
     json_decref(record);
     free(path);
+    return first;
+}
+
+struct first_start first_start_read(const char *output_dir, const char *parent) {
+    struct first_start first = read_folder(output_dir);
+    char *other_dir = parent && !first.bound ? parent_job_folder(parent) : NULL;
+    if (other_dir) {
+        first_start_free(&first);
+        first = read_folder(other_dir);
+        first.bound = false;
+        first.commits.resuming = false; // a name that the other job did not have is looked up
+    }
+    free(other_dir);
     return first;
 }
 

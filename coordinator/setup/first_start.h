@@ -14,11 +14,13 @@ struct first_start {
     // The job was begun by a release that kept none of this, and that passed over some parts of
     // rows and models. It goes on as it began, and those parts are named in warnings.
     bool lenient;
+    bool bound; // output_dir has a checkpoint or a result
 };
 
-// That of the job to which `output_dir` is bound, or else a new one. It is for resume_open to
-// refuse a record that cannot be read.
-struct first_start first_start_read(const char *output_dir);
+// That of the job to which `output_dir` is bound, or else that of the job which wrote the
+// checkpoint `parent`, or else a new one. `parent` may be NULL. It is for resume_open to refuse a
+// record that cannot be read.
+struct first_start first_start_read(const char *output_dir, const char *parent);
 void first_start_free(struct first_start *first);
 
 json_t *first_start_to_json(const struct first_start *first); // for "resume"."first_start"

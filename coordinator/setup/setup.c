@@ -13,6 +13,7 @@
 #include "coordinator/plan/gpus.h"
 #include "coordinator/setup/extent.h"
 #include "coordinator/setup/hardware.h"
+#include "coordinator/setup/parent.h"
 
 static bool report_download(void *meter, const char *file, int64_t done, int64_t total) {
     meter_download(meter, file, done, total);
@@ -96,6 +97,13 @@ static bool check_paths(const struct model_search *search, bool hypothetical, st
     return awaits_data(search) || datasets_precheck(search->config, error);
 }
 
+static bool check_parent(const struct setup *setup, const struct model_search *search,
+                         struct error *error) {
+    const struct config *config = &setup->config;
+    return !setup->parent || models_earlier_job(search, config->resume_from) ||
+           parent_check(setup->parent, config->output_dir, !setup->first_start.bound, error);
+}
+
 static bool open_data(struct setup *setup, const struct model_search *search, struct error *error) {
     const struct job *job = &setup->job;
     if (!task_has_data(setup->config.task) || awaits_data(search))
@@ -134,13 +142,15 @@ static bool read_stored_plan(const struct setup *setup, struct plan *plan) {
         checkpoint = checkpoint_open(folder, &(struct error){0});
         free(folder);
     }
+    if (!checkpoint && setup->parent)
+        checkpoint = checkpoint_open(setup->parent, &(struct error){0});
     bool found = checkpoint && checkpoint_plan(checkpoint, &setup->job, plan);
     checkpoint_close(checkpoint);
     ARRAY_FREE(&steps);
     return found;
 }
 
-// The plan sets the order of sums. So a resumed job keeps its plan, if that still fits and the user
+// The plan sets the order of sums. So a resumed or forked job keeps its plan, if that still fits and the user
 // has asked for no other.
 static bool plan_as_before(struct setup *setup) {
     const struct plan_request *asked = &setup->request;
@@ -245,7 +255,7 @@ static bool prepare_job(struct setup *setup, const struct model_search *search, 
     struct config *config = &setup->config;
     return hardware_choose(config, hypothetical, &setup->gpus, &setup->job, &setup->request,
                            error) &&
-           check_paths(search, hypothetical, error) &&
+           check_paths(search, hypothetical, error) && check_parent(setup, search, error) &&
            models_open(&setup->models, search, &setup->job, error) &&
            extent_settle_limits(config, &setup->job, &setup->models, error) &&
            open_rewards(setup, error) && open_agents(setup, error) &&
@@ -258,7 +268,8 @@ struct setup *setup_open(const struct config_jobs *jobs, size_t index, enum setu
     struct setup *setup = NEW(struct setup, 1);
     struct config *config = &setup->config;
     *config = jobs->items[index];
-    setup->first_start = first_start_read(config->output_dir);
+    setup->parent = keep(setup, parent_folder(config));
+    setup->first_start = first_start_read(config->output_dir, setup->parent);
     setup->warnings = json_array();
     setup->job.seed = (uint64_t)config->seed;
     bool hypothetical = aim == SETUP_TO_PLAN && hardware_is_described(config);

@@ -12,6 +12,7 @@
 struct setup {
     struct config config; // with nothing left auto
     struct first_start first_start;
+    const char *parent; // of a fork, or NULL; see parent.h
     struct device_info gpus;
     struct job job;
     struct models models;

@@ -46,6 +46,9 @@ struct run {
     struct trainer *trainer;
     struct episode_service *episodes; // NULL unless the job has episodes
 
+    bool is_new;          // it began with none of its own steps done: at step 0, or as a fork
+    bool drops_lookahead; // of the checkpoint that it began from
+
     struct position at;
     struct trajectories lookahead; // as the last finished step left it; see prompts.h
     bool mid_update;    // the stores are past the last finished step; see run_set_mid_update
