@@ -1,4 +1,4 @@
-// coordinator: reads run.json, and runs, plans or previews each of its jobs in turn.
+// coordinator: reads run.json, and runs, plans, previews or evaluates its jobs.
 #include <getopt.h>
 #include <stdio.h>
 #include <string.h>
@@ -6,13 +6,15 @@
 #include "common/terminal/terminal.h"
 #include "coordinator/events/signals.h"
 #include "coordinator/job/cluster.h"
+#include "coordinator/job/evaluate.h"
 #include "coordinator/job/lifecycle.h"
 #include "coordinator/job/preview.h"
 #include "coordinator/job/resume.h"
 #include "coordinator/plan/describe.h"
 
 static const char usage[] =
-    "usage: coordinator --config run.json [--set KEY.PATH=VALUE]... [--plan | --preview [N]]\n"
+    "usage: coordinator --config run.json [--set KEY.PATH=VALUE]...\n"
+    "                   [--plan | --preview [N] | --evaluate [MODEL]]\n"
     "\n"
     "Trains a language model with Baton. The same command again resumes the job.\n"
     "\n"
@@ -20,6 +22,8 @@ static const char usage[] =
     "  --set KEY=VALUE overrides one key; VALUE is JSON, or else text\n"
     "  --plan          checks everything, prints the memory plan and exits\n"
     "  --preview [N]   prints the first N rows (3) as the model will see them, and exits\n"
+    "  --evaluate [MODEL]\n"
+    "                  prints the job's evaluation of a model, by default its newest checkpoint\n"
     "  --reference     prints every key, in Markdown\n"
     "  --schema        prints the JSON Schema of run.json\n"
     "  --version\n";
@@ -27,7 +31,8 @@ static const char usage[] =
 struct arguments {
     const char *path;
     ARRAY(const char *) settings;
-    bool only_plan;
+    bool only_plan, evaluates;
+    const char *model;    // to evaluate, or NULL
     int64_t preview_rows; // 0 without --preview
 };
 
@@ -43,10 +48,11 @@ static int refuse_arguments(const struct error *error) {
 }
 
 // getopt takes an optional value only after "=", so one that follows a space is taken here.
-static bool parse_preview(char **argv, int64_t *rows, struct error *error) {
-    const char *text = optarg;
-    if (!text && argv[optind] && argv[optind][0] != '-')
-        text = argv[optind++];
+static const char *optional_value(char **argv) {
+    return !optarg && argv[optind] && argv[optind][0] != '-' ? argv[optind++] : optarg;
+}
+
+static bool parse_preview(const char *text, int64_t *rows, struct error *error) {
     *rows = text ? strtoll(text, NULL, 10) : PREVIEW_USUAL_ROWS;
     if (!text || (*rows > 0 && !text[strspn(text, "0123456789")]))
         return true;
@@ -64,6 +70,7 @@ static int parse_arguments(int argc, char **argv, struct arguments *arguments) {
                                             {"help", no_argument, NULL, 'h'},
                                             {"version", no_argument, NULL, 'v'},
                                             {"preview", optional_argument, NULL, 'w'},
+                                            {"evaluate", optional_argument, NULL, 'e'},
                                             {0}};
     struct error error;
     for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
@@ -78,8 +85,12 @@ static int parse_arguments(int argc, char **argv, struct arguments *arguments) {
             arguments->only_plan = true;
             break;
         case 'w':
-            if (!parse_preview(argv, &arguments->preview_rows, &error))
+            if (!parse_preview(optional_value(argv), &arguments->preview_rows, &error))
                 return refuse_arguments(&error);
+            break;
+        case 'e':
+            arguments->evaluates = true;
+            arguments->model = optional_value(argv);
             break;
         case 'r':
             return print_and_free(config_reference());
@@ -94,8 +105,8 @@ static int parse_arguments(int argc, char **argv, struct arguments *arguments) {
             return EXIT_BAD_INPUT;
         }
     }
-    if (arguments->only_plan && arguments->preview_rows) {
-        error_set(&error, "give one of --plan and --preview");
+    if (arguments->only_plan + (arguments->preview_rows > 0) + arguments->evaluates > 1) {
+        error_set(&error, "give one of --plan, --preview and --evaluate");
         return refuse_arguments(&error);
     }
     if (arguments->path && optind == argc)
@@ -151,8 +162,12 @@ static int run_jobs(const struct config_jobs *jobs, const char *config_path,
     return status;
 }
 
-static int run_node(struct config_jobs *jobs, const struct arguments *arguments,
+static int run_command(struct config_jobs *jobs, const struct arguments *arguments,
                     struct remotes *remotes, struct error *error) {
+    if (arguments->preview_rows)
+        return preview_jobs(jobs, arguments->preview_rows, error);
+    if (arguments->evaluates)
+        return evaluate_run(jobs, arguments->model, error);
     struct cluster cluster;
     if (!cluster_settle(&cluster, jobs, arguments->only_plan, error))
         return EXIT_BAD_INPUT;
@@ -177,8 +192,7 @@ int main(int argc, char **argv) {
         if (config_load(arguments.path, arguments.settings.items, arguments.settings.count, &jobs,
                         &error)) {
             terminal_text(jobs.notices.data ? jobs.notices.data : "");
-            status = arguments.preview_rows ? preview_jobs(&jobs, arguments.preview_rows, &error)
-                                            : run_node(&jobs, &arguments, &remotes, &error);
+            status = run_command(&jobs, &arguments, &remotes, &error);
             config_jobs_free(&jobs);
         }
         if (status != EXIT_SUCCESS)

@@ -98,6 +98,7 @@ static bool evaluate_set(struct run *run, const struct eval_set *set, struct err
 
 bool steps_evaluate(struct run *run, struct error *error) {
     const struct datasets *data = &run->setup->data;
+    show_epoch(run);
     for (size_t i = 0; i < data->evals.count; i++)
         if (!journal_has_evaluation(run->journal, run->at.step, data->evals.items[i].name) &&
             !evaluate_set(run, &data->evals.items[i], error))
@@ -108,7 +109,8 @@ bool steps_evaluate(struct run *run, struct error *error) {
 static bool evaluate_if_due(struct run *run, struct checkpoints *checkpoints, bool is_first,
                             struct error *error) {
     int64_t step = run->at.step, every = run->config->eval.every;
-    bool due = (is_first && run->is_new) || step == steps_in_all(run->config) || (every && step % every == 0);
+    bool due = (is_first && run->is_new) || step == steps_in_all(run->config) ||
+               (every && step % every == 0);
     if (due && !steps_evaluate(run, error))
         return false;
     return !(due || is_first) || checkpoints_after_evaluation(checkpoints, error);
@@ -133,7 +135,8 @@ static bool restore_lookahead(struct run *run, struct error *error) {
     const char *checkpoint = engine_job(run->engine)->checkpoint;
     run->lookahead = (struct trajectories){.group = run->config->generation.samples_per_prompt,
                                            .dataset = run->setup->data.train};
-    return !checkpoint[0] || run->drops_lookahead || lookahead_file_read(checkpoint, &run->lookahead, error);
+    return !checkpoint[0] || run->drops_lookahead ||
+           lookahead_file_read(checkpoint, &run->lookahead, error);
 }
 
 static bool run_to_end(struct run *run, struct checkpoints *checkpoints, struct error *error) {

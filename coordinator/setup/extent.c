@@ -176,8 +176,10 @@ struct demand extent_demand(const struct config *config, const struct job *job,
     if (config->task == TASK_SFT && data->train) // a row may have several samples
         sequences *= divide_up(dataset_counts(data->train)->samples, rows);
 
-    struct demand demand = {.passes = config->task != TASK_GENERATE || models->reward_model_count};
     bool reinforces = task_is_rl(config->task);
+    bool only_samples = config->task == TASK_GENERATE || (reinforces && config->only_evaluates);
+    struct demand demand = {.passes = !only_samples || models->reward_model_count ||
+                                      models->teacher != NONE};
     demand.minibatches = reinforces ? (int32_t)config->training.minibatches : 1;
     demand.updates = reinforces ? demand.minibatches * (int32_t)config->training.passes : 1;
     if (job->generator != NONE) {

@@ -119,7 +119,7 @@ static bool add_primary(struct models *models, const struct model_search *search
                               .key = "model",
                               .model = config->model,
                               .head = reward ? HEAD_SCALAR : HEAD_LOGITS,
-                              .trained = task_trains(config->task)};
+                              .trained = task_trains(config->task) && !config->only_evaluates};
     struct model_files files = {0};
     if (!add_model(search, spec, job, &files, &models->primary, error))
         return false;
@@ -182,10 +182,15 @@ static bool add_sharing_tokens(struct models *models, const struct model_search 
     return check_vocabulary(models, search, spec, vocabulary_of(job, *index), needed_rows, error);
 }
 
+// An evaluation of RL measures neither KL nor values.
+static bool trains_by_rl(const struct config *config) {
+    return task_is_rl(config->task) && !config->only_evaluates;
+}
+
 static bool add_reference(struct models *models, const struct model_search *search, struct job *job,
                           struct error *error) {
     const struct config *config = search->config;
-    if (config->task != TASK_DPO && !(task_is_rl(config->task) && config->algorithm.kl_coef > 0))
+    if (config->task != TASK_DPO && !(trains_by_rl(config) && config->algorithm.kl_coef > 0))
         return true;
     struct model_spec spec = {.name = "reference",
                               .key = "reference",
@@ -250,7 +255,7 @@ static bool add_reward_models(struct models *models, const struct model_search *
 static bool add_critic(struct models *models, const struct model_search *search, struct job *job,
                        struct error *error) {
     const struct config *config = search->config;
-    if (!task_is_rl(config->task) || config->algorithm.advantage != ADVANTAGE_GAE)
+    if (!trains_by_rl(config) || config->algorithm.advantage != ADVANTAGE_GAE)
         return true;
     struct model_spec spec = {.name = "critic",
                               .key = "critic",

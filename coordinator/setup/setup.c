@@ -92,7 +92,8 @@ static bool awaits_data(const struct model_search *search) {
 
 // These come before the models, which may take minutes to download.
 static bool check_paths(const struct model_search *search, bool hypothetical, struct error *error) {
-    if (!hypothetical && !folder_check_writable(search->config->output_dir, error))
+    bool writes = !hypothetical && !search->config->only_evaluates;
+    if (writes && !folder_check_writable(search->config->output_dir, error))
         return error_context(error, "output_dir");
     return awaits_data(search) || datasets_precheck(search->config, error);
 }
@@ -126,7 +127,7 @@ static bool open_data(struct setup *setup, const struct model_search *search, st
     setup->local_data = &local->data;
     json_array_extend(setup->warnings, setup->data.warnings);
     enum task task = setup->config.task;
-    return (task != TASK_SFT && task != TASK_DPO) ||
+    return (task != TASK_SFT && task != TASK_DPO) || !setup->data.train ||
            models_learn_end_of_turn(&setup->models, search, job, setup->data.train, error);
 }
 
@@ -156,7 +157,7 @@ static bool plan_as_before(struct setup *setup) {
     const struct plan_request *asked = &setup->request;
     struct plan_request request = *asked;
     struct plan plan;
-    if (!read_stored_plan(setup, &plan))
+    if (setup->config.only_evaluates || !read_stored_plan(setup, &plan))
         return false;
     const int64_t choices[][2] = {
         {asked->stage, request.stage = plan.stage},
@@ -221,7 +222,8 @@ static bool check_columns(const struct setup *setup, struct error *error) {
     return ok;
 }
 
-static void print_warnings(const json_t *warnings) {
+void setup_print_warnings(const struct setup *setup) {
+    const json_t *warnings = setup->warnings;
     for (size_t i = 0; i < json_array_size(warnings); i++)
         terminal_line("warning: %s", json_string_value(json_array_get(warnings, i)));
 }
@@ -286,7 +288,7 @@ struct setup *setup_open(const struct config_jobs *jobs, size_t index, enum setu
     if (aim == SETUP_TO_PREVIEW ? prepare_preview(setup, &search, error)
                                 : prepare_job(setup, &search, hypothetical, error)) {
         if (aim == SETUP_TO_PLAN)
-            print_warnings(setup->warnings);
+            setup_print_warnings(setup);
         return setup;
     }
     if (config->name)

@@ -36,4 +36,5 @@ enum setup_aim {
 // Prepares jobs->items[index]. To plan, it also prints the warnings.
 struct setup *setup_open(const struct config_jobs *jobs, size_t index, enum setup_aim aim,
                          struct error *error);
+void setup_print_warnings(const struct setup *setup);
 void setup_close(struct setup *setup); // takes NULL
