@@ -20,7 +20,7 @@ static const char usage[] =
     "\n"
     "  --config FILE   the job, or a pipeline of jobs, in JSON or YAML\n"
     "  --set KEY=VALUE overrides one key; VALUE is JSON, or else text\n"
-    "  --plan          checks everything, prints the memory plan and exits\n"
+    "  --plan          checks what is at hand, prints the memory plan and exits\n"
     "  --preview [N]   prints the first N rows (3) as the model will see them, and exits\n"
     "  --evaluate [MODEL]\n"
     "                  prints the job's evaluation of a model, by default its newest checkpoint\n"
@@ -62,16 +62,12 @@ static bool parse_preview(const char *text, int64_t *rows, struct error *error) 
 
 // Returns the exit status if there is nothing more to do, and else NONE.
 static int parse_arguments(int argc, char **argv, struct arguments *arguments) {
-    static const struct option options[] = {{"config", required_argument, NULL, 'c'},
-                                            {"set", required_argument, NULL, 's'},
-                                            {"plan", no_argument, NULL, 'p'},
-                                            {"reference", no_argument, NULL, 'r'},
-                                            {"schema", no_argument, NULL, 'j'},
-                                            {"help", no_argument, NULL, 'h'},
-                                            {"version", no_argument, NULL, 'v'},
-                                            {"preview", optional_argument, NULL, 'w'},
-                                            {"evaluate", optional_argument, NULL, 'e'},
-                                            {0}};
+    static const struct option options[] = {
+        {"config", required_argument, NULL, 'c'},   {"set", required_argument, NULL, 's'},
+        {"plan", no_argument, NULL, 'p'},           {"reference", no_argument, NULL, 'r'},
+        {"schema", no_argument, NULL, 'j'},         {"help", no_argument, NULL, 'h'},
+        {"version", no_argument, NULL, 'v'},        {"preview", optional_argument, NULL, 'w'},
+        {"evaluate", optional_argument, NULL, 'e'}, {0}};
     struct error error;
     for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
         switch (option) {
@@ -163,7 +159,7 @@ static int run_jobs(const struct config_jobs *jobs, const char *config_path,
 }
 
 static int run_command(struct config_jobs *jobs, const struct arguments *arguments,
-                    struct remotes *remotes, struct error *error) {
+                       struct remotes *remotes, struct error *error) {
     if (arguments->preview_rows)
         return preview_jobs(jobs, arguments->preview_rows, error);
     if (arguments->evaluates)
@@ -189,8 +185,9 @@ int main(int argc, char **argv) {
         struct error error;
         signals_install();
         status = EXIT_BAD_INPUT;
-        if (config_load(arguments.path, arguments.settings.items, arguments.settings.count, &jobs,
-                        &error)) {
+        if ((arguments.only_plan ? config_load_to_plan
+                                 : config_load)(arguments.path, arguments.settings.items,
+                                                arguments.settings.count, &jobs, &error)) {
             terminal_text(jobs.notices.data ? jobs.notices.data : "");
             status = run_command(&jobs, &arguments, &remotes, &error);
             config_jobs_free(&jobs);

@@ -138,14 +138,24 @@ static bool load(struct loader *loader, const char *path, const char *const *set
                     : load_job(loader, NULL, document, NULL, error);
 }
 
-bool config_load(const char *path, const char *const *settings, size_t setting_count,
-                 struct config_jobs *jobs, struct error *error) {
-    *jobs = (struct config_jobs){.values = json_array()};
-    struct loader loader = {.jobs = jobs, .where = path};
-    bool ok = load(&loader, path, settings, setting_count, error);
+static bool load_with(struct loader loader, const char *const *settings, size_t setting_count,
+                      struct error *error) {
+    *loader.jobs = (struct config_jobs){.values = json_array()};
+    bool ok = load(&loader, loader.where, settings, setting_count, error);
     ARRAY_FREE(&loader.origins);
     json_decref(loader.lines);
     if (!ok)
-        config_jobs_free(jobs);
+        config_jobs_free(loader.jobs);
     return ok;
+}
+
+bool config_load(const char *path, const char *const *settings, size_t setting_count,
+                 struct config_jobs *jobs, struct error *error) {
+    return load_with((struct loader){.jobs = jobs, .where = path}, settings, setting_count, error);
+}
+
+bool config_load_to_plan(const char *path, const char *const *settings, size_t setting_count,
+                         struct config_jobs *jobs, struct error *error) {
+    struct loader loader = {.jobs = jobs, .where = path, .may_lack_rows = true};
+    return load_with(loader, settings, setting_count, error);
 }

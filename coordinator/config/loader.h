@@ -26,6 +26,7 @@ struct loader {
     json_t *lines;            // of the keys of a YAML file; NULL for JSON
     const char *unknown_key;  // the one that was refused, which unlike the others may hold spaces
     ARRAY(struct origin) origins;
+    bool may_lack_rows; // the jobs are only to be planned
     bool unused; // the key in hand is checked and then dropped, as the task has no use for it
 };
 

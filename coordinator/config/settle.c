@@ -80,7 +80,8 @@ static bool exceeds_total(int64_t prompt_tokens, const struct config_generation 
                generation->max_total_tokens;
 }
 
-static bool check_job(const struct config *config, struct error *error) {
+static bool check_job(const struct loader *loader, struct error *error) {
+    const struct config *config = loader->config;
     const struct config_data *data = &config->data;
     const struct config_generation *generation = &config->generation;
     const struct config_training *training = &config->training;
@@ -90,8 +91,8 @@ static bool check_job(const struct config *config, struct error *error) {
     const struct rule rules[] = {
         {!config->model.path && !(config->task == TASK_SCORE && has_rewards), "model is missing",
          "add a folder or a hub name, as \"model\" or as model.path"},
-        {!data->train.count && task_has_data(config->task), "data.train is missing",
-         "add \"data\": {\"train\": \"rows.jsonl\"}"},
+        {!data->train.count && task_has_data(config->task) && !loader->may_lack_rows,
+         "data.train is missing", "add \"data\": {\"train\": \"rows.jsonl\"}"},
         {task_needs_rewards(config->task) && !has_rewards,
          "rewards is missing, and reinforcement learning needs at least one",
          "add \"rewards\": [{\"model\": PATH}], or a builtin, python, command or url reward"},
@@ -400,7 +401,7 @@ bool settle_job(struct loader *loader, struct error *error) {
     if (config->teacher.path && config->algorithm.teacher_coef == 0)
         loader_notice(loader, "teacher is only measured against, as algorithm.teacher_coef is 0");
     bool awaits_ranks = config->batch_rule.micro || config->batch_rule.accumulation;
-    return check_loss(config, error) && check_teacher(config, error) && check_job(config, error) &&
+    return check_loss(config, error) && check_teacher(config, error) && check_job(loader, error) &&
            check_selectors(loader, error) && check_reference(&config->reference, error) &&
            (awaits_ranks || settle_batches(config, error));
 }

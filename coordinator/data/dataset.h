@@ -59,6 +59,9 @@ struct datasets {
     json_t *warnings;             // strings for the user: what rows say that the job does not use
 };
 
+// Fails if data.train is not given, or a path or glob of any key matches no local file.
+bool datasets_find(const struct config *config, struct error *error);
+
 // Checks that the local files are there, and that each key's first row has the task's columns. It
 // needs no model, so these faults need not wait for one to be downloaded.
 bool datasets_precheck(const struct config *config, struct error *error);

@@ -1,6 +1,7 @@
 // Looks for the faults in a job's data that show at once and with no tokenizer.
 #include <sys/stat.h>
 
+#include "common/base/glob.h"
 #include "coordinator/data/columns.h"
 #include "coordinator/data/dataset.h"
 #include "coordinator/data/prompt_template.h"
@@ -52,6 +53,26 @@ static bool check_files(const char *key, struct config_part part, enum row_use u
     source_paths_free(&paths);
     jinja_free(precheck.prompt_template);
     return ok;
+}
+
+static bool find_files(const char *key, struct config_texts patterns, struct error *error) {
+    for (size_t i = 0; i < patterns.count; i++) {
+        struct path_list files = {0};
+        bool found = patterns.items[i][0] != '/' ||
+                     (glob_find(patterns.items[i], &files, error) && files.count > 0);
+        path_list_free(&files);
+        if (!found)
+            return error_set(error, "%s: no file matches %s", key, patterns.items[i]);
+    }
+    return true;
+}
+
+bool datasets_find(const struct config *config, struct error *error) {
+    const struct config_data *data = &config->data;
+    return (data->train.count || error_set(error, "data.train is missing")) &&
+           find_files("data.train", data->train, error) &&
+           find_files("data.eval", data->eval, error) &&
+           find_files("data.pretrain", data->pretrain, error);
 }
 
 bool datasets_precheck(const struct config *config, struct error *error) {

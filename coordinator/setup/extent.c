@@ -193,7 +193,10 @@ struct demand extent_demand(const struct config *config, const struct job *job,
         sequences = divide_up(sequences, trains ? config->training.minibatches : 1) * demand.group;
     }
     int64_t judged = judged_tokens(config, job, models, longest);
-    demand.max_positions = (int32_t)larger(larger(longest, judged), longest_sample(data->pretrain));
+    int64_t pretrained = config->data.pretrain.count && !data->pretrain
+                             ? config->data.max_tokens
+                             : longest_sample(data->pretrain);
+    demand.max_positions = (int32_t)larger(larger(longest, judged), pretrained);
     demand.unit_tokens = demand.passes ? larger(together * longest, demand.max_positions) : 1;
     demand.update_tokens = divide_up(sequences, job->ranks * together) * together * (longest + 1);
     return demand;

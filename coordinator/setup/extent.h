@@ -9,7 +9,7 @@
 bool extent_settle_limits(struct config *config, const struct job *job, const struct models *models,
                           struct error *error);
 
-// Data that is not open, as an earlier job has yet to write it, is taken to reach the limits.
+// Data that is not open, as a plan may lack it, is taken to reach the limits.
 struct demand extent_demand(const struct config *config, const struct job *job,
                             const struct models *models, const struct datasets *data);
 

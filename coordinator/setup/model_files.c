@@ -127,8 +127,15 @@ static bool find_adapter_tokenizer(const struct model_search *search, const stru
     return true;
 }
 
-struct tokenizer *model_files_tokenizer(const struct model_search *search, struct model_spec spec,
-                                        struct error *error) {
+// One that cannot be read, such as SentencePiece's, counts: the job would be refused for it.
+static bool has_tokenizer(const char *folder) {
+    return folder_has(folder, "tokenizer.json") || folder_has(folder, "vocab.json") ||
+           folder_has(folder, "tokenizer.model");
+}
+
+bool model_files_tokenizer(const struct model_search *search, struct model_spec spec,
+                           struct tokenizer **tokenizer, struct error *error) {
+    *tokenizer = NULL;
     substitute_sources(search, &spec);
     if (spec.model.tokenizer) {
         struct model_spec named = {.key = spec.key, .model.path = spec.model.tokenizer};
@@ -140,13 +147,17 @@ struct tokenizer *model_files_tokenizer(const struct model_search *search, struc
     char folder[PATH_MAX];
     if (!find_adapter_tokenizer(search, &spec, folder, error) ||
         (!folder[0] && !find_folder(search, spec.model.path, false, folder, error)))
-        return NULL;
+        return false;
+    if (search->only_plans && !has_tokenizer(folder)) {
+        models_warn(search, "%s: %s has no tokenizer" PLAN_FOR_LIMITS, spec.key, folder);
+        return true;
+    }
     struct tokenizer_overrides overrides = {spec.model.eos_token, spec.model.chat_template,
                                             spec.model.chat_template_kwargs};
-    struct tokenizer *tokenizer = tokenizer_open(folder, &overrides, error);
-    if (tokenizer)
-        chat_set_clock(tokenizer, search->first_start->clock);
-    return tokenizer;
+    *tokenizer = tokenizer_open(folder, &overrides, error);
+    if (*tokenizer)
+        chat_set_clock(*tokenizer, search->first_start->clock);
+    return *tokenizer != NULL;
 }
 
 // One model while its files are checked. Opening a folder checks every tensor, and it is closed

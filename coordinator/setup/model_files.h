@@ -14,6 +14,7 @@ struct model_search {
     size_t earlier_count;
     bool without_weights;      // only configuration and tokenizer files are needed
     bool without_hub_adapters; // of those, only the tokenizers are needed
+    bool only_plans;           // so the tokenizers and the rows may be missing
     const struct hub_progress *progress;
     struct first_start *first_start; // gains the commits of the names that are looked up
     json_t *warnings;                // an array of texts, to add to
@@ -24,6 +25,9 @@ const struct config *models_earlier_job(const struct model_search *search, const
 
 // Whether the weights of `adapter`, which may be NULL, are left on the hub.
 bool models_skip_adapter(const struct model_search *search, const char *adapter);
+
+// Ends the warning of a plan that lacks something.
+#define PLAN_FOR_LIMITS "; the job cannot run so, and this plan is for the token limits"
 
 // Adds a warning, unless it is there already.
 void models_warn(const struct model_search *search, const char *format, ...) PRINTF_LIKE(2);
@@ -47,6 +51,7 @@ struct model_files {
 bool model_files_find(const struct model_search *search, struct model_spec spec,
                       struct model_files *files, struct error *error);
 
-// The one that the configuration names, or else the adapter's own, or else the model's.
-struct tokenizer *model_files_tokenizer(const struct model_search *search, struct model_spec spec,
-                                        struct error *error);
+// The one that the configuration names, or else the adapter's own, or else the model's. A
+// search that only plans gives NULL for a folder that has none.
+bool model_files_tokenizer(const struct model_search *search, struct model_spec spec,
+                           struct tokenizer **tokenizer, struct error *error);

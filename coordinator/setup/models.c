@@ -124,10 +124,11 @@ static bool add_primary(struct models *models, const struct model_search *search
     if (!add_model(search, spec, job, &files, &models->primary, error))
         return false;
     struct model_origin *origin = &models->origins[models->primary];
-    models->tokenizer = model_files_tokenizer(search, spec, error);
-    if (!models->tokenizer || !read_origin(origin, search, &files, error))
+    if (!model_files_tokenizer(search, spec, &models->tokenizer, error) ||
+        !read_origin(origin, search, &files, error))
         return error_context(error, "model");
-    add_end_token(models, search, job, tokenizer_end_token(models->tokenizer));
+    if (models->tokenizer)
+        add_end_token(models, search, job, tokenizer_end_token(models->tokenizer));
     for (int32_t i = 0; i < origin->config.end_tokens.count; i++)
         add_end_token(models, search, job, origin->config.end_tokens.ids[i]);
     if (task_is_rl(config->task) || config->task == TASK_GENERATE || config->task == TASK_SERVE) {
@@ -153,11 +154,11 @@ static bool check_vocabulary(const struct models *models, const struct model_sea
                              struct error *error) {
     INVARIANT(spec.model.path && search->config->model.path);
     bool same = true;
-    if (strcmp(spec.model.path, search->config->model.path) != 0) {
-        struct tokenizer *tokenizer = model_files_tokenizer(search, spec, error);
-        if (!tokenizer)
+    if (models->tokenizer && strcmp(spec.model.path, search->config->model.path) != 0) {
+        struct tokenizer *tokenizer;
+        if (!model_files_tokenizer(search, spec, &tokenizer, error))
             return error_context(error, "%s", spec.key);
-        same = check_tokens(tokenizer, models->tokenizer, error);
+        same = !tokenizer || check_tokens(tokenizer, models->tokenizer, error);
         tokenizer_close(tokenizer);
     }
     if (same && rows >= needed_rows)
@@ -209,7 +210,8 @@ static bool add_teacher(struct models *models, const struct model_search *search
         return true;
     struct model_spec spec = {
         .name = "teacher", .key = "teacher", .model = config->teacher, .head = HEAD_LOGITS};
-    int64_t rows = smaller(tokenizer_size(models->tokenizer), vocabulary_of(job, models->primary));
+    int64_t tokens = models->tokenizer ? tokenizer_size(models->tokenizer) : 0;
+    int64_t rows = smaller(tokens, vocabulary_of(job, models->primary));
     return add_sharing_tokens(models, search, spec, (int32_t)rows, job, &models->teacher, error);
 }
 
@@ -228,13 +230,13 @@ static bool add_reward_model(struct models *models, const struct model_search *s
     if (!add_model(search, spec, job, &files, &index, error))
         return false;
     struct reward_model *added = &models->reward_models[models->reward_model_count++];
-    *added = (struct reward_model){
-        .reward = reward, .model = index, .tokenizer = model_files_tokenizer(search, spec, error)};
-    if (!added->tokenizer ||
-        !scoring_position_choose(&added->position, search, &spec, &files, added->tokenizer, error))
+    *added = (struct reward_model){.reward = reward, .model = index};
+    if (!model_files_tokenizer(search, spec, &added->tokenizer, error) ||
+        (added->tokenizer && !scoring_position_choose(&added->position, search, &spec, &files,
+                                                      added->tokenizer, error)))
         return error_context(error, "%s", key);
     added->same_tokens =
-        models->tokenizer && !added->position.at_last_token &&
+        models->tokenizer && added->tokenizer && !added->position.at_last_token &&
         tokenizer_digest(added->tokenizer) == tokenizer_digest(models->tokenizer) &&
         chat_digest(added->tokenizer) == chat_digest(models->tokenizer);
     return true;

@@ -90,24 +90,35 @@ static bool awaits_data(const struct model_search *search) {
     return false;
 }
 
+// Whether there are none to read now. A plan can do without those that are missing, and says so.
+static bool lacks_rows(const struct model_search *search) {
+    struct error cause;
+    if (awaits_data(search) || !task_has_data(search->config->task))
+        return true;
+    if (!search->only_plans || datasets_find(search->config, &cause))
+        return false;
+    models_warn(search, "%s" PLAN_FOR_LIMITS, cause.message);
+    return true;
+}
+
 // These come before the models, which may take minutes to download.
 static bool check_paths(const struct model_search *search, bool hypothetical, struct error *error) {
     bool writes = !hypothetical && !search->config->only_evaluates;
     if (writes && !folder_check_writable(search->config->output_dir, error))
         return error_context(error, "output_dir");
-    return awaits_data(search) || datasets_precheck(search->config, error);
+    return lacks_rows(search) || datasets_precheck(search->config, error);
 }
 
 static bool check_parent(const struct setup *setup, const struct model_search *search,
                          struct error *error) {
     const struct config *config = &setup->config;
     return !setup->parent || models_earlier_job(search, config->resume_from) ||
-           parent_check(setup->parent, config->output_dir, !setup->first_start.bound, error);
+           parent_check(setup->parent, config->output_dir, setup->first_start.bound, error);
 }
 
 static bool open_data(struct setup *setup, const struct model_search *search, struct error *error) {
     const struct job *job = &setup->job;
-    if (!task_has_data(setup->config.task) || awaits_data(search))
+    if (lacks_rows(search) || (setup->models.primary != NONE && !setup->models.tokenizer))
         return true;
     struct config *local = keep(setup, memory_copy(&setup->config, sizeof setup->config));
     // An adapter may have resized the embeddings.
@@ -122,7 +133,13 @@ static bool open_data(struct setup *setup, const struct model_search *search, st
         .lenient = setup->first_start.lenient,
         .progress = report_rows,
         .context = &setup->meter};
-    if (!fetch_data(setup, &local->data, error) || !datasets_open(&request, &setup->data, error))
+    if (!fetch_data(setup, &local->data, error)) {
+        if (!search->only_plans || signals_stop())
+            return false;
+        models_warn(search, "%s" PLAN_FOR_LIMITS, error->message);
+        return true;
+    }
+    if (!datasets_open(&request, &setup->data, error))
         return false;
     setup->local_data = &local->data;
     json_array_extend(setup->warnings, setup->data.warnings);
@@ -151,8 +168,8 @@ static bool read_stored_plan(const struct setup *setup, struct plan *plan) {
     return found;
 }
 
-// The plan sets the order of sums. So a resumed or forked job keeps its plan, if that still fits and the user
-// has asked for no other.
+// The plan sets the order of sums. So a resumed or forked job keeps its plan, if that still fits
+// and the user has asked for no other.
 static bool plan_as_before(struct setup *setup) {
     const struct plan_request *asked = &setup->request;
     struct plan_request request = *asked;
@@ -281,6 +298,7 @@ struct setup *setup_open(const struct config_jobs *jobs, size_t index, enum setu
                                   .earlier_count = aim == SETUP_TO_RUN ? 0 : index,
                                   .without_weights = hypothetical || aim == SETUP_TO_PREVIEW,
                                   .without_hub_adapters = aim == SETUP_TO_PREVIEW,
+                                  .only_plans = aim == SETUP_TO_PLAN,
                                   .progress = &hub_progress,
                                   .first_start = &setup->first_start,
                                   .warnings = setup->warnings};

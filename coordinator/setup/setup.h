@@ -29,7 +29,7 @@ struct setup {
 enum setup_aim {
     SETUP_TO_RUN,
     SETUP_TO_CHECK, // what earlier jobs of the pipeline will write need not be there
-    SETUP_TO_PLAN,  // nor need hardware that the configuration describes, and then nor the weights
+    SETUP_TO_PLAN,  // nor rows or tokenizers; nor hardware that is described, and then nor weights
     SETUP_TO_PREVIEW, // only the tokenizer, the limits and the data: no hardware, rewards or plan
 };
 
