@@ -94,6 +94,14 @@ static bool check_folder(const char *folder, enum catalog_kind kind, struct erro
     return ok;
 }
 
+const char *results_missing(const struct setup *setup) {
+    struct result results[MAX_RESULTS];
+    for (size_t i = list_results(setup, results); i > 0; i--)
+        if (!folder_has(setup->config.output_dir, results[i - 1].name))
+            return results[i - 1].name;
+    return NULL;
+}
+
 bool results_check(const struct setup *setup, struct error *error) {
     struct result results[MAX_RESULTS];
     size_t count = list_results(setup, results);
@@ -102,8 +110,7 @@ bool results_check(const struct setup *setup, struct error *error) {
         char *folder = path_join(setup->config.output_dir, results[i].name);
         enum catalog_kind kind =
             results[i].form == EXPORT_ADAPTERS ? CATALOG_ADAPTER : CATALOG_MODEL;
-        ok = path_exists(folder) ? check_folder(folder, kind, error)
-                                 : error_set(error, "%s is missing", folder);
+        ok = !path_exists(folder) || check_folder(folder, kind, error);
         free(folder);
     }
     return ok;

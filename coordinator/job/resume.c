@@ -2,6 +2,7 @@
 #include "coordinator/job/resume.h"
 
 #include <stdio.h>
+#include <string.h>
 
 #include "common/base/file.h"
 #include "common/checkpoint/checkpoint.h"
@@ -96,6 +97,21 @@ void resume_close(struct resumption *resumption) {
     json_decref(resumption->warnings);
 }
 
+// Only final/ is worth training again for: that would replace the results that are whole.
+static bool wants_missing_result(const struct resumption *resumption) {
+    const struct config *config = &resumption->setup->config;
+    const char *name = results_missing(resumption->setup);
+    if (!name)
+        return false;
+    char *last = checkpoint_path(config->output_dir, resumption->finished_steps, "");
+    bool wanted = strcmp(name, "final") == 0 || !task_trains(config->task) || path_exists(last);
+    free(last);
+    terminal_line("warning: %s/%s is missing, %s", config->output_dir, name,
+                  wanted ? "so it is written again"
+                         : "and so is the last checkpoint; to train again, remove final too");
+    return wanted;
+}
+
 bool resume_is_finished(const struct resumption *resumption) {
     const struct config *config = &resumption->setup->config;
     if (resumption->finished_steps < steps_in_all(config))
@@ -104,7 +120,7 @@ bool resume_is_finished(const struct resumption *resumption) {
         return true;
     struct error damage;
     if (results_check(resumption->setup, &damage))
-        return true;
+        return !wants_missing_result(resumption);
     terminal_line("warning: the job's result is damaged, so it is written again: %s",
                   damage.message);
     return false;

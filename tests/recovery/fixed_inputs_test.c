@@ -199,6 +199,10 @@ Test(fixed_inputs, a_result_that_is_cut_short_is_exported_again) {
     assert_ok(folder_remove(job_path(job, "final-adapter"), &error));
     assert_said(job_run(job), "final-adapter is missing");
     cr_assert(path_exists(job_path(job, "final-adapter/adapter_model.safetensors")));
+    assert_ok(folder_remove(job_path(job, "final-adapter"), &error));
+    assert_ok(folder_remove(job_path(job, "checkpoints"), &error));
+    assert_said(job_run(job), "and so is the last checkpoint");
+    assert_said(job, "finished already");
 }
 
 Test(fixed_inputs, what_rows_say_in_vain_is_named_at_the_start_and_in_a_plan) {
