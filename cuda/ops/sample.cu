@@ -10,7 +10,7 @@ namespace {
 using weight_sum = unsigned long long;
 
 constexpr int DIGIT_BITS = 11, BINS = 1 << DIGIT_BITS, THREAD_BINS = BINS / CHUNK_THREADS;
-constexpr int DIGIT_SHIFTS[] = {21, 10, 0}; // the last two digits overlap by a bit, harmlessly
+constexpr int DIGIT_SHIFTS[] = {21, 10, 0}; // the last digit's top bit is already in the prefix
 // A mass is counted in units of 2^-39 of the largest. A chunk's sums of its upper and lower 20
 // bits each fit the 32 that shared memory adds natively.
 constexpr float MASS_UNITS = 0x1p39F;
@@ -75,11 +75,12 @@ DEVICE void choose_digit(const sampling &settings, search &row, bool by_mass, in
         }
 }
 
-// Counts one digit of the ranks that have the prefix and are not under an earlier floor. A token
-// weighs 1, or its mass. The row's last block to finish chooses the digit.
+// Counts one digit of the ranks that differ from the prefix only in `open_bits`, and are not under
+// an earlier floor. A token weighs 1, or its mass. The row's last block to finish chooses the
+// digit.
 __global__ void __launch_bounds__(CHUNK_THREADS)
     digit_kernel(const sample_tokens op, const summary *summaries, search *searches,
-                 unsigned *counters, bool by_mass, int shift) {
+                 unsigned *counters, bool by_mass, int shift, uint32_t open_bits) {
     __shared__ uint32_t uppers[BINS], lowers[BINS];
     for (int bin = threadIdx.x; bin < BINS; bin += CHUNK_THREADS)
         uppers[bin] = lowers[bin] = 0;
@@ -90,7 +91,6 @@ __global__ void __launch_bounds__(CHUNK_THREADS)
     __syncthreads();
     search &row = searches[blockIdx.y];
     const summary *chunks = summaries + blockIdx.y * gridDim.x;
-    uint32_t open_bits = UINT32_MAX >> (32 - DIGIT_BITS - shift);
     uint32_t lowest = max(row.prefix & ~open_bits, row.floor), highest = row.prefix | open_bits;
 
     if (rank_of(chunks[blockIdx.x].peak) >= lowest) {
@@ -250,9 +250,12 @@ const search *filter(cuda_context *context, const sample_tokens &op, const summa
 
     launch_shape shape = {dim3(chunk_count(rows), rows.rows), CHUNK_THREADS, 0, true};
     auto find_floor = [&](bool weighed) {
-        for (int shift : DIGIT_SHIFTS)
+        uint32_t open_bits = UINT32_MAX;
+        for (int shift : DIGIT_SHIFTS) {
             cuda_launch(context, digit_kernel, shape, op, summaries, searches, context->counters,
-                        weighed, shift);
+                        weighed, shift, open_bits);
+            open_bits = (1U << shift) - 1;
+        }
     };
     if (op.any_top_k)
         find_floor(false);

@@ -260,6 +260,27 @@ static void check_frequencies(struct rig *rig) {
     free(tokens);
 }
 
+// The second and third logits differ in one bit, for each bit in turn. Each row has its own draw.
+static void check_close_logits(struct rig *rig) {
+    enum { ROWS = 200, VOCABULARY = 8 };
+    for (int bit = 0; bit < 22; bit++) {
+        rig_label(rig, "logits that differ in bit %d", bit);
+        const float row[VOCABULARY] = {1.5F, 1 + ldexpf(1, bit - 23), 1};
+        float logits[ROWS][VOCABULARY];
+        for (int r = 0; r < ROWS; r++)
+            memcpy(logits[r], row, sizeof row);
+        for (int top_k = 2; top_k <= 3; top_k++) {
+            struct sample_case c = {ROWS, VOCABULARY, VOCABULARY, 1, top_k, .top_p = 1};
+            int32_t *tokens = rig_download(rig, sample(rig, &c, logits[0]).tokens, ROWS * 4L);
+            int64_t last = 0;
+            for (int r = 0; r < ROWS; r++)
+                last = larger(last, tokens[r]);
+            cr_expect(last + 1 == top_k, "%s: top_k %d keeps %d", rig->label, top_k, (int)last + 1);
+            free(tokens);
+        }
+    }
+}
+
 static void check_logits_that_are_not_finite(struct rig *rig) {
     enum { ROWS = 7, VOCABULARY = 300, STRIDE = 304 };
     static const float fills[ROWS] = {NAN, INFINITY, 0, -INFINITY, NAN, INFINITY, -INFINITY};
@@ -310,6 +331,7 @@ static void check_sampling(struct rig *rig) {
         check_sample_case(rig, &sample_cases[i]);
     check_mixed_settings(rig);
     check_frequencies(rig);
+    check_close_logits(rig);
     check_logits_that_are_not_finite(rig);
     check_score_invariance(rig);
 }
