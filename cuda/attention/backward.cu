@@ -3,9 +3,9 @@
 // With weights P and their gradients dP = dY V^T, the scores' gradients are dS = P (dP - delta),
 // where a row's delta is dY . Y. One kernel owns queries and sums dQ = dS K. Another owns keys and
 // sums dK = dS^T Q and dV = P^T dY. Each computes P for itself, so that every sum has one owner and
-// one order.
+// one order. For long sequences on Hopper, fused_hopper.cu makes all three from one P.
 #include "cuda/attention/attention.cuh"
-#include "cuda/attention/hopper.cuh"
+#include "cuda/attention/kernels.cuh"
 #include "cuda/attention/keys.cuh"
 #include "cuda/attention/queries.cuh"
 
@@ -15,26 +15,6 @@ namespace {
 template <int D> constexpr int QUERY_RESIDENT = D == 64 ? 4 : 2;
 template <int D> constexpr int KEY_RESIDENT = D == 64 ? 3 : 2;
 
-// The four lanes that have a row call this together.
-template <typename T, int D>
-DEVICE float row_delta(const attention_backward &back, int64_t row, int head, bool present) {
-    const attention &op = back.forward;
-    int64_t start = (row * op.heads + head) * op.head_size;
-    float sum = 0;
-#pragma unroll
-    for (int first = 0; first < D; first += 4 * PACK) {
-        int column = first + lane_index() % 4 * PACK;
-        bool inside = present && column < op.head_size;
-        pack y = inside ? pack_load<T>(op.y, start + column) : pack{};
-        pack dy = inside ? pack_load<T>(back.dy, start + column) : pack{};
-#pragma unroll
-        for (int i = 0; i < PACK; i++)
-            sum = fmaf(y[i], dy[i], sum);
-    }
-    return warp_sum<4>(sum);
-}
-
-// Leaves the deltas at the start of `scratch`.
 template <typename T, int D, bool HOPPER>
 __global__ __launch_bounds__(WARPGROUP, QUERY_RESIDENT<D>) void query_kernel(
     const __grid_constant__ attention_backward back) {
@@ -44,21 +24,11 @@ __global__ __launch_bounds__(WARPGROUP, QUERY_RESIDENT<D>) void query_kernel(
     const query_tile &own = block.queries;
     if (block.at.empty())
         return;
-    char *queries = block.load(0, op.qkv, op.heads + 2 * op.kv_heads);
-    char *dy = block.load(1, back.dy, op.heads);
+    char *queries = block.load(0), *dy = block.load(1, back.dy);
     block.start_keys();
-
-    // dP - delta cancels most in rows with few keys, where the rounding of Y would show. Those that
-    // see just one tile have all of P dP at hand, whose sum is the same delta without it.
-    bool one_tile = own.position == 0;
     float log_sums[2], deltas[2];
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-        bool present = sums_row(2 * half) < own.rows;
-        int64_t row = own.row + sums_row(2 * half);
-        log_sums[half] = present ? op.log_sums[by_head(op, own.head, row)] : 0;
-        deltas[half] = row_delta<T, D>(back, row, own.head, present && !one_tile);
-    }
+    own.load_rows(log_sums, op, op.log_sums);
+    own.load_rows(deltas, op, back.scratch);
 
     tile_sums dq[D / TILE] = {};
     block.each_tile([&](uint32_t keys, uint32_t values, int tile) {
@@ -69,24 +39,13 @@ __global__ __launch_bounds__(WARPGROUP, QUERY_RESIDENT<D>) void query_kernel(
         block.rules.adjust(p, own.head, own.position - tile * TILE);
         each_sum([&](int n, int i) { p[n][i] = block.rules.weight(p[n][i], log_sums[i / 2]); });
         product::finish(dp);
-        if (one_tile) {
-            each_sum([&](int n, int i) { deltas[i / 2] = fmaf(p[n][i], dp[n][i], deltas[i / 2]); });
-            for (float &delta : deltas)
-                delta = warp_sum<4>(delta);
-        }
         each_sum([&](int n, int i) { p[n][i] *= dp[n][i] - deltas[i / 2]; });
         tile_operand ds;
         tile_round<T>(ds, p);
         product::start_mix(dq, ds, keys);
         product::finish(dq);
     });
-
-    tile_store(qkv_at<T>(op, back.d_qkv, own.row, own.head), qkv_stride(op), own.rows, op.head_size,
-               dq, queries, [scale = 1 / block.rules.root](float sum, int) { return sum * scale; });
-#pragma unroll
-    for (int i = 0; i < 4; i += 2)
-        if (lane_index() % 4 == 0 && sums_row(i) < own.rows)
-            back.scratch[by_head(op, own.head, own.row + sums_row(i))] = deltas[i / 2];
+    own.store_gradient<T>(back, dq, queries);
 }
 
 template <int D> struct key_memory {
@@ -94,11 +53,6 @@ template <int D> struct key_memory {
     char queries[2][TILE_BYTES<D>], dy[2][TILE_BYTES<D>];
     float log_sums[2][TILE], deltas[2][TILE];
 };
-
-// A grid of two layers covers the tiles twice, and its first layer takes only shared prefixes.
-DEVICE bool in_this_layer(const attention &op, const slot<TILE> &at) {
-    return gridDim.y == 1 || in_shared_prefix(op, at) == (blockIdx.y == 0);
-}
 
 // A block owns a tile of one head's keys and values, and sums one term: a share of their queries'
 // heads. Scores are transposed here, with a row for each key.
@@ -195,22 +149,33 @@ void launch(cuda_context *context, const attention_backward &back, key_terms ter
                 terms);
 }
 
+// Returns the terms that are left to add up.
+key_terms backward_apart(cuda_context *context, const attention_backward &back) {
+    int head_size = back.forward.head_size;
+    bool prefixes = shares_prefixes(back.forward);
+    key_terms terms = plan_terms(context, back, prefixes);
+    if (head_size > 128) {
+        backward_256(context, back, terms, prefixes);
+    } else if (!context->hopper) {
+        FOR_HEAD_SIZE_TO_128(context, head_size, launch, false)(context, back, terms, prefixes);
+    } else if (head_size <= TILE) {
+        FOR_DTYPE(context, launch, TILE, true)(context, back, terms, prefixes);
+    } else {
+        backward_queries_hopper(context, back);
+        backward_keys_hopper(context, back, terms, prefixes);
+    }
+    return terms;
+}
+
 } // namespace
 
 void cuda_attention_backward(backend *base, const attention_backward *op) {
     cuda_context *context = cuda_of(base);
-    int head_size = op->forward.head_size;
     if (op->forward.rows == 0)
         return;
-    bool prefixes = shares_prefixes(op->forward);
-    key_terms terms = plan_terms(context, *op, prefixes);
-    if (!context->hopper) {
-        FOR_HEAD_SIZE(context, head_size, launch, false)(context, *op, terms, prefixes);
-    } else if (head_size <= TILE) {
-        FOR_DTYPE(context, launch, TILE, true)(context, *op, terms, prefixes);
-    } else {
-        backward_queries_hopper(context, *op);
-        backward_keys_hopper(context, *op, terms, prefixes);
-    }
-    attention_prepare_backward(context, *op, terms);
+    backward_deltas(context, *op);
+    if (context->hopper && suits_fused_hopper(op->forward))
+        attention_prepare_backward(context, *op, {}, backward_fused_hopper(context, *op));
+    else
+        attention_prepare_backward(context, *op, backward_apart(context, *op), {});
 }

@@ -46,14 +46,14 @@ template <typename T, int D> struct bundle_decoder {
         async_commit();
     }
 
-    DEVICE void store_query(const head_part<T> &part, int query, uint4 bits) const {
+    DEVICE void store_query(const head_part<T, D> &part, int query, uint4 bits) const {
         auto quartet = [&](int column) {
             char *pack = shared.queries + tile_place(query, column / PACK).offset;
             return reinterpret_cast<uint2 *>(pack + column % PACK * sizeof(T));
         };
         if (part.present) {
-            *quartet(part.first) = {bits.x, bits.y};
-            *quartet(part.half + part.first) = {bits.z, bits.w};
+            *quartet(part.low) = {bits.x, bits.y};
+            *quartet(part.high) = {bits.z, bits.w};
         }
     }
 
@@ -63,12 +63,10 @@ template <typename T, int D> struct bundle_decoder {
              pack += WARPGROUP)
             reinterpret_cast<uint4 *>(shared.queries)[pack] = {};
         __syncthreads();
-        for (int first = 0; first < item.rows; first += WARPGROUP / HEAD_LANES) {
-            int member = first + threadIdx.x / HEAD_LANES, row = item.row + member;
-            head_part<T> part(op, member < item.rows);
-            pack turns = {};
-            if (op.rotations && part.present)
-                turns = part.turns(op, __ldcg(op.positions + row));
+        for (int first = 0; first < item.rows; first += WARPGROUP / HEAD_LANES<D>) {
+            int member = first + threadIdx.x / HEAD_LANES<D>, row = item.row + member;
+            head_part<T, D> part(op, member < item.rows);
+            head_turns turns = part.turns(op, part.present ? __ldcg(op.positions + row) : 0);
             dependency_wait();
             uint4 bits[BLOCK_HEADS];
 #pragma unroll

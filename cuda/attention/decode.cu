@@ -27,12 +27,13 @@ template <int PACKS> struct merged_sums {
 // an optional split, it either merges that one's sums or does the work that it left out.
 enum context_kind { ONE_PARTITION, ANY_PARTITIONS, AFTER_SPLIT };
 
+// Blocks on a multiprocessor.
+template <int D, int WARPS> constexpr int RESIDENT = D == 256 ? 2 : 16 / WARPS;
+
 // Rows vary fastest: neighbours often share their first pages, and then meet in the L2 cache.
 template <typename T, int D, int WARPS, context_kind KIND>
-__global__ __launch_bounds__(WARPS *WARP,
-                             16 / WARPS) void decode_kernel(const __grid_constant__ attention op,
-                                                            const __grid_constant__ partials batch,
-                                                            int room) {
+__global__ __launch_bounds__(WARPS *WARP, RESIDENT<D, WARPS>) void decode_kernel(
+    const __grid_constant__ attention op, const __grid_constant__ partials batch, int room) {
     using row_decoder = decoder<T, D, WARPS>;
     int row = batch.first_row + blockIdx.x;
     dependency_trigger();
@@ -57,7 +58,7 @@ __global__ __launch_bounds__(WARPS *WARP,
     merged_sums<row_decoder::WARP_PACKS> merged;
     if (position >= 0) {
         own.start();
-        if constexpr (WARPS == MANY_WARPS)
+        if constexpr (WARPS == MANY_WARPS || D == 256)
             keys.prefetch<T>(op, block.kv_head, keys.first + row_decoder::TILES, keys.last, room);
         for (int tile = keys.first; tile <= keys.last; tile += row_decoder::TILES) {
             if (KIND != ONE_PARTITION && tile > keys.first && tile % PARTITION_TILES == 0)
@@ -102,8 +103,9 @@ void launch(cuda_context *context, const attention &op, const partials &batch) {
 
 void decode_rows(cuda_context *context, const attention &op, const partials &batch) {
     bool few_blocks = batch.rows * head_block::count(op) <= 2 * context->processors;
-    (few_blocks ? FOR_HEAD_SIZE(context, op.head_size, launch, MANY_WARPS)
-                : FOR_HEAD_SIZE(context, op.head_size, launch, FEW_WARPS))(context, op, batch);
+    (few_blocks && op.head_size <= 128
+         ? FOR_HEAD_SIZE_TO_128(context, op.head_size, launch, MANY_WARPS)
+         : FOR_HEAD_SIZE(context, op.head_size, launch, FEW_WARPS))(context, op, batch);
 }
 
 // Whether a block for each row and head is enough to keep memory busy.
@@ -111,24 +113,42 @@ bool fills_device(const cuda_context *context, const attention &op, int64_t rows
     return rows * head_block::count(op) > context->processors * 3 / 4;
 }
 
-} // namespace
-
-void cuda_attention_decode(backend *base, const attention *op) {
-    cuda_context *context = cuda_of(base);
-    int rows = static_cast<int>(op->rows);
-    if (rows == 0)
-        return;
+void decode(cuda_context *context, const attention &op) {
+    int rows = static_cast<int>(op.rows);
     // Splitting costs a second kernel, which two partitions repay only on an idle device.
-    int unsplit_tiles = (fills_device(context, *op, rows) ? 2 : 1) * PARTITION_TILES;
-    int at_once = op->cache.table_stride > unsplit_tiles ? split_rows(*op) : 0;
+    int unsplit_tiles = (fills_device(context, op, rows) ? 2 : 1) * PARTITION_TILES;
+    int at_once = op.cache.table_stride > unsplit_tiles ? split_rows(op) : 0;
     if (at_once == 0) {
-        decode_rows(context, *op, {0, rows});
+        decode_rows(context, op, {0, rows});
         return;
     }
     for (int first = 0; first < rows; first += at_once) {
         int count = static_cast<int>(smaller(at_once, rows - first));
-        bool optional = fills_device(context, *op, count);
-        partials batch = split_decode(context, *op, first, count, optional);
-        (optional ? decode_rows : split_merge)(context, *op, batch);
+        bool optional = fills_device(context, op, count);
+        partials batch = split_decode(context, op, first, count, optional);
+        (optional ? decode_rows : split_merge)(context, op, batch);
     }
+}
+
+// A decoding block has only some of a row's heads. So for a norm across them, a kernel prepares
+// them all first. Returns what is then left to do.
+attention prepare_ahead(cuda_context *context, attention op) {
+    attention uncached = op;
+    uncached.cache = {};
+    attention_prepare(context, uncached);
+    op.q_norm = op.k_norm = op.unnormed = nullptr;
+    op.rotations = nullptr;
+    op.query_growth = 0;
+    return op;
+}
+
+} // namespace
+
+void cuda_attention_decode(backend *base, const attention *op) {
+    cuda_context *context = cuda_of(base);
+    if (op->rows == 0)
+        return;
+    decode(context, op->norm_across_heads ? prepare_ahead(context, *op) : *op);
+    if (op->gated)
+        attention_gate(context, *op);
 }

@@ -5,6 +5,8 @@
 // outputs by column, so each output is summed by one warp in the order of forward.cu.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/attention/prepare.cuh"
 #include "cuda/attention/softmax.cuh"
 
@@ -69,7 +71,7 @@ struct alignas(16) step_weights {
 // DEPTH multiplies the keys of a round, and so the loads in flight and the shared memory.
 template <typename T, int D, int WARPS, int DEPTH = 1> struct decoder {
     static constexpr int THREADS = WARPS * WARP;
-    static constexpr int WARP_STEPS = DEPTH * WIDEST_HEAD / D; // of keys, in a round
+    static constexpr int WARP_STEPS = std::max(DEPTH * 128 / D, 1); // of keys, in a round
     static constexpr int TILE_WARPS = TILE_STEPS / WARP_STEPS;
     static constexpr int TILES = WARPS / TILE_WARPS;    // in a round
     static constexpr int WARP_PACKS = D / PACK / WARPS; // of the output
@@ -119,15 +121,17 @@ template <typename T, int D, int WARPS, int DEPTH = 1> struct decoder {
     // The first use of `qkv`. Blocks that share a key and a value each store them, with the same
     // bits.
     DEVICE void prepare(bool has_newest) const {
+        head_turns turns = head_part<T, D>(op, true).turns(op, position);
         dependency_wait();
         int page = keys.page(keys.last), items = block.heads + (has_newest ? 2 : 0);
-        for (int first = 0; first < items; first += THREADS / HEAD_LANES) {
-            int item = first + threadIdx.x / HEAD_LANES;
+        for (int first = 0; first < items; first += THREADS / HEAD_LANES<D>) {
+            int item = first + threadIdx.x / HEAD_LANES<D>;
             int from = item < block.heads
                            ? block.first + item
                            : op.heads + (item - block.heads) * op.kv_heads + block.kv_head;
-            head_part<T> part(op, item < items);
-            uint4 bits = head_prepare(op, part, row, from, position);
+            head_part<T, D> part(op, item < items);
+            uint4 bits = head_prepare(op, part, row, from,
+                                      part.load(qkv_at<T>(op, op.qkv, row, from)), turns);
             part.store(item < block.heads ? shared.queries[item]
                                           : head_in_page<T>(op, page, position, from),
                        bits);

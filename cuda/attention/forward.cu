@@ -1,6 +1,6 @@
 // Attention over segments, whose keys are packed beside them or in the cache.
 #include "cuda/attention/attention.cuh"
-#include "cuda/attention/hopper.cuh"
+#include "cuda/attention/kernels.cuh"
 #include "cuda/attention/prepare.cuh"
 #include "cuda/attention/queries.cuh"
 
@@ -18,7 +18,7 @@ __launch_bounds__(WARPGROUP,
     const query_tile &own = block.queries;
     if (block.at.empty())
         return;
-    char *queries = block.load(0, op.qkv, op.heads + 2 * op.kv_heads);
+    char *queries = block.load(0);
     block.start_keys();
 
     tile_sums sums[D / TILE] = {}, merged_sums[D / TILE] = {};
@@ -61,10 +61,14 @@ void cuda_attention(backend *base, const attention *op) {
     if (op->rows == 0)
         return;
     attention_prepare(context, *op);
-    if (!context->hopper)
-        FOR_HEAD_SIZE(context, op->head_size, launch, false)(context, *op);
+    if (op->head_size > 128)
+        forward_256(context, *op);
+    else if (!context->hopper)
+        FOR_HEAD_SIZE_TO_128(context, op->head_size, launch, false)(context, *op);
     else if (op->head_size <= TILE)
         FOR_DTYPE(context, launch, TILE, true)(context, *op);
     else
         forward_hopper(context, *op);
+    if (op->gated)
+        attention_gate(context, *op);
 }

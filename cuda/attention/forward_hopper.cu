@@ -1,5 +1,6 @@
 // The forward pass for wide heads on Hopper, with the arithmetic of forward.cu.
-#include "cuda/attention/hopper.cuh"
+#include "cuda/attention/kernels.cuh"
+#include "cuda/attention/merged_partitions.cuh"
 #include "cuda/attention/query_pipeline.cuh"
 
 namespace {
@@ -13,46 +14,15 @@ template <typename T> struct forward_memory {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// The partitions that a consumer has finished. Registers have no room for their sums. A warp keeps
-// its own in the bytes that its rows would have in a tile, so the outputs can leave through them.
-struct merged_partitions {
+// A warp keeps its merged sums in the bytes that its rows would have in a tile, so the outputs can
+// leave through them.
+struct shared_quads {
     char *memory;
-    row_weights weights[2];
-    bool any = false;
 
-    DEVICE float4 &sums_at(int panel, int n) const {
+    DEVICE float4 &operator()(int quad) const {
         constexpr int PANEL_QUADS = STEP * PANEL_ROW_BYTES / (WARP * sizeof(float4));
-        int quad = panel * TILE / 8 + n;
         char *rows = memory + quad / PANEL_QUADS * PANEL_BYTES + warp_row() * PANEL_ROW_BYTES;
         return reinterpret_cast<float4 *>(rows)[quad % PANEL_QUADS * WARP + lane_index()];
-    }
-
-    // Leaves in `sums` those of all the partitions so far.
-    DEVICE void merge(tile_sums (&sums)[WIDE_PANELS], const row_weights (&next)[2]) {
-        partition_merge upper(weights[0], next[0].of_all_lanes());
-        partition_merge lower(weights[1], next[1].of_all_lanes());
-        if (!any)
-            return;
-#pragma unroll
-        for (int quad = 0; quad < WIDE / 8; quad++) {
-            float4 earlier = sums_at(quad / 8, quad % 8);
-            float *four = sums[quad / 8][quad % 8];
-            four[0] = upper.sum(earlier.x, four[0]);
-            four[1] = upper.sum(earlier.y, four[1]);
-            four[2] = lower.sum(earlier.z, four[2]);
-            four[3] = lower.sum(earlier.w, four[3]);
-        }
-    }
-
-    // Leaves zeros in `sums`.
-    DEVICE void keep(tile_sums (&sums)[WIDE_PANELS]) {
-        any = true;
-#pragma unroll
-        for (int quad = 0; quad < WIDE / 8; quad++) {
-            float *four = sums[quad / 8][quad % 8];
-            sums_at(quad / 8, quad % 8) = {four[0], four[1], four[2], four[3]};
-            four[0] = four[1] = four[2] = four[3] = 0;
-        }
     }
 };
 
@@ -65,7 +35,7 @@ DEVICE void attend(const attention &op, forward_pipeline<T> &ring, int consumer,
     int tile = rules.first_tile(own.position), last = own.last_key_tile();
     ring.skip(tile - first_streamed);
 
-    merged_partitions merged = {memory};
+    merged_partitions<WIDE_PANELS, shared_quads> merged = {{memory}};
     tile_sums sums[WIDE_PANELS] = {};
     row_weights running[2];
     for (;;) {
@@ -84,11 +54,8 @@ DEVICE void attend(const attention &op, forward_pipeline<T> &ring, int consumer,
         ring.release();
         if (++tile > last)
             break;
-        if (tile % PARTITION_TILES == 0) {
-            merged.merge(sums, running);
-            merged.keep(sums);
-            running[0] = running[1] = {};
-        }
+        if (tile % PARTITION_TILES == 0)
+            merged.take(sums, running);
     }
     merged.merge(sums, running);
     __syncwarp();

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/attention/prepare.cuh"
-#include "cuda/attention/softmax.cuh"
+#include "cuda/attention/queries.cuh"
 
 // The tiles of queries that see one slot of keys: in its own segment, then in each that shares it.
 struct query_walk {
@@ -27,6 +27,10 @@ struct query_walk {
 
     DEVICE int distance() const {
         return in.past + first - key_position;
+    }
+
+    DEVICE query_tile tile() const {
+        return {in.start + first, in.past + first, in.length - first, head};
     }
 
     // Returns false at the end.
@@ -61,6 +65,11 @@ template <int ROWS> DEVICE bool in_shared_prefix(const attention &op, const slot
            op.segments[at.index + 1].past > at.first;
 }
 
+// A grid of two layers covers the slots twice, and its first layer takes only shared prefixes.
+template <int ROWS> DEVICE bool in_this_layer(const attention &op, const slot<ROWS> &at) {
+    return gridDim.y == 1 || in_shared_prefix(op, at) == (blockIdx.y == 0);
+}
+
 template <int PANELS>
 DEVICE void store_term(float *to, int stride, int rows, int width, const tile_sums (&sums)[PANELS],
                        float scale) {
@@ -89,24 +98,28 @@ DEVICE void store_key_sums(const attention_backward &back, key_terms terms, int 
                    spare, [&](float sum, int) { return sum * scale; });
 }
 
+// A warpgroup starts to load two numbers for each row of a tile: zeros for those past its segment.
+DEVICE void load_row_numbers(const attention_backward &back, const query_tile &tile,
+                             float *log_sums, float *deltas) {
+    const attention &op = back.forward;
+    static_assert(WARPGROUP == 2 * TILE);
+    int own = threadIdx.x % TILE;
+    bool is_delta = threadIdx.x >= TILE;
+    float *to = (is_delta ? deltas : log_sums) + own;
+    const float *from =
+        (is_delta ? back.scratch : op.log_sums) + by_head(op, tile.head, tile.row + own);
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(own < tile.rows ? 4 : 0)
+                 : "memory");
+}
+
 // Starts to load the tile that `walk` is at. Rows past the segment are all zeros, and so add
 // nothing.
 template <typename T, int D>
 DEVICE void load_queries(const attention_backward &back, const query_walk &walk, uint32_t queries,
                          uint32_t dy, float *log_sums, float *deltas) {
-    const attention &op = back.forward;
-    int row = walk.in.start + walk.first, rows = walk.in.length - walk.first;
-    tile_load<D, WARPGROUP>(queries, qkv_at<T>(op, op.qkv, row, walk.head), qkv_stride(op), rows,
-                            op.head_size);
-    tile_load<D, WARPGROUP>(dy, head_at<T>(op, back.dy, op.heads, row, walk.head),
-                            op.heads * op.head_size, rows, op.head_size);
-
-    static_assert(WARPGROUP == 2 * TILE);
-    int own = threadIdx.x % TILE;
-    bool is_delta = threadIdx.x >= TILE;
-    float *to = (is_delta ? deltas : log_sums) + own;
-    const float *from = (is_delta ? back.scratch : op.log_sums) + by_head(op, walk.head, row + own);
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)),
-                 "l"(from), "r"(own < rows ? 4 : 0)
-                 : "memory");
+    query_tile tile = walk.tile();
+    tile.load<T, D>(queries, back.forward);
+    tile.load<T, D>(dy, back.forward, back.dy);
+    load_row_numbers(back, tile, log_sums, deltas);
 }

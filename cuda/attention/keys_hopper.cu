@@ -1,5 +1,5 @@
 // The gradients of keys and values for wide heads on Hopper. backward.cu has the mathematics.
-#include "cuda/attention/hopper.cuh"
+#include "cuda/attention/kernels.cuh"
 #include "cuda/attention/keys.cuh"
 #include "cuda/attention/pipeline.cuh"
 
@@ -60,7 +60,8 @@ DEVICE void produce_keys(const attention_backward &back, int terms, int layer_it
                     tile_load<WIDE, WARPGROUP>(ring.tile(half),
                                                qkv_at<T>(op, op.qkv, item.row + down,
                                                          op.heads + half * op.kv_heads + kv_head),
-                                               qkv_stride(op), item.rows - down, op.head_size);
+                                               opaque(qkv_stride(op)), item.rows - down,
+                                               op.head_size);
                 if (threadIdx.x == 0)
                     ring.note().item = item;
             });

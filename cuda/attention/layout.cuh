@@ -3,9 +3,19 @@
 
 #include "cuda/context.cuh"
 
-// Of `qkv` and of its gradient, in elements.
+// The heads in a row of `qkv` and of its gradient, gates included.
+inline __host__ __device__ int qkv_heads(const attention &op) {
+    return (op.gated ? 2 : 1) * op.heads + 2 * op.kv_heads;
+}
+
+// In elements.
 DEVICE int qkv_stride(const attention &op) {
-    return (op.heads + 2 * op.kv_heads) * op.head_size;
+    return qkv_heads(op) * op.head_size;
+}
+
+// Which of those a head is. `head` counts through the queries, the keys and the values.
+DEVICE int qkv_place(const attention &op, int head) {
+    return op.gated ? head + min(head, op.heads) : head;
 }
 
 // One head of one row, in an array that has `heads` heads in a row.
@@ -14,10 +24,10 @@ DEVICE T *head_at(const attention &op, const void *array, int heads, int64_t row
     return static_cast<T *>(const_cast<void *>(array)) + (row * heads + head) * op.head_size;
 }
 
-// `head` counts through the queries, the keys and the values.
+// A query's gates follow it.
 template <typename T>
 DEVICE T *qkv_at(const attention &op, const void *qkv, int64_t row, int head) {
-    return head_at<T>(op, qkv, op.heads + 2 * op.kv_heads, row, head);
+    return head_at<T>(op, qkv, qkv_heads(op), row, qkv_place(op, head));
 }
 
 // Where a row is in an array of one float for each head of each row, such as `log_sums`.

@@ -20,12 +20,13 @@ struct partials {
     }
 };
 
-// A warp merges one head of a row into `y`, four columns in each lane.
+// Four columns in each lane, from `first_column` on.
 template <typename T>
-DEVICE void partials_merge(const attention &op, const partials &from, int row, int head,
-                           int position) {
+DEVICE void merge_columns(const attention &op, const partials &from, int row, int head,
+                          int position, int first_column) {
     constexpr int AT_ONCE = 16; // partitions whose loads are in flight together
-    int column = min(4 * lane_index(), op.head_size - 4); // spare lanes repeat the last
+    int column =
+        min(first_column + 4 * lane_index(), op.head_size - 4); // spare lanes repeat the last
     int first = from.index(op, row, head, scoring(op).first_tile(position) / PARTITION_TILES);
     int end = position < 0 ? first : from.index(op, row, head, position / PARTITION_KEYS + 1);
     row_weights merged;
@@ -58,4 +59,13 @@ DEVICE void partials_merge(const attention &op, const partials &from, int row, i
         pair_round<T>(ending.output(sums.z), ending.output(sums.w))};
     if (op.log_sums && column == 0)
         op.log_sums[by_head(op, head, row)] = ending.log_sum;
+}
+
+// A warp merges one head of a row into `y`.
+template <typename T>
+DEVICE void partials_merge(const attention &op, const partials &from, int row, int head,
+                           int position) {
+#pragma unroll 1
+    for (int column = 0; column < op.head_size; column += 4 * WARP)
+        merge_columns<T>(op, from, row, head, position, column);
 }

@@ -8,7 +8,7 @@
 
 #include "cuda/attention/tile.cuh"
 
-constexpr int WIDE = WIDEST_HEAD, WIDE_PANELS = WIDE / TILE;
+constexpr int WIDE = 128, WIDE_PANELS = WIDE / TILE;
 
 // A thread's place in the ring. `Note` is what the producer says about a stage, besides its tiles.
 template <int CONSUMER_COUNT, int STAGES, typename Note> struct pipeline {

@@ -4,24 +4,46 @@
 #include "cuda/attention/layout.cuh"
 #include "cuda/attention/softmax.cuh"
 
-// Starts to load a tile of the keys that a segment sees, and right after it that of the values.
+// A tile of the keys that a segment sees, and that of the values.
+template <typename T> struct key_tile {
+    const T *keys;
+    int stride, to_values, rows;
+
+    DEVICE key_tile(const attention &op, const segment &own, int kv_head, int tile) {
+        int position = tile * TILE;
+        if (op.cache.data) {
+            keys = cache_at<T>(op, pages_of(op, own.source)[tile], kv_head, CACHED_KEYS);
+            stride = op.head_size;
+            to_values = PAGE_TOKENS * op.head_size;
+        } else {
+            int first = position < own.past ? own.source : own.start - own.past;
+            keys = qkv_at<T>(op, op.qkv, first + position, op.heads + kv_head);
+            stride = qkv_stride(op);
+            to_values = op.kv_heads * op.head_size;
+        }
+        rows = own.past + own.length - position;
+    }
+
+    // Starts to load one of the two.
+    template <int D, int THREADS = WARPGROUP>
+    DEVICE void load(uint32_t to, const attention &op, int half) const {
+        tile_load<D, THREADS>(to, keys + half * to_values, stride, rows, op.head_size);
+    }
+};
+
+// Starts to load a tile of keys, and right after it that of the values.
 template <typename T, int D>
 DEVICE void load_keys(uint32_t to, const attention &op, const segment &own, int kv_head, int tile) {
-    int position = tile * TILE, stride, to_values;
-    const T *keys;
-    if (op.cache.data) {
-        keys = cache_at<T>(op, pages_of(op, own.source)[tile], kv_head, CACHED_KEYS);
-        stride = op.head_size;
-        to_values = PAGE_TOKENS * op.head_size;
-    } else {
-        int first = position < own.past ? own.source : own.start - own.past;
-        keys = qkv_at<T>(op, op.qkv, first + position, op.heads + kv_head);
-        stride = qkv_stride(op);
-        to_values = op.kv_heads * op.head_size;
-    }
-    int count = own.past + own.length - position;
-    tile_load<D, WARPGROUP>(to, keys, stride, count, op.head_size);
-    tile_load<D, WARPGROUP>(to + TILE_BYTES<D>, keys + to_values, stride, count, op.head_size);
+    key_tile<T> from(op, own, kv_head, tile);
+    from.template load<D>(to, op, CACHED_KEYS);
+    from.template load<D>(to + TILE_BYTES<D>, op, CACHED_VALUES);
+}
+
+// Keeps the compiler from working out all the multiples of a stride ahead of a loop. A warpgroup
+// that only loads has no registers for them.
+DEVICE int opaque(int stride) {
+    asm volatile("" : "+r"(stride));
+    return stride;
 }
 
 // One head of up to TILE rows of a segment.
@@ -34,11 +56,30 @@ struct query_tile {
         return (position + min(rows, TILE) - 1) / TILE;
     }
 
-    // Starts to load these rows of an array that has `heads` heads in a row.
-    template <typename T, int D>
-    DEVICE void load(uint32_t to, const attention &op, const void *array, int heads) const {
-        tile_load<D, WARPGROUP>(to, head_at<T>(op, array, heads, row, head), heads * op.head_size,
-                                rows, op.head_size);
+    DEVICE query_tile below(int down) const {
+        return {row + down, position + down, rows - down, head};
+    }
+
+    // These start to load the tile's queries, and its part of an array that is shaped like `y`.
+    template <typename T, int D, int THREADS = WARPGROUP>
+    DEVICE void load(uint32_t to, const attention &op) const {
+        tile_load<D, THREADS>(to, qkv_at<T>(op, op.qkv, row, head), opaque(qkv_stride(op)), rows,
+                              op.head_size);
+    }
+
+    template <typename T, int D, int THREADS = WARPGROUP>
+    DEVICE void load(uint32_t to, const attention &op, const void *array) const {
+        tile_load<D, THREADS>(to, head_at<T>(op, array, op.heads, row, head),
+                              opaque(op.heads * op.head_size), rows, op.head_size);
+    }
+
+    // A thread's two rows of an array such as `log_sums`.
+    DEVICE void load_rows(float (&to)[2], const attention &op, const float *array) const {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            int own = sums_row(2 * half);
+            to[half] = own < rows ? array[by_head(op, head, row + own)] : 0;
+        }
     }
 
     // Stores a thread's part of the outputs. They pass through a spare tile.
@@ -53,6 +94,15 @@ struct query_tile {
         for (int i = 0; i < 4; i += 2)
             if (op.log_sums && lane_index() % 4 == 0 && sums_row(i) < rows)
                 op.log_sums[by_head(op, head, row + sums_row(i))] = ends[i / 2].log_sum;
+    }
+
+    // Stores a thread's part of dS K, which the scores' scale makes the queries' gradient.
+    template <typename T, int PANELS>
+    DEVICE void store_gradient(const attention_backward &back, const tile_sums (&sums)[PANELS],
+                               char *spare) const {
+        const attention &op = back.forward;
+        tile_store(qkv_at<T>(op, back.d_qkv, row, head), qkv_stride(op), rows, op.head_size, sums,
+                   spare, [scale = 1 / scoring(op).root](float sum, int) { return sum * scale; });
     }
 };
 
@@ -84,10 +134,10 @@ template <typename T, int D, bool HOPPER> struct query_block {
           kv_head(queries.head / (op.heads / op.kv_heads)) {
     }
 
-    // Starts to load this block's part of the kernel's nth array, and returns its tile.
-    DEVICE char *load(int nth, const void *array, int heads) const {
+    // Starts to load the kernel's nth tile, as `query_tile::load` does, and returns it.
+    template <typename... Array> DEVICE char *load(int nth, Array... array) const {
         char *tile = tile_memory() + 2 * STAGE_BYTES + nth * TILE_BYTES<D>;
-        queries.load<T, D>(shared_address(tile), op, array, heads);
+        queries.load<T, D>(shared_address(tile), op, array...);
         return tile;
     }
 

@@ -1,5 +1,5 @@
 // The gradients of queries for wide heads on Hopper. backward.cu has the mathematics.
-#include "cuda/attention/hopper.cuh"
+#include "cuda/attention/kernels.cuh"
 #include "cuda/attention/query_pipeline.cuh"
 
 namespace {
@@ -20,23 +20,10 @@ DEVICE void sum_query_gradients(const attention_backward &back, backward_pipelin
     using product = products<T, WIDE, true>;
     const attention &op = back.forward;
     scoring rules(op);
-    float log_sums[2], deltas[2] = {};
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-        int row = sums_row(2 * half);
-        log_sums[half] = row < own.rows ? op.log_sums[by_head(op, own.head, own.row + row)] : 0;
-    }
+    float log_sums[2], deltas[2];
+    own.load_rows(log_sums, op, op.log_sums);
+    own.load_rows(deltas, op, back.scratch);
     held_tile<WIDE> queries = ring.take_array(consumer), dy = ring.take_array(consumer);
-    held_tile<WIDE> y = ring.take_array(consumer);
-#pragma unroll
-    for (int i = 0; i < WIDE / 4; i++) {
-        float2 a = pair_widen<T>(y.steps[i / 4][i % 4]), b = pair_widen<T>(dy.steps[i / 4][i % 4]);
-        deltas[i % 2] = fmaf(a.y, b.y, fmaf(a.x, b.x, deltas[i % 2]));
-    }
-    // As in backward.cu, rows that see one tile take their deltas from P dP instead.
-    bool one_tile = own.position == 0;
-    for (float &delta : deltas)
-        delta = one_tile ? 0 : warp_sum<4>(delta);
 
     int first = rules.first_tile(own.position), last = own.last_key_tile();
     ring.skip(first - first_streamed);
@@ -50,12 +37,6 @@ DEVICE void sum_query_gradients(const attention_backward &back, backward_pipelin
         rules.adjust(p, own.head, own.position - tile * TILE);
         each_sum([&](int n, int i) { p[n][i] = rules.weight(p[n][i], log_sums[i / 2]); });
         product::pin(p);
-        if (one_tile) {
-            product::finish(dp);
-            each_sum([&](int n, int i) { deltas[i / 2] = fmaf(p[n][i], dp[n][i], deltas[i / 2]); });
-            for (float &delta : deltas)
-                delta = warp_sum<4>(delta);
-        }
         product::finish(dp);
         each_sum([&](int n, int i) { p[n][i] *= dp[n][i] - deltas[i / 2]; });
         tile_operand ds;
@@ -64,13 +45,7 @@ DEVICE void sum_query_gradients(const attention_backward &back, backward_pipelin
         product::finish(dq);
         ring.release();
     }
-
-    tile_store(qkv_at<T>(op, back.d_qkv, own.row, own.head), qkv_stride(op), own.rows, op.head_size,
-               dq, spare, [scale = 1 / rules.root](float sum, int) { return sum * scale; });
-#pragma unroll
-    for (int i = 0; i < 4; i += 2)
-        if (lane_index() % 4 == 0 && sums_row(i) < own.rows)
-            back.scratch[by_head(op, own.head, own.row + sums_row(i))] = deltas[i / 2];
+    own.store_gradient<T>(back, dq, spare);
 }
 
 #endif

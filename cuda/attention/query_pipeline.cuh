@@ -21,11 +21,11 @@ struct query_item {
     }
 };
 
-// The arrays are the queries and, when BACKWARD, `dy` and the outputs.
+// The arrays are the queries and, when BACKWARD, `dy`.
 template <typename T, int CONSUMERS, int STAGES, bool BACKWARD>
 struct query_pipeline : pipeline<CONSUMERS, STAGES, query_item> {
     using slots = slot<CONSUMERS * TILE>;
-    static constexpr int ARRAYS = BACKWARD ? 3 : 1, ARRAY_STAGES = (CONSUMERS + 1) / 2;
+    static constexpr int ARRAYS = BACKWARD ? 2 : 1, ARRAY_STAGES = (CONSUMERS + 1) / 2;
 
     static __host__ __device__ int items(const attention &op) {
         return slots::count(op) * op.heads;
@@ -42,11 +42,9 @@ struct query_pipeline : pipeline<CONSUMERS, STAGES, query_item> {
                 return;
             item.first = scoring(op).first_tile(item.of(op, 0).position);
             item.last = item.of(op, CONSUMERS - 1).last_key_tile();
-            fill_array(op, item, op.qkv, op.heads + 2 * op.kv_heads);
-            if constexpr (BACKWARD) {
-                fill_array(op, item, dy, op.heads);
-                fill_array(op, item, op.y, op.heads);
-            }
+            fill_array(op, item);
+            if constexpr (BACKWARD)
+                fill_array(op, item, dy);
             for (int tile = item.first; tile <= item.last; tile++)
                 this->fill([&] { load_keys<T, WIDE>(this->tile(0), op, at.own, kv_head, tile); });
         });
@@ -85,14 +83,14 @@ struct query_pipeline : pipeline<CONSUMERS, STAGES, query_item> {
     }
 
   private:
-    DEVICE void fill_array(const attention &op, const query_item &item, const void *array,
-                           int heads) {
+    template <typename... Array>
+    DEVICE void fill_array(const attention &op, const query_item &item, Array... array) {
 #pragma unroll 1
         for (int first = 0; first < CONSUMERS; first += 2)
             this->fill([&] {
 #pragma unroll 1
                 for (int consumer = first; consumer < min(first + 2, CONSUMERS); consumer++)
-                    item.of(op, consumer).load<T, WIDE>(this->tile(consumer % 2), op, array, heads);
+                    item.of(op, consumer).load<T, WIDE>(this->tile(consumer % 2), op, array...);
                 if (threadIdx.x == 0)
                     this->note() = item;
             });

@@ -21,16 +21,19 @@ DEVICE float power_of_two(float exponent) {
     return power;
 }
 
+// A distance that masks a whole tile, and goes on doing so when any position is added to it.
+constexpr int OUT_OF_SIGHT = -(1 << 29);
+
 // A distance is a query's position less a key's.
 struct scoring {
     float scale; // from a dot product to an exponent
     int window;
     const float *slopes;
-    float root; // of the head size
+    float root; // what a dot product is divided by: by default the root of the head size
 
     DEVICE explicit scoring(const attention &op) : slopes(op.slopes) {
         constexpr int FARTHEST = 1 << 30;
-        root = sqrtf(static_cast<float>(op.head_size));
+        root = op.scale != 0 ? 1 / op.scale : sqrtf(static_cast<float>(op.head_size));
         scale = static_cast<float>(M_LOG2E) / root;
         window = op.window ? min(op.window, FARTHEST) : FARTHEST;
     }

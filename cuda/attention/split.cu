@@ -17,7 +17,7 @@ template <typename T, int D> struct split_memory {
         typename decoder<T, D, FEW_WARPS, DEPTH>::memory row;
         typename bundle_decoder<T, D>::memory bundle;
     };
-    work_list list;
+    work_list<max_list_rows(D)> list;
     int next_item;
 };
 
@@ -131,7 +131,7 @@ int split_rows(const attention &op) {
         return 0;
     int64_t bytes = op.head_size * sizeof(float) + sizeof(row_weights);
     int64_t room = (WORKSPACE_BYTES - sizeof(int)) / (bytes * op.heads * partitions_of(op));
-    int rows = static_cast<int>(smaller(room, MAX_LIST_ROWS));
+    int rows = static_cast<int>(smaller(room, max_list_rows(op.head_size)));
     return rows > bundle_rows(op) ? rows - rows % bundle_rows(op) : rows;
 }
 

@@ -1,14 +1,14 @@
 // Tiles of 64 rows in shared memory, and the two matrix products that attention makes of them.
 //
-// A tile is D columns wide, 64 or 128, and holds zeros past the head size. It is stored as panels
-// of 64 columns in the 128-byte swizzle, which serves both ldmatrix and wgmma. A warpgroup computes
-// 64 rows of a product, 16 in each warp, and the two instructions lay them out alike in registers.
+// A tile is D columns wide, 64, 128 or 256, and holds zeros past the head size. It is stored as
+// panels of 64 columns in the 128-byte swizzle, which serves both ldmatrix and wgmma. A warpgroup
+// computes 64 rows of a product, 16 in each warp, and the two instructions lay them out alike in
+// registers.
 #pragma once
 
 #include "cuda/context.cuh"
 #include "cuda/linear/hopper.cuh"
 
-constexpr int WIDEST_HEAD = 128;
 constexpr int TILE = PAGE_TOKENS; // rows, and the columns of a panel
 constexpr int STEP = 16;          // terms that one instruction sums
 constexpr int TILE_STEPS = TILE / STEP;
@@ -16,7 +16,10 @@ constexpr int PANEL_ROW_BYTES = TILE * 2, PANEL_BYTES = TILE * PANEL_ROW_BYTES;
 template <int D> constexpr int TILE_BYTES = D / TILE *PANEL_BYTES;
 
 // The instance of `function<T, D, ...>` that suits the back end's dtype and a head size.
-#define FOR_HEAD_SIZE(context, head_size, function, ...)                 \
+#define FOR_HEAD_SIZE(context, head_size, function, ...)                                    \
+    ((head_size) <= 128 ? FOR_HEAD_SIZE_TO_128(context, head_size, function, ##__VA_ARGS__) \
+                        : FOR_DTYPE(context, function, 256, ##__VA_ARGS__))
+#define FOR_HEAD_SIZE_TO_128(context, head_size, function, ...)          \
     ((head_size) <= 64 ? FOR_DTYPE(context, function, 64, ##__VA_ARGS__) \
                        : FOR_DTYPE(context, function, 128, ##__VA_ARGS__))
 
@@ -76,16 +79,23 @@ DEVICE tile_place matrices_across(int row) {
 template <int D, int THREADS, bool READ_ONCE = false, typename T>
 DEVICE void tile_load(uint32_t tile, const T *from, int stride, int rows, int width) {
     constexpr int PACKS = D / PACK, ROWS_AT_ONCE = THREADS / PACKS;
-    int row = threadIdx.x / PACKS, pack = threadIdx.x % PACKS;
-    int rows_left = pack * PACK < width ? rows - row : 0;
-    tile_place place(row, pack);
-    from += row * stride + pack * PACK;
+    if constexpr (ROWS_AT_ONCE < 8) { // a thread's rows must have one swizzle
+        tile_load<D / 2, THREADS, READ_ONCE>(tile, from, stride, rows, width);
+        tile_load<D / 2, THREADS, READ_ONCE>(tile + TILE_BYTES<D / 2>, from + D / 2, stride, rows,
+                                             width - D / 2);
+    } else {
+        int row = threadIdx.x / PACKS, pack = threadIdx.x % PACKS;
+        int rows_left = pack * PACK < width ? rows - row : 0;
+        tile_place place(row, pack);
+        from += row * stride + pack * PACK;
 #pragma unroll
-    for (int down = 0; down < TILE; down += ROWS_AT_ONCE)
-        if constexpr (READ_ONCE)
-            async_copy_once(tile + place.moved(down, 0), from + down * stride, down < rows_left);
-        else
-            async_copy(tile + place.moved(down, 0), from + down * stride, down < rows_left);
+        for (int down = 0; down < TILE; down += ROWS_AT_ONCE)
+            if constexpr (READ_ONCE)
+                async_copy_once(tile + place.moved(down, 0), from + down * stride,
+                                down < rows_left);
+            else
+                async_copy(tile + place.moved(down, 0), from + down * stride, down < rows_left);
+    }
 }
 
 // Lets wgmma read what ordinary stores and copies have put in shared memory.
@@ -271,10 +281,31 @@ template <typename T, int D> struct products<T, D, true> {
                            : PANEL_SUMS("+f", panels[0])
                            : FOUR_OPERANDS("r", weights[step]), "l"(b));
             } else {
-                TILE_WGMMA(128, "{" TWO_PANEL_NAMES "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
-                           : PANEL_SUMS("+f", panels[0]), PANEL_SUMS("+f", panels[1])
-                           : FOUR_OPERANDS("r", weights[step]), "l"(b));
+#pragma unroll
+                for (int at = 0; at < D / TILE; at += 2) {
+                    TILE_WGMMA(128, "{" TWO_PANEL_NAMES "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
+                               : PANEL_SUMS("+f", panels[at]), PANEL_SUMS("+f", panels[at + 1])
+                               : FOUR_OPERANDS("r", weights[step]), "l"(moved(b, at * PANEL_BYTES)));
+                }
             }
+        }
+        wgmma_commit();
+    }
+
+    // sums = left^T * right, for two tall panels. Each is a panel and another, `apart` bytes on.
+    static DEVICE void start_columns(tile_sums &sums, uint32_t left, int left_apart, uint32_t right,
+                                     int right_apart) {
+        uint64_t a = tile_descriptor(left), b = tile_descriptor(right);
+        wgmma_begin();
+        TILE_WGMMA(64, "{" PANEL_NAMES "}, %32, %33, 0, 1, 1, 1, 1;"
+                   : PANEL_SUMS("=f", sums) : "l"(a), "l"(b));
+#pragma unroll
+        for (int step = 1; step < 2 * TILE_STEPS; step++) {
+            int panel = step / TILE_STEPS, down = step % TILE_STEPS * STEP * PANEL_ROW_BYTES;
+            TILE_WGMMA(64, "{" PANEL_NAMES "}, %32, %33, 1, 1, 1, 1, 1;"
+                       : PANEL_SUMS("+f", sums)
+                       : "l"(moved(a, panel * left_apart + down)),
+                         "l"(moved(b, panel * right_apart + down)));
         }
         wgmma_commit();
     }

@@ -8,7 +8,12 @@
 #include "cuda/attention/partials.cuh"
 #include "cuda/ops/block.cuh"
 
-constexpr int MAX_LIST_ROWS = 512, MAX_LIST_PARTITIONS = INT16_MAX;
+constexpr int MAX_LIST_PARTITIONS = INT16_MAX;
+
+// The widest heads leave little room, where a block has no more than 99 KiB.
+constexpr __host__ __device__ int max_list_rows(int head_size) {
+    return head_size <= 128 ? 512 : 256;
+}
 
 struct work_item {
     int row, rows; // the first, and how many share the partition
@@ -22,12 +27,12 @@ struct work_totals {
 };
 
 // In shared memory.
-struct work_list {
+template <int ROWS> struct work_list {
     struct entry {
         int end;        // of the row's items in the list
         int16_t shared; // leading partitions that the row before serves
         int16_t last;   // partition
-    } entries[MAX_LIST_ROWS];
+    } entries[ROWS];
     int scan_partials[WARP], seen_partials[WARP];
     float most_partials[WARP];
 

@@ -82,3 +82,8 @@ struct kv_pages attention_cache(struct rig *rig, const struct attention *op, int
     free(table);
     return cache;
 }
+
+float *attention_scratch(struct rig *rig, const struct attention *op) {
+    return rig_garbage(rig, DTYPE_FP32,
+                       op->rows * attention_scratch_floats(op->heads, op->kv_heads, op->head_size));
+}

@@ -34,6 +34,9 @@ void attention_set_rows(struct rig *rig, struct attention *op, struct segment *s
 struct kv_pages attention_cache(struct rig *rig, const struct attention *op, int sequences,
                                 int longest);
 
+// For the backward pass of `op`.
+float *attention_scratch(struct rig *rig, const struct attention *op);
+
 static inline int64_t qkv_width(const struct attention *op) {
     return (int64_t)((op->gated ? 2 : 1) * op->heads + 2 * op->kv_heads) * op->head_size;
 }

@@ -41,6 +41,23 @@ static const struct attention_case real_cases[] = {
     {{14, 2, 64, 0, ROTARY}, {{4200}}, false},
 };
 
+static const struct attention_case real_option_cases[] = {
+    {{16, 4, 256, 0, QWEN3_5}, {{600}, {130, 192}, {65, 512}, {1, 64}, {129}}, false},
+    {{2, 1, 256, 512, ROTARY | HEAD_NORM | NORM_OFFSET | OWN_SCALE}, {{1200}, {300, 1088}}, false},
+    {{2, 2, 160, 70, ALIBI}, {{700}, {64}, {200, 64}}, false},
+    {{8, 8, 128, 0, ROTARY | HEAD_NORM | ACROSS_HEADS}, {{700}, {70, 128}}, false},
+    {{6, 2, 128, 0, ROTARY | LESS_A_QUARTER | QUERY_GROWTH | GATED}, {{520}, {70, 128}}, false},
+    {{4, 4, 96, 0, ROTARY | OWN_SCALE}, {{520}}, false},
+};
+
+// Hopper takes these backward in one kernel. Their prefixes end at both halves of its 128 keys.
+static const struct attention_case long_cases[] = {
+    {{4, 2, 128, 0, ROTARY}, {{3100}}, false},
+    {{3, 1, 128, 0, ROTARY}, {{3300}, {70, 64}, {2900, 192}, {129, 256}, {1}, {64}}, false},
+    {{2, 1, 128, 0, QWEN3_5}, {{130}, {3300, 128}}, false},
+    {{1, 1, 128, 4096, ALIBI | OWN_SCALE}, {{63}, {3328}}, false},
+};
+
 static void label_shape(struct rig *rig, struct attention_shape shape, const char *how) {
     rig_label(rig, "%d/%d heads of %d, window %d, options %d, %s", shape.heads, shape.kv_heads,
               shape.head_size, shape.window, shape.options, how);
@@ -72,7 +89,7 @@ static void run_attention(struct rig *rig, const void *parameters) {
 
     struct attention_backward back = {.forward = op, .dy = rig_random(rig, dtype, y, 1)};
     back.d_qkv = rig_garbage(rig, dtype, qkv);
-    back.scratch = rig_garbage(rig, DTYPE_FP32, y + op.rows * op.heads * ATTENTION_SCRATCH_EXTRA);
+    back.scratch = attention_scratch(rig, &op);
     int64_t q_weights = norm_width(&op, op.heads), k_weights = norm_width(&op, op.kv_heads);
     if (op.q_norm && !c->frozen) {
         back.d_q_norm = rig_random(rig, DTYPE_FP32, q_weights, 1);
@@ -88,8 +105,17 @@ ON_EACH_DEVICE(attention) {
     check_cases(kind, CASES(run_attention, odd_cases));
     if (kind == DEVICE_CUDA)
         check_cases(kind, CASES(run_attention, real_cases));
-    else
-        check_cases(kind, CASES(run_attention, option_cases));
+}
+
+ON_EACH_DEVICE(attention_options) {
+    check_cases(kind, CASES(run_attention, option_cases));
+    if (kind == DEVICE_CUDA)
+        check_cases(kind, CASES(run_attention, real_option_cases));
+}
+
+Test(cuda, attention_of_long_sequences) {
+    require_device(DEVICE_CUDA);
+    check_cases(DEVICE_CUDA, CASES(run_attention, long_cases));
 }
 
 // One sequence, and the results that it gets when it is packed alone.
@@ -227,11 +253,20 @@ static void check_invariance(struct rig *rig) {
         int length;
         bool on_cpu;
     } sequences[] = {
-        {{2, 2, 16, 0, ALIBI}, 200, true},     {{5, 1, 24, 0, ROTARY | HEAD_NORM}, 150, true},
-        {{2, 1, 64, 50, ROTARY}, 270, true},   {{4, 4, 64, 0, 0}, 4300, false},
-        {{3, 3, 80, 0, 0}, 700, false},        {{4, 4, 96, 0, ALIBI}, 1100, false},
-        {{6, 1, 128, 0, ROTARY}, 4300, false}, {{4, 2, 128, 1000, ROTARY | HEAD_NORM}, 2200, false},
+        {{2, 2, 16, 0, ALIBI}, 200, true},
+        {{5, 1, 24, 0, ROTARY | HEAD_NORM}, 150, true},
+        {{2, 1, 64, 50, ROTARY}, 270, true},
+        {{4, 4, 64, 0, 0}, 4300, false},
+        {{3, 3, 80, 0, 0}, 700, false},
+        {{4, 4, 96, 0, ALIBI}, 1100, false},
+        {{6, 1, 128, 0, ROTARY}, 4300, false},
+        {{4, 2, 128, 1000, ROTARY | HEAD_NORM}, 2200, false},
         {{20, 1, 64, 0, ROTARY}, 600, false},
+        {{4, 2, 32, 0, QWEN3_5 | ACROSS_HEADS | QUERY_GROWTH | OWN_SCALE}, 150, true},
+        {{8, 2, 256, 0, QWEN3_5}, 1700, false},
+        {{2, 1, 256, 512, ROTARY | HEAD_NORM | NORM_OFFSET | OWN_SCALE}, 1300, false},
+        {{4, 4, 128, 0, ROTARY | HEAD_NORM | ACROSS_HEADS}, 700, false},
+        {{4, 1, 128, 0, ROTARY | LESS_A_QUARTER | QUERY_GROWTH}, 700, false},
     };
     for (size_t i = 0; i < COUNT_OF(sequences); i++)
         if (sequences[i].on_cpu || rig->backend->kind == DEVICE_CUDA)

@@ -61,10 +61,9 @@ static void check_crowd(struct rig *rig, struct attention_shape shape) {
 
 static void check_crowds(struct rig *rig) {
     static const struct attention_shape shapes[] = {
-        {8, 8, 64, 0, 0},
-        {16, 8, 128, 0, ROTARY | HEAD_NORM},
-        {8, 8, 72, 100, ALIBI},
-        {44, 4, 8, 200, ROTARY},
+        {8, 8, 64, 0, 0},        {16, 8, 128, 0, ROTARY | HEAD_NORM},
+        {8, 8, 72, 100, ALIBI},  {44, 4, 8, 200, ROTARY},
+        {8, 4, 256, 0, QWEN3_5},
     };
     for (size_t i = 0; i < COUNT_OF(shapes); i++)
         check_crowd(rig, shapes[i]);
@@ -75,14 +74,16 @@ Test(cuda, attention_crowds) {
     check_each(DEVICE_CUDA, check_crowds);
 }
 
-static void check_empty_segments(struct rig *rig) {
+// The first segment has `first` rows, and the second shares 128 of them.
+static void check_empty_segments_with(struct rig *rig, struct attention_shape shape, int first) {
     struct backend *b = rig->backend;
-    rig_label(rig, "segments with no rows");
-    struct segment full[] = {{.length = 130}, {.length = 70, .past = 128}, {.length = 64}, {0}};
-    struct segment padded[] = {{0, 0, 0, 0},      {0, 130, 0, 0},   {130, 0, 64, 0},
-                               {130, 70, 128, 0}, {200, 0, 0, 200}, {200, 64, 0, 200},
-                               {264, 0, 64, 200}};
-    struct attention op = attention_model(rig, (struct attention_shape){4, 1, 32, 0, 0}, 200);
+    rig_label(rig, "segments with no rows, and heads of %d", shape.head_size);
+    int third = first + 70;
+    struct segment full[] = {{.length = first}, {.length = 70, .past = 128}, {.length = 64}, {0}};
+    struct segment padded[] = {
+        {0, 0, 0, 0},         {0, first, 0, 0},      {first, 0, 64, 0},         {first, 70, 128, 0},
+        {third, 0, 0, third}, {third, 64, 0, third}, {third + 64, 0, 64, third}};
+    struct attention op = attention_model(rig, shape, third);
     attention_set_rows(rig, &op, full);
     int64_t qkv = op.rows * qkv_width(&op), y = op.rows * y_width(&op), heads = op.rows * op.heads;
     op.qkv = rig_random(rig, rig->dtype, qkv, 1);
@@ -92,11 +93,10 @@ static void check_empty_segments(struct rig *rig) {
     for (int i = 0; i < 2; i++) {
         op.y = rig_garbage(rig, rig->dtype, y);
         op.log_sums = rig_garbage(rig, DTYPE_FP32, heads);
-        runs[i] = (struct attention_backward){
-            .forward = op,
-            .dy = dy,
-            .d_qkv = rig_garbage(rig, rig->dtype, qkv),
-            .scratch = rig_garbage(rig, DTYPE_FP32, y + heads * ATTENTION_SCRATCH_EXTRA)};
+        runs[i] = (struct attention_backward){.forward = op,
+                                              .dy = dy,
+                                              .d_qkv = rig_garbage(rig, rig->dtype, qkv),
+                                              .scratch = attention_scratch(rig, &op)};
         b->attention(b, &op);
         b->attention_backward(b, &runs[i]);
         op.segments = rig_upload(rig, padded, sizeof padded);
@@ -106,6 +106,15 @@ static void check_empty_segments(struct rig *rig) {
     expect_same(rig, "y", runs[1].forward.y, runs[0].forward.y, y * dtype_bytes(rig->dtype));
     expect_same(rig, "d_qkv", runs[1].d_qkv, runs[0].d_qkv, qkv * dtype_bytes(rig->dtype));
     rig_clear(rig);
+}
+
+static void check_empty_segments(struct rig *rig) {
+    check_empty_segments_with(rig, (struct attention_shape){4, 1, 32, 0, 0}, 130);
+    if (rig->backend->kind == DEVICE_CUDA) {
+        check_empty_segments_with(rig, (struct attention_shape){4, 1, 256, 0, 0}, 130);
+        // Long enough for Hopper's fused backward pass.
+        check_empty_segments_with(rig, (struct attention_shape){4, 1, 128, 0, 0}, 3500);
+    }
 }
 
 ON_EACH_DEVICE(attention_empty_segments) {

@@ -141,9 +141,12 @@ static void check_families(struct rig *rig) {
         {{16, 4, 128, 0, ROTARY | HEAD_NORM}, 2100, 17, 0, 300, false},
         {{20, 1, 72, 0, ALIBI | HEAD_NORM}, 1600, 16, 0, 300, false},
         {{3, 3, 96, 0, ALIBI}, 1600, 15, 0, 300, false},
+        {{16, 4, 256, 0, QWEN3_5}, 1600, 17, 0, 300, false},
+        {{4, 2, 128, 0, ROTARY | HEAD_NORM | ACROSS_HEADS | QUERY_GROWTH}, 1100, 9, 0, 300, false},
         // Windows that start within a partition, and that the shorter rows have yet to fill.
         {{4, 2, 128, 1300, ROTARY}, 2700, 20, 0, 300, false},
         {{7, 1, 64, 700, ROTARY}, 2700, 20, 0, 300, false},
+        {{2, 1, 256, 1024, ROTARY | OWN_SCALE}, 2200, 20, 0, 300, false},
         {{4, 1, 80, 1, 0}, 1100, 9, 0, 40, false},
         // Two partitions, which a large batch does not split.
         {{8, 4, 128, 0, ROTARY}, 1024, 9, 0, 300, false},
@@ -169,7 +172,7 @@ static void check_families(struct rig *rig) {
 }
 
 static void check_head_sizes(struct rig *rig) {
-    for (int size = 8; size <= 128; size += 8) {
+    for (int size = 8; size <= MAX_HEAD_SIZE; size += 8) {
         rig_label(rig, "heads of %d", size);
         struct attention_shape shape = {5, 1, size, 0, ROTARY | HEAD_NORM};
         struct family f = make_family(rig, (struct family_case){shape, 1100, .shared_pages = 9});
