@@ -296,7 +296,7 @@ __global__ void __launch_bounds__(THREADS, SLICES <= 2 ? BLOCKS_PER_PROCESSOR : 
     int rank = in.adapters.rank, each = SLICES / in.adapters.count; // slices of an adapter
     int first_column = blockIdx.x * STRIP_COLUMNS + warp * TILE_COLUMNS;
     int column = first_column + lane % 4 * PACK;
-    bool activated = op.activation != ACTIVATION_NONE, gated = op.activation == ACTIVATION_SWIGLU;
+    bool activated = op.activation != ACTIVATION_NONE, gated = activation_is_gated(op.activation);
     const void *source = activated ? op.unactivated : op.x;
     void *result = activated ? op.d_unactivated : op.dx;
     int stride = gated ? 2 * op.inputs : op.inputs; // of both

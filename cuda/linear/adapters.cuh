@@ -36,7 +36,7 @@ DEVICE void fetch_pack(uint32_t to, const void *matrix, int64_t offset, bool val
     async_copy(to, skip_columns(matrix, valid ? offset : 0), valid);
 }
 
-DEVICE bool covers(const linear_adapter &adapter, int output) {
+HOST_AND_DEVICE bool covers(const linear_adapter &adapter, int output) {
     return output >= adapter.first && output < adapter.first + adapter.outputs;
 }
 

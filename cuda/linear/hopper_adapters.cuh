@@ -63,7 +63,7 @@ template <typename T, int COLUMNS> struct update_operands {
     }
 
     DEVICE int output_of(int column) const {
-        bool up = op.activation == ACTIVATION_SWIGLU && column >= COLUMNS / 2;
+        bool up = activation_is_gated(op.activation) && column >= COLUMNS / 2;
         return first_column + column + (up ? op.outputs / 2 - COLUMNS / 2 : 0);
     }
 

@@ -24,7 +24,9 @@ void linear_own(cuda_context *context, const linear &op) {
 
 static void linear_plain(cuda_context *context, const linear &op) {
     bool few = op.rows <= (suits_hopper(context, op) ? HOPPER_ROWS : PORTABLE_ROWS);
-    if (few || op.inputs == 0 || !linear_blas(context, op))
+    if (suits_persistent(context, op))
+        linear_persistent(context, op);
+    else if (few || op.inputs == 0 || !linear_blas(context, op))
         linear_own(context, op);
 }
 
@@ -42,7 +44,8 @@ static void linear_adapted(cuda_context *context, const linear &op) {
     linear low_rank = {.rows = op.rows, .inputs = op.inputs, .x = op.x, .adapters = op.adapters};
 
     bool hopper = suits_hopper(context, op) && hopper_takes_adapters(*op.adapters);
-    if (hopper && op.rows <= SIDE_BY_SIDE_ROWS) {
+    bool persistent = suits_persistent(context, op);
+    if (hopper && !persistent && op.rows <= SIDE_BY_SIDE_ROWS) {
         bool few = op.rows <= ADAPTED_HOPPER_ROWS || is_small(context, op);
         if (few || !linear_blas_beside(context, base, low_rank))
             linear_hopper(context, op);
@@ -55,6 +58,10 @@ static void linear_adapted(cuda_context *context, const linear &op) {
     else
         for (int i = 0; i < op.adapters->count; i++)
             linear_plain(context, low_rank_product(op, *op.adapters, i));
+    if (persistent) {
+        linear_persistent(context, op);
+        return;
+    }
     linear_plain(context, base);
     add_updates(context, op);
 }
@@ -81,14 +88,20 @@ static bool adapters_backward(cuda_context *context, const linear_backward &op) 
 void cuda_linear_backward(backend *base, const linear_backward *op) {
     cuda_context *context = cuda_of(base);
     bool empty = op->rows == 0 || op->inputs == 0 || op->outputs == 0;
-    if (!empty)
+    bool persistent = !empty && suits_persistent(context, *op);
+    if (persistent) {
+        linear_backward weight_only = *op;
+        weight_only.dx = nullptr;
+        linear_blas_backward(context, weight_only);
+        linear_persistent_backward(context, *op);
+    } else if (!empty)
         linear_blas_backward(context, *op);
     else if (op->dx && !op->accumulate)
         cuda_zero(context, op->dx, op->rows * op->inputs * dtype_bytes(context->dtype));
     if (op->d_bias)
         columns_add(context, op->d_bias, op->dy, op->rows, op->outputs, op->dy_stride);
 
-    bool fused = !empty && op->adapters && adapters_backward(context, *op);
+    bool fused = persistent || (!empty && op->adapters && adapters_backward(context, *op));
     if (!fused && op->activation != ACTIVATION_NONE) {
         activate_backward after = {op->activation,  op->rows, op->inputs,
                                    op->unactivated, op->dx,   op->d_unactivated};

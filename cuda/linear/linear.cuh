@@ -20,6 +20,14 @@ bool hopper_takes_adapters(const linear_adapters &adapters);
 // The better of those two that can take the product.
 void linear_own(cuda_context *context, const linear &op);
 
+// For many rows on Hopper, where it saves a pass over y. The adapters' `low_rank` must be there.
+bool suits_persistent(const cuda_context *context, const linear &op);
+void linear_persistent(cuda_context *context, const linear &op);
+
+// The same for `d_unactivated`, which is all that it makes.
+bool suits_persistent(const cuda_context *context, const linear_backward &op);
+void linear_persistent_backward(cuda_context *context, const linear_backward &op);
+
 // Returns false if cuBLASLt has no algorithm with the right bits that is worth using.
 bool linear_blas(cuda_context *context, const linear &op);
 
@@ -33,5 +41,5 @@ void blas_close(cuda_blas *blas);
 
 // A tile of a gated product holds matching gate and up columns, half and half.
 HOST_AND_DEVICE int linear_parts(const linear &op) {
-    return op.activation == ACTIVATION_SWIGLU ? 2 : 1;
+    return activation_is_gated(op.activation) ? 2 : 1;
 }

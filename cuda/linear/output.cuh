@@ -19,7 +19,7 @@ template <typename T, int GROUPS> struct warp_output {
     DEVICE warp_output(const linear &op, int64_t first_row, int first_column)
         : op(op), row(first_row + threadIdx.x % WARP / 4), width(op.outputs / linear_parts(op)) {
         columns[0] = first_column + threadIdx.x % 4 * 2;
-        columns[1] = columns[0] + (op.activation == ACTIVATION_SWIGLU ? width : 8 * HALF);
+        columns[1] = columns[0] + (activation_is_gated(op.activation) ? width : 8 * HALF);
         spans[0] = width - columns[0];
         spans[1] = op.outputs - columns[1];
 #pragma unroll
@@ -101,6 +101,11 @@ template <typename T, int GROUPS> struct warp_output {
             write<HALF>(op.activated, at * width, [&](int group) {
                 float2 gate = y[group], up = y[group + HALF];
                 return float2{swiglu(gate.x, up.x), swiglu(gate.y, up.y)};
+            });
+        else if (op.activation == ACTIVATION_GEGLU)
+            write<HALF>(op.activated, at * width, [&](int group) {
+                float2 gate = y[group], up = y[group + HALF];
+                return float2{geglu(gate.x, up.x), geglu(gate.y, up.y)};
             });
     }
 

@@ -13,7 +13,7 @@ template <typename T> __global__ void activate_kernel(const activate op) {
     if (column >= op.width)
         return;
     int64_t offset = row * op.width + column;
-    bool gated = op.kind == ACTIVATION_SWIGLU;
+    bool gated = activation_is_gated(op.kind);
     int64_t input = gated ? offset + row * op.width : offset;
     pack x = pack_load<T>(op.x, input), up = gated ? pack_load<T>(op.x, input + op.width) : pack{};
     pack_store<T>(op.y, offset, pack_activate(op.kind, x, up));
@@ -24,7 +24,7 @@ template <typename T> __global__ void activate_backward_kernel(const activate_ba
     if (column >= op.width)
         return;
     int64_t offset = row * op.width + column;
-    bool gated = op.kind == ACTIVATION_SWIGLU;
+    bool gated = activation_is_gated(op.kind);
     int64_t input = gated ? offset + row * op.width : offset;
     pack d = pack_load<T>(op.dy, offset), d_up;
     pack x = pack_load<T>(op.x, input), up = gated ? pack_load<T>(op.x, input + op.width) : pack{};

@@ -27,12 +27,16 @@ DEVICE float swiglu(float gate, float up) {
     return gate * sigmoid(gate) * up;
 }
 
+DEVICE float geglu(float gate, float up) {
+    return gelu(gate) * up;
+}
+
 DEVICE float gelu_slope(float x) {
     float gate = gelu_gate(x);
     return fmaf(x * gate * (1 - gate), fmaf(3 * GELU_CUBIC, x * x, GELU_LINEAR), gate);
 }
 
-// For SwiGLU, `x` is the gate. No other kind reads `up`.
+// For a gated kind, `x` is the gate. No other kind reads `up`.
 DEVICE pack pack_activate(activation kind, pack x, const pack &up) {
     if (kind == ACTIVATION_SWIGLU)
         for (int i = 0; i < PACK; i++)
@@ -43,10 +47,13 @@ DEVICE pack pack_activate(activation kind, pack x, const pack &up) {
     else if (kind == ACTIVATION_GELU)
         for (float &value : x.values)
             value = gelu(value);
+    else if (kind == ACTIVATION_GEGLU)
+        for (int i = 0; i < PACK; i++)
+            x[i] = geglu(x[i], up[i]);
     return x;
 }
 
-// Turns `d` from the gradient of the result into that of `x`. Only SwiGLU writes `d_up`.
+// Turns `d` from the gradient of the result into that of `x`. Only a gated kind writes `d_up`.
 DEVICE void pack_activate_backward(activation kind, const pack &x, const pack &up, pack &d,
                                    pack &d_up) {
     if (kind == ACTIVATION_SWIGLU)
@@ -61,4 +68,9 @@ DEVICE void pack_activate_backward(activation kind, const pack &x, const pack &u
     else if (kind == ACTIVATION_GELU)
         for (int i = 0; i < PACK; i++)
             d[i] *= gelu_slope(x[i]);
+    else if (kind == ACTIVATION_GEGLU)
+        for (int i = 0; i < PACK; i++) {
+            d_up[i] = d[i] * gelu(x[i]);
+            d[i] *= up[i] * gelu_slope(x[i]);
+        }
 }

@@ -31,6 +31,11 @@ template <typename T, int PACKS> struct held_row {
     }
 };
 
+// Adding -0 changes no number, not even a zero's sign.
+DEVICE float weight_offset(bool zero_centered) {
+    return zero_centered ? 1 : -0.0F;
+}
+
 // A prefetch is safe before `dependency_wait`: L2 is coherent.
 DEVICE void prefetch(const void *vector, int width) {
     constexpr int LINE_BYTES = 128;
@@ -76,11 +81,12 @@ __global__ void __launch_bounds__(MAX_THREADS) norm_kernel(const struct norm op)
             squares = fmaf(x[held][i], x[held][i], squares);
         }
     float scale = rsqrtf(block_sum(squares, partials[1]) / op.width + op.epsilon);
+    float offset = weight_offset(op.zero_centered);
 
 #pragma unroll
     for (int held = 0; held < PACKS; held++) {
         for (int i = 0; i < PACK; i++)
-            x[held][i] = fmaf(x[held][i] * scale, weight[held][i], bias[held][i]);
+            x[held][i] = fmaf(x[held][i] * scale, weight[held][i] + offset, bias[held][i]);
         if (column_of(held) < op.width)
             pack_store<T>(op.y, row * op.width + column_of(held), x[held]);
     }
@@ -98,6 +104,7 @@ __global__ void __launch_bounds__(MAX_THREADS)
     norm_backward_kernel(const norm_backward op, float *weight_partials, float *bias_partials) {
     __shared__ float partials[2][2][WARP];
     held_row<T, PACKS> weight(op.weight, 0, op.width);
+    float offset = weight_offset(op.zero_centered);
     pack d_weight[PACKS] = {}, d_bias[PACKS] = {};
 
     int turn = 0;
@@ -110,7 +117,8 @@ __global__ void __launch_bounds__(MAX_THREADS)
 #pragma unroll
         for (int held = 0; held < PACKS; held++)
             for (int i = 0; i < PACK; i++) {
-                float normed = (x[held][i] - mean) * scale, g = dy[held][i] * weight[held][i];
+                float normed = (x[held][i] - mean) * scale;
+                float g = dy[held][i] * (weight[held][i] + offset);
                 shift += g;
                 tilt = fmaf(g, normed, tilt);
                 d_weight[held][i] = fmaf(dy[held][i], normed, d_weight[held][i]);
@@ -123,7 +131,8 @@ __global__ void __launch_bounds__(MAX_THREADS)
         for (int held = 0; held < PACKS; held++) {
             pack dx;
             for (int i = 0; i < PACK; i++) {
-                float normed = (x[held][i] - mean) * scale, g = dy[held][i] * weight[held][i];
+                float normed = (x[held][i] - mean) * scale;
+                float g = dy[held][i] * (weight[held][i] + offset);
                 dx[i] = fmaf(scale, fmaf(-normed, tilt, g - shift), bypass[held][i]);
             }
             if (column_of(held) < op.width)
@@ -133,11 +142,11 @@ __global__ void __launch_bounds__(MAX_THREADS)
 
 #pragma unroll
     for (int held = 0; held < PACKS; held++) {
-        int64_t offset = static_cast<int64_t>(blockIdx.x) * op.width + column_of(held);
+        int64_t at = static_cast<int64_t>(blockIdx.x) * op.width + column_of(held);
         if (op.d_weight && column_of(held) < op.width)
-            pack_store<float>(weight_partials, offset, d_weight[held]);
+            pack_store<float>(weight_partials, at, d_weight[held]);
         if (op.d_bias && column_of(held) < op.width)
-            pack_store<float>(bias_partials, offset, d_bias[held]);
+            pack_store<float>(bias_partials, at, d_bias[held]);
     }
 }
 

@@ -229,6 +229,10 @@ static void check_invariance(struct rig *rig) {
         {1100, 8960, 1536, 32, {{0, 1536}}, .options = 0},
         {300, 776, 1040, 40, {{0, 1040}}, .after = ACTIVATION_GELU, .options = BIAS},
         {300, 768, 2304, 120, {{0, 768}, {768, 768}, {1536, 768}}, .after = ACTIVATION_RELU},
+        {1100, 72, 12816, 48, {{6408, 6408}, {0, 6408}}, ACTIVATION_SWIGLU, .options = BIAS},
+        {1100, 64, 12816, 16, {{6408, 6408}}, .after = ACTIVATION_GEGLU},
+        {1100, 64, 12816, 32, {{0, 12816}}, .after = ACTIVATION_SWIGLU},
+        {1100, 128, 6600, 16, {{0, 6600}}, .options = 0},
         {300, 512, 1024, 512, {{512, 512}}, .after = ACTIVATION_SWIGLU, .options = BIAS},
     };
     for (size_t i = 0; i < COUNT_OF(small); i++)

@@ -41,6 +41,7 @@ static const struct linear_case real_cases[] = {
     {1000, 768, 3072, BIAS, ACTIVATION_GELU, 0},
     {64, 2048, 8192, BIAS, ACTIVATION_RELU, SCRATCH | FROZEN},
     {256, 1536, 17920, PLAIN, ACTIVATION_SWIGLU, SCRATCH | FROZEN},
+    {2200, 72, 5584, BIAS, ACTIVATION_SWIGLU, FROZEN | NO_DX}, // several ragged tiles for a block
     {515, 8960, 1536, PLAIN, ACTIVATION_NONE, 0},
     {2051, 1536, 16, SCALE, ACTIVATION_NONE, 0},
     {2051, 16, 1536, ACCUMULATE, ACTIVATION_NONE, STRIDED},
@@ -118,6 +119,50 @@ ON_EACH_DEVICE(linear) {
     check_cases(kind, CASES(run_linear, odd_cases));
     if (kind == DEVICE_CUDA)
         check_cases(kind, CASES(run_linear, real_cases));
+}
+
+// The backward pass of a map whose x came from `activation`.
+static void run_after_activation(struct rig *rig, const void *parameters) {
+    const struct linear_case *c = parameters;
+    rig_label(rig, "%d rows, %d to %d, after activation %d", c->rows, c->inputs, c->outputs,
+              c->activation);
+    enum dtype dtype = rig->dtype;
+    bool gated = activation_is_gated(c->activation);
+    struct linear op = make_linear(rig, c->rows, c->inputs, c->outputs);
+    int64_t inputs = op.rows * op.inputs, unactivated = gated ? 2 * inputs : inputs;
+    int64_t weights = (int64_t)op.outputs * op.inputs;
+    struct linear_backward back = {.rows = op.rows,
+                                   .inputs = op.inputs,
+                                   .outputs = op.outputs,
+                                   .x = op.x,
+                                   .weight = op.weight,
+                                   .scale = 1,
+                                   .dy_stride = op.outputs + (c->options & STRIDED ? 24 : 0),
+                                   .activation = c->activation};
+    back.dy = rig_random(rig, dtype, op.rows * back.dy_stride, 1);
+    back.dx = rig_garbage(rig, dtype, inputs);
+    back.d_weight = c->options & FROZEN ? NULL : rig_random(rig, DTYPE_FP32, weights, 1);
+    back.unactivated = rig_random(rig, dtype, unactivated, 0.5F);
+    back.d_unactivated = gated ? rig_garbage(rig, dtype, unactivated) : back.dx;
+    rig->backend->linear_backward(rig->backend, &back);
+    rig_result(rig, "d_unactivated", back.d_unactivated, dtype, unactivated, roundings(dtype, 8));
+    rig_result(rig, "d_weight", back.d_weight, DTYPE_FP32, weights, roundings(DTYPE_FP32, 1));
+}
+
+ON_EACH_DEVICE(linear_after_activation) {
+    static const struct linear_case small[] = {
+        {13, 72, 40, PLAIN, ACTIVATION_SWIGLU, STRIDED},
+        {35, 48, 136, PLAIN, ACTIVATION_RELU, FROZEN},
+    };
+    // These fill an H100, in one wave of ragged tiles or in three.
+    static const struct linear_case large[] = {
+        {2200, 5576, 200, PLAIN, ACTIVATION_SWIGLU, STRIDED | FROZEN},
+        {500, 8392, 72, PLAIN, ACTIVATION_RELU, 0},
+        {500, 8392, 8, PLAIN, ACTIVATION_GELU, FROZEN},
+    };
+    check_cases(kind, CASES(run_after_activation, small));
+    if (kind == DEVICE_CUDA)
+        check_cases(kind, CASES(run_after_activation, large));
 }
 
 static const int few_rows[] = {1, 2, 7, 8, 16, 33, 64, 100, 256};
