@@ -308,7 +308,13 @@ struct config_log {
     int64_t every;        // steps between progress lines
     bool timing;          // progress shows the split of a step's time
     bool tensorboard, report;
+    struct config_texts trackers; // of tracker_names
+    const char *interpreter;      // which has their clients
+    double flush_seconds;
 };
+
+enum { TRACKER_COUNT = 2 };
+extern const char *const tracker_names[TRACKER_COUNT + 1]; // ends with NULL
 
 struct config_serve {
     const char *listen;

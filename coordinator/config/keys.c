@@ -21,6 +21,7 @@ static const char *const task_names[] = {
 #define FORM_NAME(constant, key, concurrency, extras) #key,
 const char *const reward_form_names[] = {REWARD_FORMS(FORM_NAME) NULL};
 const char *const builtin_names[] = {"number", "exact", "regex", "length", NULL};
+const char *const tracker_names[] = {"wandb", "mlflow", NULL};
 
 const char *task_name(enum task task) {
     return task_names[task];
@@ -509,6 +510,12 @@ static const struct key log_keys[] = {
     {KEY(config_log, timing, BOOLEAN, "true", "Shows where each step's time went.")},
     {KEY(config_log, tensorboard, BOOLEAN, "true", "Writes `tensorboard/`.")},
     {KEY(config_log, report, BOOLEAN, "true", "Writes `report.html`.")},
+    {KEY(config_log, trackers, TEXTS, NULL, "Where each step's figures are sent."),
+     .choices = tracker_names, .tasks = WITH_DATA, .aliases = "report_to logger"},
+    {KEY(config_log, interpreter, PROGRAM, "python3",
+         "The Python that has the trackers' clients.")},
+    {KEY(config_log, flush_seconds, REAL, "120", "The longest wait for trackers at the job's end."),
+     .high = 1e6},
     {0},
 };
 

@@ -19,7 +19,7 @@ enum key_type {
     KEY_PROGRAM,  // ... a path if it has a slash, or else a name to look for
     KEY_FUNCTION, // ... FILE.py:NAME or MODULE:NAME
     KEY_TEMPLATE, // ... Jinja text, or the contents of the file that it names
-    KEY_TEXTS,    // struct config_texts, from a list or from one string
+    KEY_TEXTS,    // struct config_texts, from a list or from one string; of `choices`, if any
     KEY_FILES,    // ... of paths and hub addresses
     KEY_ROWS,     // ... or a list of objects of `keys`, for the whole struct config_data
     KEY_SETS,     // ... or an object of them or of `keys`, by name, for the same

@@ -73,6 +73,8 @@ void key_describe(const struct key *key, struct buffer *text) {
     buffer_printf(text, "%s", kinds[key->type]);
     if (key->type <= KEY_COUNTS)
         describe_range(key, text);
+    if (key->type == KEY_TEXTS && key->choices)
+        buffer_printf(text, ", each one of");
     for (size_t i = 0; key->choices && key->choices[i]; i++)
         buffer_printf(text, "%s \"%s\"", i ? "," : "", key->choices[i]);
     if (key_takes_auto(key))

@@ -60,6 +60,13 @@ static json_t *typed(const char *type) {
     return json_pack("{ss}", "type", type);
 }
 
+static json_t *words_of(const struct key *key) {
+    json_t *words = json_array();
+    for (const char *const *choice = key->choices; choice && *choice; choice++)
+        json_array_append_new(words, json_string(*choice));
+    return words;
+}
+
 // A list of the shapes that a key's value may have, apart from single words.
 static json_t *shapes_of(const struct key *key) {
     switch (key->type) {
@@ -79,6 +86,8 @@ static json_t *shapes_of(const struct key *key) {
         return json_array();
     case KEY_TEXTS:
     case KEY_FILES:
+        if (key->choices)
+            return json_pack("[o]", list_schema(json_pack("{so}", "enum", words_of(key))));
         return json_pack("[oo]", typed("string"), list_schema(typed("string")));
     case KEY_ROWS:
         return json_pack("[ooo]", typed("string"), list_schema(typed("string")),
@@ -122,9 +131,7 @@ static json_t *schema_of(const struct key *key) {
     json_t *schema = json_pack("{ss}", "description", key->help);
     if (key->fallback && !preset_of(key))
         json_object_set_new(schema, "default", document_value(key->fallback));
-    json_t *shapes = shapes_of(key), *words = json_array();
-    for (const char *const *choice = key->choices; choice && *choice; choice++)
-        json_array_append_new(words, json_string(*choice));
+    json_t *shapes = shapes_of(key), *words = words_of(key);
     if (key_takes_auto(key) || key->takes_all)
         json_array_append_new(words, json_string(key->takes_all ? "all" : "auto"));
     if (json_array_size(shapes) == 1 && json_array_size(words) == 0) {

@@ -132,11 +132,17 @@ static bool take_switch(const struct slot *slot) {
     return is_auto(slot) || json_is_boolean(slot->value);
 }
 
+// That of the NULL at their end, if it is none of them.
+static unsigned choice_index(const char *const *choices, const json_t *value) {
+    unsigned index = 0;
+    while (choices[index] && !document_is_word(value, choices[index]))
+        index++;
+    return index;
+}
+
 static bool take_choice(const struct slot *slot) {
     const char *const *choices = slot->key->choices;
-    unsigned index = 0;
-    while (choices[index] && !document_is_word(slot->value, choices[index]))
-        index++;
+    unsigned index = choice_index(choices, slot->value);
     _Static_assert(sizeof(enum task) == sizeof index, "enums are stored as unsigned");
     memcpy(slot->field, &index, sizeof index);
     return choices[index] || is_auto(slot);
@@ -153,8 +159,11 @@ static bool take_object(const struct slot *slot) {
     return json_is_object(slot->value);
 }
 
-static bool read_text(struct loader *loader, const struct slot *slot, const json_t *value,
+static bool read_text(struct loader *loader, const struct slot *slot, json_t *value,
                       const char **text, struct error *error) {
+    const char *const *choices = slot->key->choices;
+    if (choices && !choices[choice_index(choices, value)])
+        return refuse_value(loader, &(struct slot){slot->key, slot->path, value, NULL}, error);
     if (!json_is_string(value) || (!json_string_length(value) && slot->key->type != KEY_WORDS))
         return refuse_value(loader, slot, error);
     return paths_resolve(loader, slot->key->type, value, text, error) ||

@@ -1,5 +1,5 @@
-// Writes the .jsonl files, and passes each line on to the terminal, the warnings, TensorBoard and
-// the report.
+// Writes the .jsonl files, and passes each line on to the terminal, the warnings, TensorBoard, the
+// trackers and the report.
 #include "coordinator/output/journal.h"
 
 #include <stdarg.h>
@@ -14,6 +14,7 @@
 #include "coordinator/output/report.h"
 #include "coordinator/output/synopsis.h"
 #include "coordinator/output/tensorboard.h"
+#include "coordinator/output/trackers.h"
 #include "coordinator/output/warnings.h"
 
 enum log_file { LOG_METRICS, LOG_EVAL, LOG_SAMPLES, LOG_EVAL_SAMPLES, LOG_EVENTS, LOG_COUNT };
@@ -40,6 +41,7 @@ struct journal {
     struct watch watch;
     FILE *tensorboard;     // NULL when it is off
     struct report *report; // likewise
+    struct trackers *trackers;
 };
 
 static void write_line(struct journal *journal, enum log_file log, const json_t *line) {
@@ -83,6 +85,8 @@ static void digest(struct journal *journal, enum log_file log, json_t *line, boo
     struct report *report = journal->report;
     if (report && (log == LOG_METRICS || log == LOG_EVAL))
         report_figures(report, prefixes[log], line);
+    if (log == LOG_METRICS || log == LOG_EVAL)
+        trackers_write(journal->trackers, prefixes[log], line);
     if (report && log == LOG_SAMPLES)
         report_sample(report, line);
     if (report && log == LOG_EVENTS && journal->first_step && is_incident(line))
@@ -134,6 +138,10 @@ static bool reread(struct journal *journal, enum log_file log) {
     return ftruncate(fileno(file), kept) == 0 && fseeko(file, 0, SEEK_END) == 0;
 }
 
+static void warn_of_tracker(void *journal, const char *text) {
+    journal_warning(journal, "%s", text);
+}
+
 struct journal *journal_open(const struct config *config, int64_t steps_done, struct error *error) {
     struct journal *journal = NEW(struct journal, 1);
     *journal = (struct journal){.config = config,
@@ -144,6 +152,7 @@ struct journal *journal_open(const struct config *config, int64_t steps_done, st
                                 .progress = {config},
                                 .watch = {config},
                                 .report = config->log.report ? report_new(config) : NULL};
+    journal->trackers = trackers_open(config, steps_done, warn_of_tracker, journal);
     bool ok = true;
     for (enum log_file log = 0; ok && log < LOG_COUNT; log++) {
         char *path = path_join(config->output_dir, file_names[log]);
@@ -171,6 +180,7 @@ void journal_close(struct journal *journal) {
             fclose(journal->files[log]);
     if (journal->tensorboard)
         fclose(journal->tensorboard);
+    trackers_close(journal->trackers);
     report_free(journal->report);
     json_decref(journal->evaluations);
     watch_free(&journal->watch);
@@ -226,14 +236,20 @@ void journal_begin(struct journal *journal, json_t *synopsis) {
         report_synopsis(journal->report, synopsis);
     json_decref(synopsis);
     give_warnings(journal, warnings_at_start(journal->config), journal->first_step > 0);
+    trackers_begin(journal->trackers);
     terminal_status("starting...");
     refresh_report(journal);
+}
+
+void journal_poll(struct journal *journal) {
+    trackers_poll(journal->trackers);
 }
 
 void journal_end(struct journal *journal, const struct error *failure) {
     struct buffer cause = {0};
     struct error error;
     progress_end(&journal->progress);
+    trackers_finish(journal->trackers, !failure);
     if (failure)
         terminal_escape(&cause, failure->message, false);
     if (may_write_report(journal) && !report_finish(journal->report, cause.data, &error))

@@ -1,5 +1,5 @@
-// All that a job tells its user while it runs: the terminal, and the .jsonl files, TensorBoard
-// files and report of `output_dir`.
+// All that a job tells its user while it runs: the terminal, the trackers, and the .jsonl
+// files, TensorBoard files and report of `output_dir`.
 //
 // Each call takes over the reference to its JSON. A write that fails is remembered, and
 // journal_flush reports it.
@@ -19,6 +19,9 @@ bool journal_flush(struct journal *journal, struct error *error);
 // These two enclose the job's work. `synopsis` is from synopsis_new; `failure` is NULL on success.
 void journal_begin(struct journal *journal, json_t *synopsis);
 void journal_end(struct journal *journal, const struct error *failure);
+
+// Serves the trackers, and never waits. Call it often between those two.
+void journal_poll(struct journal *journal);
 
 // Shows the progress of a pass over the data set `key`, from its start until `samples` are done.
 // Outside of one, journal_advance does nothing.

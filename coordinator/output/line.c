@@ -29,3 +29,20 @@ void line_visit(json_t *line, const char *prefix,
     }
     buffer_free(&name);
 }
+
+struct tagging {
+    void (*visit)(void *context, const char *name, double value);
+    void *context;
+};
+
+static void visit_tag(void *context, const char *name, double value) {
+    const struct tagging *tagging = context;
+    char *tag = text_format("%s%s", strchr(name, '/') ? "" : "train/", name);
+    tagging->visit(tagging->context, tag, value);
+    free(tag);
+}
+
+void line_visit_tags(json_t *line, const char *prefix,
+                     void (*visit)(void *context, const char *name, double value), void *context) {
+    line_visit(line, prefix, visit_tag, &(struct tagging){visit, context});
+}

@@ -27,3 +27,8 @@ bool line_is_of_set(const json_t *line, const char *set); // which may be NULL
 // come `prefix`, and "SET/" if the line has a set.
 void line_visit(json_t *line, const char *prefix,
                 void (*visit)(void *context, const char *name, double value), void *context);
+
+// The same for programs that group figures by the start of their names: one with no slash is
+// "train/KEY".
+void line_visit_tags(json_t *line, const char *prefix,
+                     void (*visit)(void *context, const char *name, double value), void *context);

@@ -89,25 +89,23 @@ FILE *tensorboard_open(const char *output_dir, int64_t first_step, struct error 
 }
 
 struct scalars {
-    struct buffer summary, value, tag;
+    struct buffer summary, value;
 };
 
 static void put_scalar(void *context, const char *name, double number) {
     struct scalars *scalars = context;
-    scalars->tag.bytes = scalars->value.bytes = 0;
-    buffer_printf(&scalars->tag, "%s%s", strchr(name, '/') ? "" : "train/", name);
-    put_field(&scalars->value, VALUE_TAG, scalars->tag.data, scalars->tag.bytes);
+    scalars->value.bytes = 0;
+    put_field(&scalars->value, VALUE_TAG, name, strlen(name));
     put_field(&scalars->value, VALUE_SIMPLE, &(float){(float)number}, sizeof(float));
     put_field(&scalars->summary, SUMMARY_VALUE, scalars->value.data, scalars->value.bytes);
 }
 
 bool tensorboard_write(FILE *file, const char *prefix, json_t *line) {
     struct scalars scalars = {0};
-    line_visit(line, prefix, put_scalar, &scalars);
+    line_visit_tags(line, prefix, put_scalar, &scalars);
     bool ok = !scalars.summary.bytes || write_event(file, line_step(line), EVENT_SUMMARY,
                                                     scalars.summary.data, scalars.summary.bytes);
     buffer_free(&scalars.summary);
     buffer_free(&scalars.value);
-    buffer_free(&scalars.tag);
     return ok;
 }

@@ -9,6 +9,5 @@
 // TensorBoard forgets what earlier files say of `first_step` and later. Close it with fclose.
 FILE *tensorboard_open(const char *output_dir, int64_t first_step, struct error *error);
 
-// Writes each number of the line as a scalar, tagged as line_visit names it, or "train/KEY" where
-// that name has no slash. On failure errno says why.
+// Writes each number of the line as a scalar, named by line_visit_tags. On failure errno says why.
 bool tensorboard_write(FILE *file, const char *prefix, json_t *line);

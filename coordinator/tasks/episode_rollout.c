@@ -105,12 +105,13 @@ static json_t *describe_task(const struct episode_rollout *rollout, size_t first
     json_t *api_keys = json_array();
     for (size_t i = first; i < first + rollout->task_size; i++)
         json_array_append_new(api_keys, json_string(episode_api_key(rollout->episodes[i])));
-    return json_pack(
-        "{ss ss so so s{sf sf sI sI} sO}", "base_url", endpoint_base_url(service->endpoint),
-        "model", rollout->run->config->model.path, "api_keys", api_keys, "sample",
-        rewarding_describe_prompt(&rollout->rewarding, first), "sampling", "temperature",
-        settings->temperature, "top_p", settings->top_p, "top_k", (json_int_t)settings->top_k,
-        "max_tokens", (json_int_t)settings->max_new_tokens, "end_texts", service->end_texts);
+    return json_pack("{ss ss so so s{sf sf sI sf sI} sO}", "base_url",
+                     endpoint_base_url(service->endpoint), "model",
+                     rollout->run->config->model.path, "api_keys", api_keys, "sample",
+                     rewarding_describe_prompt(&rollout->rewarding, first), "sampling",
+                     "temperature", settings->temperature, "top_p", settings->top_p, "top_k",
+                     (json_int_t)settings->top_k, "min_p", settings->min_p, "max_tokens",
+                     (json_int_t)settings->max_new_tokens, "end_texts", service->end_texts);
 }
 
 static bool start_task(struct episode_rollout *rollout, struct error *error) {
