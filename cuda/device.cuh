@@ -133,6 +133,8 @@ DEVICE void async_copy(uint32_t to, const void *from, bool valid = true) {
 }
 
 // The same copy, of data that is read once.
+// ptxas 13.0 makes an illegal instruction of it if part of `to` stays in a uniform register, which
+// shows in the SASS as `desc[UR1]`.
 DEVICE void async_copy_once(uint32_t to, const void *from, bool valid) {
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
                  "l"(from), "r"(valid ? 16 : 0), "l"(cache_policy(true))

@@ -14,8 +14,7 @@ static void stop(void *state) {
     struct gend *gend = state;
     scheduler_free(&gend->scheduler);
     runner_close(&gend->runner);
-    ARRAY_FREE(&gend->prefill.segments);
-    ARRAY_FREE(&gend->prefill.copies);
+    prefill_free(&gend->prefill);
     free(gend);
 }
 
@@ -51,7 +50,7 @@ static bool handle(void *state, const struct message *message, struct error *err
     switch (message->type) {
     case MESSAGE_GRANT:
         runner_begin_lease(&gend->runner);
-        scheduler_init(&gend->scheduler, plan->decode_rows, plan->cache_pages);
+        scheduler_init(&gend->scheduler, plan->decode_rows, plan->cache_pages, plan->state_slots);
         return true;
     case MESSAGE_GENERATE:
         if (!requests_are_sound(gend, &message->generate))
@@ -96,7 +95,9 @@ static bool work(void *state, struct error *error) {
                 (struct message){.type = MESSAGE_PROGRESS,
                                  .request = worker->cycle_id,
                                  .progress = {&worker->cycle.versions[worker->job.generator],
-                                              LIST_OF(report.sequences), LIST_OF(report.draws)}});
+                                              LIST_OF(report.sequences),
+                                              LIST_OF(report.draws),
+                                              {&gend->runner.expert_tally, 1}}});
     ARRAY_FREE(&report.sequences);
     ARRAY_FREE(&report.draws);
     return true;

@@ -1,5 +1,5 @@
 scheduler = declare_dependency(
-  link_with: static_library('scheduler', 'page_cache.c', 'scheduler.c',
+  link_with: static_library('scheduler', 'page_cache.c', 'scheduler.c', 'state_pool.c',
     dependencies: [base, xxhash]),
   dependencies: [base, xxhash],
 )

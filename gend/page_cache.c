@@ -61,13 +61,17 @@ static int32_t *find_link(const struct page_cache *cache, struct prefix_hash has
     return link;
 }
 
-int32_t page_cache_allocate(struct page_cache *cache) {
-    INVARIANT(cache->free_count > 0);
-    int32_t page = cache->pages[cache->count].next;
+static void unpublish(struct page_cache *cache, int32_t page) {
     struct page *entry = &cache->pages[page];
     if (entry->published)
         *find_link(cache, entry->hash) = entry->next_in_bucket;
     entry->published = false;
+}
+
+int32_t page_cache_allocate(struct page_cache *cache) {
+    INVARIANT(cache->free_count > 0);
+    int32_t page = cache->pages[cache->count].next;
+    unpublish(cache, page);
     add_reference(cache, page);
     return page;
 }
@@ -84,6 +88,19 @@ void page_cache_release(struct page_cache *cache, int32_t page) {
     if (--cache->pages[page].references == 0)
         insert_free_after(cache, page,
                           cache->pages[page].published ? cache->pages[head].previous : head);
+}
+
+bool page_cache_has(const struct page_cache *cache, struct prefix_hash hash) {
+    return *find_link(cache, hash) != NONE;
+}
+
+void page_cache_forget(struct page_cache *cache, struct prefix_hash hash) {
+    int32_t page = page_cache_acquire(cache, hash);
+    if (page == NONE)
+        return;
+    if (cache->pages[page].references == 1)
+        unpublish(cache, page);
+    page_cache_release(cache, page);
 }
 
 void page_cache_publish(struct page_cache *cache, int32_t page, struct prefix_hash hash) {

@@ -1,7 +1,7 @@
 // Keeps account of the KV cache's pages: who holds each, and which prefix each whole one stands
 // for.
 //
-// A page that has been published under its prefix's hash is never written again. It can be found
+// A page that has been published under its prefix's hash never changes again. It can be found
 // while any sequence holds it, and afterwards until its room is needed, the longest unused first.
 // So a conversation's next turn, or another prompt with the same start, computes only what is new.
 //
@@ -42,6 +42,10 @@ int32_t page_cache_allocate(struct page_cache *cache);
 // The page of that prefix, with one more reference; or NONE.
 int32_t page_cache_acquire(struct page_cache *cache, struct prefix_hash hash);
 void page_cache_release(struct page_cache *cache, int32_t page);
+
+bool page_cache_has(const struct page_cache *cache, struct prefix_hash hash);
+// If that prefix has a page that no one holds, it becomes the next to be allocated.
+void page_cache_forget(struct page_cache *cache, struct prefix_hash hash);
 
 // For a page that is full, or will be before any later work reads it. A prefix that has a page
 // already keeps that one.

@@ -17,7 +17,7 @@ bool runner_open(struct runner *runner, struct worker *worker, struct error *err
         .tokens = NEW(int32_t, rows),
         .positions = NEW(int32_t, rows),
         .page_table = NEW(int32_t, sequences * divide_up(plan->max_positions, PAGE_TOKENS)),
-
+        .slots = NEW(struct sequence_slots, sequences),
         .sampling = NEW(struct sampling, sequences),
         .draws = NEW(struct draw, sequences * DRAW_RING)};
     return model_attach(&runner->model, worker->backend, plan->max_positions, error);
@@ -33,7 +33,7 @@ void runner_close(struct runner *runner) {
     free(runner->tokens);
     free(runner->positions);
     free(runner->page_table);
-
+    free(runner->slots);
     free(runner->sampling);
     free(runner->draws);
 }
@@ -64,15 +64,27 @@ static void upload_rows(const struct runner *runner, int64_t rows) {
     upload(runner, runner->device.positions, runner->positions, rows * (int64_t)sizeof(int32_t));
 }
 
-static void upload_page_table(const struct runner *runner, const struct scheduler *scheduler) {
+static void upload_tables(const struct runner *runner, const struct scheduler *scheduler) {
     int64_t stride = runner->device.table_stride;
     for (size_t row = 0; row < scheduler->running.count; row++) {
         const struct sequence *sequence = &scheduler->running.items[row];
         memcpy(runner->page_table + row * stride, sequence->pages.items,
                sequence->pages.count * sizeof(int32_t));
+        runner->slots[row] = sequence->slots;
     }
     upload(runner, runner->device.page_table, runner->page_table,
            (int64_t)(scheduler->running.count * stride * sizeof(int32_t)));
+    if (runner->device.slot_bytes)
+        upload(runner, runner->device.slot_table, runner->slots,
+               (int64_t)(scheduler->running.count * sizeof *runner->slots));
+}
+
+// Within an array of pages or of slots, each of `bytes`.
+static void make_copies(const struct runner *runner, const cache_copies *copies, char *array,
+                        int64_t bytes) {
+    for (size_t i = 0; i < copies->count; i++)
+        upload(runner, array + copies->items[i].to * bytes, array + copies->items[i].from * bytes,
+               bytes);
 }
 
 // Runs the uploaded rows through the embeddings and the layers. Without `prefill` it is decoding.
@@ -93,6 +105,8 @@ static struct pass run_body(const struct runner *runner, int64_t rows,
                   .page_count = runner->worker->job.plan.cache_pages,
                   .table = device->page_table,
                   .table_stride = device->table_stride},
+        .states = {device->states, device->slot_bytes, device->slot_table},
+        .expert_tally = prefill ? NULL : device->expert_tally,
         .output_count = rows};
     pass_embed(&pass, &runner->units[0]);
     for (int32_t layer = 0; layer < runner->model.shape.layers; layer++) {
@@ -114,18 +128,16 @@ void runner_prefill(struct runner *runner, const struct scheduler *scheduler,
             runner->positions[rows] = at;
         }
     }
+    make_copies(runner, &prefill->states_before, device->states, device->slot_bytes);
     if (rows) {
         upload_rows(runner, rows);
-        upload_page_table(runner, scheduler);
+        upload_tables(runner, scheduler);
         upload(runner, device->segments, prefill->segments.items,
                (int64_t)(prefill->segments.count * sizeof(struct segment)));
         run_body(runner, rows, prefill);
     }
-    for (size_t i = 0; i < prefill->copies.count; i++) {
-        struct page_copy copy = prefill->copies.items[i];
-        upload(runner, device->pages + copy.to * device->page_bytes,
-               device->pages + copy.from * device->page_bytes, device->page_bytes);
-    }
+    make_copies(runner, &prefill->states_after, device->states, device->slot_bytes);
+    make_copies(runner, &prefill->pages, device->pages, device->page_bytes);
 }
 
 static void run_step(const struct runner *runner, struct step_shape shape) {
@@ -213,14 +225,19 @@ bool runner_decode(struct runner *runner, const struct scheduler *scheduler, str
         runner->sampling[row] = (struct sampling){.inverse_temperature = 1, .greedy = true};
     }
     upload_rows(runner, shape.rows);
-    upload_page_table(runner, scheduler);
+    upload_tables(runner, scheduler);
     upload(runner, runner->device.sampling, runner->sampling,
            shape.rows * (int64_t)sizeof(struct sampling));
 
+    struct expert_tally *tally = runner->device.expert_tally;
+    if (tally)
+        backend->zero(backend, tally, sizeof *tally);
     for (int32_t i = 0; i < burst.steps; i++)
         if (!step(runner, shape, error))
             return false;
     backend->copy(backend, LANE_COMPUTE, runner->draws, runner->device.draws,
                   (int64_t)sizeof(struct draw) * sequences * DRAW_RING);
+    if (tally)
+        backend->copy(backend, LANE_COMPUTE, &runner->expert_tally, tally, sizeof *tally);
     return backend->finish(backend, error);
 }

@@ -1,4 +1,4 @@
-// Runs on the device what the scheduler has decided: prefill, page copies, and bursts of decoding.
+// Runs on the device what the scheduler has decided: prefill, copies, and bursts of decoding.
 #pragma once
 
 #include "common/control/worker.h"
@@ -29,9 +29,10 @@ struct runner {
 
     // The host's side of the workspace's arrays.
     int32_t *tokens, *positions, *page_table;
-
+    struct sequence_slots *slots;
     struct sampling *sampling;
     struct draw *draws;
+    struct expert_tally expert_tally; // of the last burst
 };
 
 bool runner_open(struct runner *runner, struct worker *worker, struct error *error);

@@ -5,24 +5,37 @@
 
 #include "common/base/number.h"
 
-void scheduler_init(struct scheduler *scheduler, int32_t max_running, int32_t page_count) {
+_Static_assert(DRAW_RING - 1 <= (int)STATE_REWIND,
+               "a burst's state serves for the page that it ended");
+
+void scheduler_init(struct scheduler *scheduler, int32_t max_running, int32_t page_count,
+                    int32_t slot_count) {
+    INVARIANT(slot_count == 0 || slot_count >= max_running);
     *scheduler = (struct scheduler){.max_running = max_running};
     page_cache_init(&scheduler->cache, page_count);
+    state_pool_init(&scheduler->states, slot_count);
 }
 
-// The last first, so that a prefix stays in the cache longer than what follows it.
-static void release_pages(struct scheduler *scheduler, struct sequence *sequence) {
+static bool keeps_states(const struct scheduler *scheduler) {
+    return scheduler->states.slots.count > 0;
+}
+
+// The last page first, so that a prefix stays in the cache longer than what follows it.
+static void release(struct scheduler *scheduler, struct sequence *sequence) {
     for (size_t i = sequence->pages.count; i > 0; i--)
         page_cache_release(&scheduler->cache, sequence->pages.items[i - 1]);
     ARRAY_FREE(&sequence->pages);
-    sequence->cached = sequence->hashed_pages = 0;
-    sequence->hash = (struct prefix_hash){0};
+    if (sequence->slots.own != NONE)
+        page_cache_release(&scheduler->states.slots, sequence->slots.own);
+    sequence->slots = (struct sequence_slots){.own = NONE};
+    sequence->cached = sequence->found_pages = sequence->published_pages = 0;
     sequence->decoding = false;
 }
 
 static void retire(struct scheduler *scheduler, struct sequence *sequence) {
-    release_pages(scheduler, sequence);
+    release(scheduler, sequence);
     ARRAY_FREE(&sequence->tokens);
+    ARRAY_FREE(&sequence->hashes);
 }
 
 void scheduler_free(struct scheduler *scheduler) {
@@ -33,6 +46,17 @@ void scheduler_free(struct scheduler *scheduler) {
     ARRAY_FREE(&scheduler->waiting);
     ARRAY_FREE(&scheduler->running);
     page_cache_free(&scheduler->cache);
+    state_pool_free(&scheduler->states);
+}
+
+static void hash_whole_pages(struct sequence *sequence) {
+    for (size_t page = sequence->hashes.count; page < sequence->tokens.count / PAGE_TOKENS;
+         page++) {
+        struct prefix_hash before =
+            page ? sequence->hashes.items[page - 1] : (struct prefix_hash){0};
+        ARRAY_PUSH(&sequence->hashes,
+                   prefix_hash_next(before, sequence->tokens.items + page * PAGE_TOKENS));
+    }
 }
 
 void scheduler_add(struct scheduler *scheduler, const struct sequence_request *requests,
@@ -47,8 +71,10 @@ void scheduler_add(struct scheduler *scheduler, const struct sequence_request *r
         *sequence = (struct sequence){.id = request->id,
                                       .sampling = request->sampling,
                                       .stop_tokens = request->stop_tokens,
-                                      .limit = request->limit};
+                                      .limit = request->limit,
+                                      .slots.own = NONE};
         ARRAY_APPEND(&sequence->tokens, tokens, request->token_count);
+        hash_whole_pages(sequence);
         tokens += request->token_count;
     }
 }
@@ -82,38 +108,63 @@ static bool is_prefilling(const struct sequence *sequence) {
     return sequence && sequence->cached < prefill_length(sequence);
 }
 
-static struct prefix_hash next_hash(const struct sequence *sequence) {
-    return prefix_hash_next(sequence->hash,
-                            sequence->tokens.items + (int64_t)sequence->hashed_pages * PAGE_TOKENS);
-}
-
 static void publish_full_pages(struct scheduler *scheduler, struct sequence *sequence) {
-    for (; sequence->hashed_pages < sequence->cached / PAGE_TOKENS; sequence->hashed_pages++) {
-        sequence->hash = next_hash(sequence);
-        page_cache_publish(&scheduler->cache, sequence->pages.items[sequence->hashed_pages],
-                           sequence->hash);
-    }
+    for (; sequence->published_pages < sequence->cached / PAGE_TOKENS; sequence->published_pages++)
+        page_cache_publish(&scheduler->cache, sequence->pages.items[sequence->published_pages],
+                           sequence->hashes.items[sequence->published_pages]);
 }
 
 static void acquire_prefix(struct scheduler *scheduler, struct sequence *sequence) {
     while (sequence->cached + PAGE_TOKENS <= prefill_length(sequence)) {
-        struct prefix_hash hash = next_hash(sequence);
-        int32_t page = page_cache_acquire(&scheduler->cache, hash);
+        int32_t page =
+            page_cache_acquire(&scheduler->cache, sequence->hashes.items[sequence->found_pages]);
         if (page == NONE)
             return;
         ARRAY_PUSH(&sequence->pages, page);
-        sequence->hash = hash;
-        sequence->hashed_pages++;
+        sequence->published_pages = ++sequence->found_pages;
         sequence->cached += PAGE_TOKENS;
     }
 }
 
-// Whether all that the sequence has left to prefill is in one page of its neighbour's, as it is for
-// the later samples of a prompt.
-static bool can_copy_rest(const struct sequence *sequence, const struct sequence *neighbour) {
-    int32_t length = prefill_length(sequence), rest = length - sequence->cached;
-    return neighbour && rest > 0 && rest < PAGE_TOKENS && length <= neighbour->cached &&
+// Whether all that the sequence has left to prefill is in one page of its neighbour's, and in its
+// state, as it is for the later samples of a prompt.
+static bool can_copy_rest(const struct scheduler *scheduler, const struct sequence *sequence,
+                          const struct sequence *neighbour) {
+    int32_t length = prefill_length(sequence);
+    if (!neighbour || length == 0 || length - sequence->cached >= PAGE_TOKENS)
+        return false;
+    bool reached =
+        keeps_states(scheduler) ? neighbour->cached == length : neighbour->cached >= length;
+    return reached &&
            memcmp(sequence->tokens.items, neighbour->tokens.items, length * sizeof(int32_t)) == 0;
+}
+
+// A pass of prefill, while it is scheduled.
+struct filling {
+    struct prefill *prefill;
+    int32_t rows, free_rows;
+};
+
+static void copy_rest(struct scheduler *scheduler, struct sequence *sequence,
+                      const struct sequence *neighbour, struct prefill *prefill) {
+    int32_t page = sequence->found_pages;
+    if (is_prefilling(sequence))
+        ARRAY_PUSH(&prefill->pages,
+                   (struct cache_copy){neighbour->pages.items[page], sequence->pages.items[page]});
+    if (keeps_states(scheduler))
+        sequence->slots.own = state_pool_fork(&scheduler->states, neighbour->slots.own);
+    sequence->cached = prefill_length(sequence);
+}
+
+// The sequence keeps the pages that it found beyond the snapshot, and writes the same bits to them.
+static void restore_state(struct scheduler *scheduler, struct sequence *sequence,
+                          struct filling *filling) {
+    struct restored_state state =
+        state_pool_restore(&scheduler->states, sequence->hashes.items, sequence->found_pages);
+    sequence->slots.own = state.slot;
+    sequence->cached = state.pages * PAGE_TOKENS;
+    if (state.late)
+        filling->free_rows = 0;
 }
 
 // One spare page is kept for each of these, or a newcomer would soon be evicted again.
@@ -127,56 +178,97 @@ static int64_t growing_sequences(const struct scheduler *scheduler) {
 }
 
 // Returns whether there was a sequence, and room for it.
-static bool admit_next(struct scheduler *scheduler, struct prefill *prefill) {
+static bool admit_next(struct scheduler *scheduler, struct filling *filling) {
     if (!scheduler->waiting.count || scheduler->running.count == (size_t)scheduler->max_running)
         return false;
     struct sequence *sequence = &scheduler->waiting.items[scheduler->waiting.count - 1];
     int64_t pages = divide_up((int64_t)sequence->tokens.count, PAGE_TOKENS);
     acquire_prefix(scheduler, sequence);
     if (scheduler->cache.free_count <
-        pages - sequence->hashed_pages + growing_sequences(scheduler)) {
+        pages - sequence->found_pages + growing_sequences(scheduler)) {
         INVARIANT(scheduler->running.count > 0);
-        release_pages(scheduler, sequence);
+        release(scheduler, sequence);
         return false;
     }
     while ((int64_t)sequence->pages.count < pages)
         ARRAY_PUSH(&sequence->pages, page_cache_allocate(&scheduler->cache));
 
     const struct sequence *neighbour = youngest(scheduler);
-    if (can_copy_rest(sequence, neighbour)) {
-        ARRAY_PUSH(&prefill->copies, (struct page_copy){neighbour->pages.items[pages - 1],
-                                                        sequence->pages.items[pages - 1]});
-        sequence->cached = prefill_length(sequence);
-    }
+    if (can_copy_rest(scheduler, sequence, neighbour))
+        copy_rest(scheduler, sequence, neighbour, filling->prefill);
+    else if (keeps_states(scheduler))
+        restore_state(scheduler, sequence, filling);
     sequence->reused = sequence->cached;
     ARRAY_PUSH(&scheduler->running, *sequence);
     scheduler->waiting.count--;
     return true;
 }
 
+// Each sequence that may yet be admitted to this pass has the first claim on a slot.
+static bool has_spare_slot(const struct scheduler *scheduler) {
+    int64_t free_rows = scheduler->max_running - (int64_t)scheduler->running.count;
+    return scheduler->states.slots.free_count >
+           smaller((int64_t)scheduler->waiting.count, free_rows);
+}
+
+static void reserve_snapshots(struct scheduler *scheduler, struct sequence *sequence,
+                              struct segment segment) {
+    const int32_t wanted[STATE_SNAPSHOTS] = {sequence->found_pages,
+                                             prefill_length(sequence) / PAGE_TOKENS};
+    for (int i = 0; i < STATE_SNAPSHOTS; i++) {
+        int32_t position = wanted[i] * PAGE_TOKENS;
+        if (position <= segment.past || position > segment.past + segment.length ||
+            !has_spare_slot(scheduler))
+            continue;
+        int32_t slot =
+            state_pool_reserve(&scheduler->states, sequence->hashes.items[wanted[i] - 1]);
+        if (slot != NONE)
+            sequence->slots.snapshots[i] = (struct state_snapshot){position, slot};
+    }
+}
+
 // A page is published as soon as it is scheduled, since a pass stores all its keys before it reads
 // any.
+static void prefill_youngest(struct scheduler *scheduler, struct filling *filling) {
+    struct sequence *sequence = youngest(scheduler);
+    int32_t length = prefill_length(sequence) - sequence->cached;
+    if (length > filling->free_rows)
+        length =
+            filling->free_rows - (keeps_states(scheduler) ? filling->free_rows % DELTA_CHUNK : 0);
+    if (length == 0)
+        return;
+    struct segment segment = {filling->rows, length, sequence->cached,
+                              (int32_t)scheduler->running.count - 1};
+    ARRAY_PUSH(&filling->prefill->segments, segment);
+    if (keeps_states(scheduler))
+        reserve_snapshots(scheduler, sequence, segment);
+    sequence->cached += length;
+    filling->rows += length;
+    filling->free_rows -= length;
+    publish_full_pages(scheduler, sequence);
+}
+
 void scheduler_prefill(struct scheduler *scheduler, int32_t max_rows, struct prefill *prefill) {
-    prefill->segments.count = prefill->copies.count = 0;
-    int32_t rows = 0;
+    prefill->segments.count = prefill->pages.count = 0;
+    struct filling filling = {.prefill = prefill, .free_rows = max_rows};
     do {
-        struct sequence *sequence = youngest(scheduler);
-        if (!is_prefilling(sequence) || rows == max_rows)
-            continue;
-        int32_t length =
-            (int32_t)smaller(prefill_length(sequence) - sequence->cached, max_rows - rows);
-        ARRAY_PUSH(&prefill->segments, (struct segment){rows, length, sequence->cached,
-                                                        (int32_t)scheduler->running.count - 1});
-        sequence->cached += length;
-        rows += length;
-        publish_full_pages(scheduler, sequence);
-    } while (!is_prefilling(youngest(scheduler)) && admit_next(scheduler, prefill));
+        if (is_prefilling(youngest(scheduler)))
+            prefill_youngest(scheduler, &filling);
+    } while (!is_prefilling(youngest(scheduler)) && admit_next(scheduler, &filling));
+    state_pool_end_pass(&scheduler->states, &prefill->states_before, &prefill->states_after);
+}
+
+void prefill_free(struct prefill *prefill) {
+    ARRAY_FREE(&prefill->segments);
+    ARRAY_FREE(&prefill->states_before);
+    ARRAY_FREE(&prefill->states_after);
+    ARRAY_FREE(&prefill->pages);
 }
 
 static void evict_youngest(struct scheduler *scheduler) {
     INVARIANT(scheduler->running.count > 1);
     struct sequence sequence = scheduler->running.items[--scheduler->running.count];
-    release_pages(scheduler, &sequence);
+    release(scheduler, &sequence);
     ARRAY_PUSH(&scheduler->waiting, sequence);
 }
 
@@ -219,8 +311,20 @@ static bool take_draws(struct sequence *sequence, const struct draw *ring, int32
         progress.finished = end_tokens_include(&sequence->stop_tokens, draw.token) ||
                             sequence->tokens.count == (size_t)sequence->limit;
     }
+    hash_whole_pages(sequence);
     ARRAY_PUSH(&report->sequences, progress);
     return progress.finished;
+}
+
+// Replaces the sequence's last such snapshot, if there is room for every sequence to have one.
+static void save_decoded_page(struct scheduler *scheduler, struct sequence *sequence) {
+    struct state_pool *states = &scheduler->states;
+    if ((size_t)states->slots.count < 2 * scheduler->running.count)
+        return;
+    if (sequence->saved_pages)
+        page_cache_forget(&states->slots, sequence->hashes.items[sequence->saved_pages - 1]);
+    sequence->saved_pages = sequence->cached / PAGE_TOKENS;
+    state_pool_save(states, sequence->slots.own, sequence->hashes.items[sequence->saved_pages - 1]);
 }
 
 void scheduler_advance(struct scheduler *scheduler, struct burst burst, const struct draw *rings,
@@ -228,9 +332,12 @@ void scheduler_advance(struct scheduler *scheduler, struct burst burst, const st
     size_t kept = 0;
     for (size_t row = 0; row < scheduler->running.count; row++) {
         struct sequence *sequence = &scheduler->running.items[row];
+        int32_t whole_pages = sequence->cached / PAGE_TOKENS;
         bool finished = row < (size_t)burst.rows &&
                         take_draws(sequence, rings + row * DRAW_RING, burst.steps, report);
         publish_full_pages(scheduler, sequence);
+        if (sequence->cached / PAGE_TOKENS > whole_pages)
+            save_decoded_page(scheduler, sequence);
         if (finished)
             retire(scheduler, sequence);
         else

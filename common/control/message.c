@@ -49,7 +49,7 @@ static const struct {
     [MESSAGE_GENERATE]   = {"generate", {MANY(generate.requests), MANY(generate.tokens)}},
     [MESSAGE_CANCEL]     = {"cancel", {MANY(cancelled)}},
     [MESSAGE_PROGRESS]   = {"progress", {ONE(progress.version), MANY(progress.sequences),
-                                         MANY(progress.draws)}},
+                                         MANY(progress.draws), MANY(progress.expert_tallies)}},
     [MESSAGE_PASS]       = {"pass", {ONE(pass.request), MANY(pass.tokens), MANY(pass.segments),
                                      MANY(pass.sequence_outputs), MANY(pass.output_rows),
                                      MANY(pass.targets), MANY(pass.terms)}},

@@ -75,7 +75,8 @@ struct generate_body {
 struct progress_body {
     const int64_t *version; // of the weights that drew them
     LIST(struct sequence_progress) sequences;
-    LIST(struct draw) draws; // every sequence's, one after another
+    LIST(struct draw) draws;                  // every sequence's, one after another
+    LIST(struct expert_tally) expert_tallies; // of the decoding steps that drew them
 };
 
 struct pass_body {

@@ -60,6 +60,7 @@ struct plan {
     int64_t logit_rows;
     int32_t max_positions; // of any sequence
     int32_t prefill_rows, decode_rows, cache_pages;
+    int32_t state_slots; // at least `decode_rows` if the generator has recurrent layers; else 0
     int64_t region_bytes[REGION_COUNT];
     int64_t overhead_bytes; // on the device, outside the regions: contexts, libraries, graphs
 };

@@ -77,11 +77,16 @@ struct generation_workspace generation_workspace(struct arena *arena, const stru
     workspace.segments = ARENA_TAKE(arena, struct segment, sequences);
     workspace.table_stride = (int32_t)divide_up(plan->max_positions, PAGE_TOKENS);
     workspace.page_table = ARENA_TAKE(arena, int32_t, sequences * workspace.table_stride);
+    workspace.slot_table = ARENA_TAKE(arena, struct sequence_slots, sequences);
     workspace.sampling = ARENA_TAKE(arena, struct sampling, sequences);
     workspace.draws = ARENA_TAKE(arena, struct draw, sequences * DRAW_RING);
+    workspace.expert_tally =
+        shape_has_experts(&model.shape) ? ARENA_TAKE(arena, struct expert_tally, 1) : NULL;
     workspace.activations = activations_lay_out(
         arena, &model, (struct activation_sizes){RETAIN_NOTHING, rows, sequences, sequences});
-    workspace.page_bytes = model_page_bytes(&model, model.shape.layers);
+    workspace.slot_bytes = model_state_bytes(&model, model.shape.layers);
+    workspace.states = arena_take(arena, plan->state_slots * workspace.slot_bytes);
+    workspace.page_bytes = larger(model_page_bytes(&model, model.shape.layers), ARENA_ALIGNMENT);
     workspace.pages = arena_take(arena, plan->cache_pages * workspace.page_bytes);
     return workspace;
 }

@@ -38,11 +38,13 @@ struct generation_workspace {
     struct segment *segments;
     int32_t *page_table; // [decode_rows, table_stride]
     int32_t table_stride;
+    struct sequence_slots *slot_table; // [decode_rows]
     struct sampling *sampling;
     struct draw *draws;
+    struct expert_tally *expert_tally; // NULL if the model has no experts
     struct activations activations;
-    char *pages;
-    int64_t page_bytes;
+    char *states, *pages;
+    int64_t slot_bytes, page_bytes; // a page has some, even if no layer attends
 };
 
 struct generation_workspace generation_workspace(struct arena *arena, const struct job *job);

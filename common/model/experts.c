@@ -95,7 +95,8 @@ static struct mixture mixture_of(const struct sublayer_pass *sublayer) {
     mixture.route = (struct route){.routing = mixture.buffers.routing,
                                    .logits = mixture.buffers.logits,
                                    .stride = router_rows(mixture.shape),
-                                   .normalize = mixture.shape->normalize};
+                                   .normalize = mixture.shape->normalize,
+                                   .tally = sublayer->pass->expert_tally};
     return mixture;
 }
 

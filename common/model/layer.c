@@ -35,13 +35,17 @@ static struct sublayer_pass mixer_pass(const struct layer *layer) {
     struct kv_pages cache = layer->pass->cache;
     if (cache.data)
         cache.data = (char *)cache.data + model_page_bytes(model, layer->number);
+    struct state_slots states = layer->pass->states;
+    if (states.data)
+        states.data = (char *)states.data + model_state_bytes(model, layer->number);
     return (struct sublayer_pass){.pass = layer->pass,
                                   .unit = layer->unit,
                                   .shape = layer->shape,
                                   .memory = layer->own.mixer,
                                   .x = layer->own.mixer_input,
                                   .table = model->tables[model->shape.type_of_layer[layer->number]],
-                                  .cache = cache};
+                                  .cache = cache,
+                                  .states = states};
 }
 
 static struct sublayer_pass feed_forward_pass(const struct layer *layer) {

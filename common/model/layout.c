@@ -125,7 +125,7 @@ static void place_adapters(struct unit_layout *unit, const struct unit_layout *b
         adapter->rows = layout_part(base, target.tensor, target.part);
         adapter->matrices = base->matrices[target.tensor];
         adapter->a = append(unit, adapter->matrices * rank, matrix.columns, dtype);
-        adapter->b = append(unit, adapter->rows.count, rank, dtype);
+        adapter->b = append(unit, (int32_t)round_up(adapter->rows.count, 8), rank, dtype);
     }
     unit->decayed_elements = unit->elements;
 }

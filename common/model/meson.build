@@ -1,6 +1,6 @@
 model_needs = [base]
 model = declare_dependency(
-  link_with: static_library('model', 'activations.c', 'attention.c', 'embedding.c', 'experts.c',
+  link_with: static_library('model', 'activations.c', 'attention.c', 'delta.c', 'embedding.c', 'experts.c',
     'head.c',
     'layer.c', 'layout.c', 'mlp.c', 'model.c', 'positions.c', 'shape.c', 'sublayer.c', 'tensor.c',
     'unit_pass.c',

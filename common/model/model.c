@@ -9,8 +9,10 @@ static bool upload_table(struct model *model, int32_t type, int32_t positions,
                          struct error *error) {
     struct backend *backend = model->backend;
     const struct layer_shape *layer = &model->shape.types[type];
+    const struct mixer *mixer = mixer_of(layer);
     int64_t count;
-    float *values = mixer_of(layer)->make_table(&model->shape, layer, positions, &count);
+    float *values =
+        mixer->make_table ? mixer->make_table(&model->shape, layer, positions, &count) : NULL;
     if (!values)
         return true;
     int64_t bytes = count * (int64_t)sizeof *values;
@@ -40,10 +42,22 @@ void model_detach(struct model *model) {
 
 int64_t model_page_bytes(const struct model *model, int32_t layers) {
     const struct model_shape *shape = &model->shape;
-    int64_t type_bytes[MAX_LAYER_TYPES];
+    int64_t type_bytes[MAX_LAYER_TYPES] = {0};
     for (int32_t type = 0; type < shape->type_count; type++) {
         const struct layer_shape *layer = &shape->types[type];
-        type_bytes[type] = mixer_of(layer)->page_bytes(layer, model->dtype);
+        if (mixer_of(layer)->page_bytes)
+            type_bytes[type] = mixer_of(layer)->page_bytes(layer, model->dtype);
+    }
+    return shape_sum_layers(shape, type_bytes, layers);
+}
+
+int64_t model_state_bytes(const struct model *model, int32_t layers) {
+    const struct model_shape *shape = &model->shape;
+    int64_t type_bytes[MAX_LAYER_TYPES] = {0};
+    for (int32_t type = 0; type < shape->type_count; type++) {
+        const struct layer_shape *layer = &shape->types[type];
+        if (mixer_of(layer)->state_bytes)
+            type_bytes[type] = mixer_of(layer)->state_bytes(layer, model->dtype);
     }
     return shape_sum_layers(shape, type_bytes, layers);
 }

@@ -27,3 +27,5 @@ void model_detach(struct model *model);
 
 // A page of the cache holds the layers one after another. This is the size of the first `layers`.
 int64_t model_page_bytes(const struct model *model, int32_t layers);
+// So does a slot for a sequence's recurrent state. Most models have none, and so a size of 0.
+int64_t model_state_bytes(const struct model *model, int32_t layers);

@@ -18,7 +18,9 @@ struct pass {
     struct row_index tokens, positions;
     const struct segment *segments, *host_segments; // NULL when decoding
     int32_t segment_count;
-    struct kv_pages cache; // whole pages, laid out as model_page_bytes says
+    struct kv_pages cache;             // whole pages, laid out as model_page_bytes says
+    struct state_slots states;         // whole slots, as model_state_bytes says
+    struct expert_tally *expert_tally; // on the device; may be NULL
 
     int64_t output_count;
     struct row_index outputs; // the rows that reach the head; a NULL index takes all

@@ -8,6 +8,13 @@ static bool same_type(const void *one, const void *other) {
     return memcmp(one, other, sizeof(struct layer_shape)) == 0;
 }
 
+bool shape_has_experts(const struct model_shape *shape) {
+    bool found = false;
+    for (int32_t type = 0; type < shape->type_count; type++)
+        found |= shape->types[type].feed_forward == FEED_FORWARD_EXPERTS;
+    return found;
+}
+
 bool shape_set_layer(struct model_shape *shape, int32_t layer, const struct layer_shape *type) {
     int32_t index = 0;
     while (index < shape->type_count && !same_type(&shape->types[index], type))

@@ -59,12 +59,13 @@ struct experts_shape {
 };
 
 // A layer is two sublayers: a token mixer, then a feed-forward. sublayer.c has a row for each kind.
-enum mixer_kind { MIXER_ATTENTION, MIXER_KINDS };
+enum mixer_kind { MIXER_ATTENTION, MIXER_DELTA, MIXER_KINDS };
 enum feed_forward_kind { FEED_FORWARD_MLP, FEED_FORWARD_EXPERTS, FEED_FORWARD_KINDS };
 
 struct layer_shape {
     enum mixer_kind mixer;
     struct attention_shape attention;
+    struct delta_shape delta;
     enum feed_forward_kind feed_forward;
     struct mlp_shape mlp;
     struct experts_shape experts;
@@ -108,6 +109,8 @@ static inline const struct layer_shape *shape_of_layer(const struct model_shape 
                                                        int32_t layer) {
     return &shape->types[shape->type_of_layer[layer]];
 }
+
+bool shape_has_experts(const struct model_shape *shape);
 
 // Describes one layer, adding a type if it is a new one. Fails if there is no room for that.
 bool shape_set_layer(struct model_shape *shape, int32_t layer, const struct layer_shape *type);

@@ -3,6 +3,7 @@
 
 static const struct mixer *const mixers[MIXER_KINDS] = {
     [MIXER_ATTENTION] = &attention_mixer,
+    [MIXER_DELTA] = &delta_mixer,
 };
 
 static const struct sublayer *const feed_forwards[FEED_FORWARD_KINDS] = {

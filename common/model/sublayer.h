@@ -13,8 +13,9 @@ struct sublayer_pass {
     const void *x;
 
     // For a mixer.
-    const float *table;    // its type's, on the device; NULL if it has none
-    struct kv_pages cache; // this layer's part of each page
+    const float *table;        // its type's, on the device; NULL if it has none
+    struct kv_pages cache;     // this layer's part of each page
+    struct state_slots states; // and of each slot
 };
 
 struct sublayer_gradients {
@@ -32,16 +33,18 @@ struct sublayer {
     void (*backward)(const struct sublayer_pass *, struct sublayer_gradients);
 };
 
+// Each of its own functions may be NULL, if it has no such thing.
 struct mixer {
     struct sublayer sublayer;
-    // What it keeps in one page of the cache.
+    // What it keeps in one page of the cache, and in one slot for a sequence's recurrent state.
     int64_t (*page_bytes)(const struct layer_shape *, enum dtype);
+    int64_t (*state_bytes)(const struct layer_shape *, enum dtype);
     // Its constants for positions below `positions`, or NULL for none. The caller frees them.
     float *(*make_table)(const struct model_shape *, const struct layer_shape *, int32_t positions,
                          int64_t *count);
 };
 
-extern const struct mixer attention_mixer;
+extern const struct mixer attention_mixer, delta_mixer;
 extern const struct sublayer mlp_feed_forward, experts_feed_forward;
 
 const struct mixer *mixer_of(const struct layer_shape *layer);

@@ -41,11 +41,18 @@ enum tensor_id {
     // A layer with `branch_norms`.
     TENSOR_MIXER_BRANCH_NORM,
     TENSOR_FEED_FORWARD_BRANCH_NORM,
+    // A layer with Gated DeltaNet.
+    TENSOR_DELTA_IN, // its rows are as `struct delta_columns` says
+    TENSOR_DELTA_TAPS,
+    TENSOR_DELTA_LOG_RATES,
+    TENSOR_DELTA_STEP_BIASES,
+    TENSOR_DELTA_NORM,
+    TENSOR_DELTA_OUT,
     TENSOR_COUNT
 };
 
 enum unit_kind { UNIT_EMBEDDING, UNIT_LAYER, UNIT_HEAD };
-enum tensor_role { ROLE_MATRIX, ROLE_NORM, ROLE_BIAS };
+enum tensor_role { ROLE_MATRIX, ROLE_NORM, ROLE_BIAS, ROLE_OTHER_VECTOR };
 
 enum unit_kind tensor_unit_kind(enum tensor_id id);
 enum tensor_role tensor_role(enum tensor_id id);
@@ -62,6 +69,10 @@ enum tensor_part {
     PART_SHARED_GATE,
     PART_EXPERT_GATE, // within each expert's rows
     PART_EXPERT_UP,
+    PART_DELTA_QKV,
+    PART_DELTA_Z,
+    PART_DELTA_B,
+    PART_DELTA_A,
     PART_COUNT
 };
 
@@ -71,7 +82,8 @@ struct row_range {
 
 // A matrix is [outputs, inputs], and a vector is one row. A unit lacks a tensor that has no rows.
 // The sizes are those stored: TOKENS and OUTPUT have zero rows up to a multiple of 64, and an
-// adapter has zeros up to a rank that is a multiple of 8. Padding gets no gradient, so it stays 0.
+// adapter has zeros up to a rank and outputs that are multiples of 8. Padding gets no gradient, so
+// it stays 0.
 struct tensor {
     int32_t rows, columns;
     enum dtype format;

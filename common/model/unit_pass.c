@@ -75,7 +75,7 @@ static struct linear_adapters adapters_of(const struct unit_pass *unit, enum ten
         adapters.low_rank = unit->low_rank[id];
         adapters.items[adapters.count++] =
             (struct linear_adapter){.first = adapter->rows.first,
-                                    .outputs = adapter->rows.count,
+                                    .outputs = adapter->b.rows,
                                     .a = tensor_weights(adapter->a, view->adapters),
                                     .b = tensor_weights(adapter->b, view->adapters),
                                     .d_a = tensor_gradients(adapter->a, view->adapter_gradients),

@@ -159,6 +159,8 @@ static bool name_layer_type(const json_t *config, const struct model_shape *shap
     const json_t *types = json_object_get(config, "layer_types");
     size_t count = json_array_size(types), layers = shape->layers;
     *name = NULL;
+    if (settings_has(config, "layer_types") && !json_is_array(types))
+        return settings_refuse(config, "layer_types", "and must be a list of names", error);
     if (count == 0)
         return name_by_pattern(config, &architecture_of(shape)->layer_pattern, number, name, error);
     if (count != layers && !all_equal(types))

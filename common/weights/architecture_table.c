@@ -12,6 +12,8 @@
     X(qwen2)             \
     X(qwen3)             \
     X(qwen3_moe)         \
+    X(qwen3_5_text)      \
+    X(qwen3_5_moe_text)  \
     X(gemma3_text)       \
     X(granite)           \
     X(olmo2)             \

@@ -8,6 +8,7 @@ weights_architectures = files(
   'architectures/ministral.c',
   'architectures/olmo.c',
   'architectures/phi.c',
+  'architectures/qwen3_5.c',
   'architectures/smollm.c',
 )
 weights = declare_dependency(

@@ -236,6 +236,11 @@ static bool find_parameters(struct rope *rope, const char *layer_type, const cha
            settings_real(own, "rope_theta", base, error);
 }
 
+static bool check_object(const json_t *config, const char *key, struct error *error) {
+    return !settings_has(config, key) || json_is_object(json_object_get(config, key)) ||
+           settings_refuse(config, key, "and must be an object", error);
+}
+
 bool rope_read(const json_t *config, const struct model_shape *shape, const char *layer_type,
                struct attention_shape *attention, struct error *error) {
     struct rope rope = {.config = config,
@@ -243,6 +248,9 @@ bool rope_read(const json_t *config, const struct model_shape *shape, const char
                         .rules = &architecture_of(shape)->rope,
                         .attention = attention,
                         .scaling = &attention->rotary_scaling};
+    if (!check_object(config, "rope_parameters", error) ||
+        !check_object(config, "rope_scaling", error))
+        return false;
     const char *key;
     if (!find_parameters(&rope, layer_type, &key, error) ||
         !settings_real(rope.parameters, "rope_theta", &attention->rotary_base, error))

@@ -23,6 +23,11 @@ bool settings_is_text(const json_t *value, const char *text) {
     return json_is_string(value) && strcmp(json_string_value(value), text) == 0;
 }
 
+bool settings_has(const json_t *settings, const char *key) {
+    const json_t *value = json_object_get(settings, key);
+    return value && !json_is_null(value);
+}
+
 json_t *settings_of_text_model(const json_t *config) {
     json_t *text = json_object_get(config, "text_config");
     return json_is_object(text) ? text : (json_t *)config;

@@ -10,6 +10,8 @@ json_t *settings_read(const char *path, struct error *error); // an object of at
 
 bool settings_is_text(const json_t *value, const char *text); // `value` may be NULL
 
+bool settings_has(const json_t *settings, const char *key); // and not as null
+
 // The part of a config.json that describes the language model: its text_config, or else all of it.
 json_t *settings_of_text_model(const json_t *config);
 

@@ -115,6 +115,13 @@ static int count_failure(const struct run *run, int64_t saved_step, struct start
     return AGAIN;
 }
 
+// The time of decoding goes with this share.
+static void report_experts(struct expert_tally tally) {
+    if (tally.experts)
+        terminal_line("%-10s a decoding step read %.1f%% of them", "experts",
+                      100 * (double)tally.touched / (double)tally.experts);
+}
+
 static int run_with_workers(struct run *run, const struct resumption *resumption,
                             struct starts *starts, struct error *error) {
     struct engine_options options = {.config = run->config,
@@ -133,6 +140,8 @@ static int run_with_workers(struct run *run, const struct resumption *resumption
     struct checkpoints *checkpoints = checkpoints_open(run, resumption->inputs);
 
     enum run_outcome outcome = run_engine(run, checkpoints, &starts->service, error);
+    if (outcome != RUN_FAILED)
+        report_experts(sampler_expert_tally(run->sampler));
     int status = EXIT_SUCCESS;
     if (outcome == RUN_STOPPED)
         status = explain_stop(checkpoints_newest(checkpoints), error);
@@ -151,6 +160,12 @@ static bool watch_folder(void *run, struct error *error) {
     return run_check_folder(run, error);
 }
 
+static bool poll_journal(void *journal, struct error *error) {
+    (void)error;
+    journal_poll(journal);
+    return true;
+}
+
 static int start(const struct resumption *resumption, struct starts *starts, struct error *error) {
     const struct setup *setup = resumption->setup;
     int64_t logged_steps = resumption->forks ? 0 : resumption->at.step;
@@ -167,6 +182,7 @@ static int start(const struct resumption *resumption, struct starts *starts, str
     announce(resumption, run.journal, starts->count == 0);
     run.loop = event_loop_new();
     event_loop_add_hook(run.loop, (struct event_handler){watch_folder, &run});
+    event_loop_add_hook(run.loop, (struct event_handler){poll_journal, run.journal});
     int status = run_with_workers(&run, resumption, starts, error);
     event_loop_free(run.loop);
     journal_end(run.journal, status == EXIT_SUCCESS ? NULL : error);

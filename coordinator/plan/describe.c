@@ -116,6 +116,8 @@ static void print_sizes(FILE *stream, const struct job *job, const struct plan_r
             plan->decode_rows, (long long)plan->cache_pages * PAGE_TOKENS);
     fprintf(stream, "  the cache holds %.1f samples of full length\n",
             cache_samples_in(demand, plan->cache_pages));
+    if (plan->state_slots)
+        fprintf(stream, "  slots for recurrent states: %d\n", plan->state_slots);
     struct error warning;
     if (plan_warning(job, demand, &warning))
         fprintf(stream, "\nwarning: %s\nhint: %s\n", warning.message, warning.hint);

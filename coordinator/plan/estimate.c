@@ -35,6 +35,15 @@ static double keys_seen(const struct attention_shape *attention, double context)
     return attention->window ? fmin(context, attention->window) : context;
 }
 
+// The multiplications that a token mixer makes for one row, apart from its projections.
+static double mixer_products(const struct layer_shape *layer, double context) {
+    const struct attention_shape *attention = &layer->attention;
+    const struct delta_shape *delta = &layer->delta;
+    if (layer->mixer == MIXER_DELTA)
+        return 3.0 * delta->value_heads * delta->key_size * delta->value_size;
+    return 2.0 * attention->heads * attention->head_size * keys_seen(attention, context);
+}
+
 // Those of a layer's weights that `rows` rows do not reach, if they choose their experts evenly.
 static double idle_weights(const struct model *model, int32_t layer, double rows) {
     const struct layer_shape *shape = shape_of_layer(&model->shape, layer);
@@ -53,10 +62,9 @@ static struct forward_cost forward_cost(const struct job *job, int32_t index, do
     const struct model_shape *shape = &model.shape;
     double weights = 0, idle = 0, attended = 0;
     for (int32_t layer = 0; layer < shape->layers; layer++) {
-        const struct attention_shape *attention = &shape_of_layer(shape, layer)->attention;
         weights += (double)layout_unit(&model.base, 1 + layer)->elements;
         idle += idle_weights(&model, layer, 1);
-        attended += 2.0 * attention->heads * attention->head_size * keys_seen(attention, context);
+        attended += mixer_products(shape_of_layer(shape, layer), context);
     }
     double head = shape->head == HEAD_LOGITS ? 1.0 * shape->vocabulary * shape->embedding_width : 0;
     double read_bytes = (weights + head) * dtype_bytes(job->dtype);
@@ -80,7 +88,8 @@ static double prefill_seconds(const struct job *job, const struct demand *demand
            ceil(rows / job->plan.prefill_rows) * cost.pass_seconds;
 }
 
-// A pass draws a token for each sample that the cache holds, and reads a group's prompt once.
+// A pass draws a token for each sample that the cache holds, and reads a group's prompt once. Of a
+// recurrent state it reads about half: the matrices, rounded to 16 bits.
 static double decode_seconds(const struct job *job, const struct demand *demand) {
     struct forward_cost cost = forward_cost(job, job->generator, 0);
     struct model model = job_model(job, job->generator);
@@ -88,7 +97,8 @@ static double decode_seconds(const struct job *job, const struct demand *demand)
     double context =
         demand->prompt_tokens / fmin(demand->group, running) + demand->new_tokens / 2.0;
     double cache_bytes =
-        context * (double)model_page_bytes(&model, model.shape.layers) / PAGE_TOKENS;
+        context * (double)model_page_bytes(&model, model.shape.layers) / PAGE_TOKENS +
+        (double)model_state_bytes(&model, model.shape.layers) / 2;
     for (int32_t layer = 0; layer < model.shape.layers; layer++)
         cost.pass_seconds -= idle_weights(&model, layer, running) * dtype_bytes(job->dtype) /
                              device_rates[job->device].memory_bytes;

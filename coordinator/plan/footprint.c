@@ -86,15 +86,17 @@ void footprint_size_scratch(struct job *job, const struct demand *demand) {
     bytes[REGION_SCRATCH] = round_up(larger(scratch, 1), REGION_ALIGNMENT);
 }
 
-int64_t footprint_spare_pages(const struct job *job, int64_t device_bytes) {
+struct cache_room footprint_cache_room(const struct job *job, int64_t device_bytes) {
     const int64_t *bytes = job->plan.region_bytes;
     int64_t scratch = device_bytes - (plan_device_bytes(job) - bytes[REGION_SCRATCH]);
     scratch -= scratch % REGION_ALIGNMENT;
     struct arena generation = {0};
-    int64_t page_bytes = generation_workspace(&generation, job).page_bytes;
-    int64_t buffer_bytes =
-        generation.peak_bytes - round_up(job->plan.cache_pages * page_bytes, ARENA_ALIGNMENT);
-    return (scratch + bytes[REGION_GRADIENTS] - buffer_bytes) / page_bytes;
+    struct generation_workspace workspace = generation_workspace(&generation, job);
+    int64_t cache_bytes = job->plan.state_slots * workspace.slot_bytes +
+                          round_up(job->plan.cache_pages * workspace.page_bytes, ARENA_ALIGNMENT);
+    int64_t buffer_bytes = generation.peak_bytes - cache_bytes;
+    return (struct cache_room){scratch + bytes[REGION_GRADIENTS] - buffer_bytes,
+                               workspace.page_bytes, workspace.slot_bytes};
 }
 
 // A table of rotations in fp32 for each type of layer, in `gend` and in `traind`.

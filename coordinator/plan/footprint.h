@@ -2,7 +2,7 @@
 // workers lay them out with.
 #pragma once
 
-#include "coordinator/plan/planner.h"
+#include "coordinator/plan/cache.h"
 
 // What the processes take outside the regions.
 int64_t footprint_overhead_bytes(const struct job *job, const struct demand *demand);
@@ -13,5 +13,5 @@ void footprint_place_stores(struct job *job);
 // From the plan's sizes: the scratch makes up what the regions idle in a phase do not give it.
 void footprint_size_scratch(struct job *job, const struct demand *demand);
 
-// The pages of KV cache that fit in `device_bytes` beside the rest of the plan. It may be negative.
-int64_t footprint_spare_pages(const struct job *job, int64_t device_bytes);
+// What the rest of the plan leaves of `device_bytes`.
+struct cache_room footprint_cache_room(const struct job *job, int64_t device_bytes);

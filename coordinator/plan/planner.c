@@ -71,6 +71,16 @@ static void grow_micro_batch(const struct search *search) {
     set_micro_batch(search, range.least);
 }
 
+static bool keeps_states(const struct job *job) {
+    struct model model = job_model(job, job->generator);
+    return model_state_bytes(&model, model.shape.layers) > 0;
+}
+
+// Recurrent layers take a prompt in whole chunks.
+static int32_t least_prefill_rows(const struct job *job) {
+    return keeps_states(job) ? DELTA_CHUNK : 1;
+}
+
 // Gives generation passes of up to `rows` rows, and the cache all else that it could use. Returns
 // the estimate, which is infinite if no sample of full length fits.
 static double try_generation(const struct search *search, int64_t rows) {
@@ -81,12 +91,22 @@ static double try_generation(const struct search *search, int64_t rows) {
     int64_t sequences = smaller(demand->sequences, limits[job->device].decode_rows);
     sequences = smaller(sequences, smaller(rows, larger(plan->micro_batch_tokens / 4, 1)));
     plan->decode_rows = (int32_t)sequences;
-    plan->prefill_rows = (int32_t)smaller(rows, sequences * demand->prompt_tokens);
-    int64_t pages = footprint_spare_pages(job, search->request->device_bytes);
-    if (pages < cache_pages_for(demand, 1))
+    plan->prefill_rows =
+        (int32_t)larger(smaller(rows, sequences * demand->prompt_tokens), least_prefill_rows(job));
+    struct cache_room room = footprint_cache_room(job, search->request->device_bytes);
+    struct cache_sizes cache = cache_divide(demand, room, sequences);
+    if (!cache.samples)
         return INFINITY;
-    plan->cache_pages = (int32_t)smaller(pages, cache_pages_for(demand, sequences));
+    plan->decode_rows = (int32_t)cache.samples;
+    plan->cache_pages = (int32_t)cache.pages;
+    plan->state_slots = (int32_t)cache.slots;
     return estimate_generation_seconds(job, demand);
+}
+
+// Without a slot to spare, it may be the slots that limit the samples.
+static bool cache_is_ample(const struct plan *plan, const struct demand *demand) {
+    return plan->cache_pages == cache_pages_for(demand, plan->decode_rows) &&
+           plan->state_slots != plan->decode_rows;
 }
 
 // Passes start as large as a micro-batch, and are halved while the cache is short of room.
@@ -101,7 +121,7 @@ static void grow_generation(const struct search *search) {
             best_rows = rows;
             best_seconds = seconds;
         }
-        if (isfinite(seconds) && plan->cache_pages == cache_pages_for(demand, plan->decode_rows))
+        if (isfinite(seconds) && cache_is_ample(plan, demand))
             break;
     }
     try_generation(search, best_rows);
@@ -139,7 +159,9 @@ static bool set_smallest(const struct search *search, int number) {
         return false;
     footprint_place_stores(search->job);
     if (search->job->generator != NONE) {
-        plan->prefill_rows = plan->decode_rows = 1;
+        plan->prefill_rows = least_prefill_rows(search->job);
+        plan->decode_rows = 1;
+        plan->state_slots = keeps_states(search->job);
         plan->cache_pages = (int32_t)cache_pages_for(&search->request->demand, 1);
     }
     set_micro_batch(search, token_range(search).least);

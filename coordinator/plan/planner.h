@@ -15,6 +15,7 @@ struct demand {
     int64_t sequences;                 // generated at once
     int32_t group;                     // of them that share a prompt
     int32_t prompt_tokens, new_tokens; // in each
+    bool conversations;                // a prompt may extend an earlier sample
 
     int32_t minibatches, updates; // in a step, which sets its time and its traffic
     int32_t staleness;            // a step finishes one in 1 + staleness of the `sequences`

@@ -22,6 +22,7 @@ struct sampler {
     struct engine *engine;
     const struct tokenizer *tokenizer;
     struct balancer balancer;
+    struct expert_tally expert_tally;
     struct affinity affinity;
     int64_t next_id;
 
@@ -262,6 +263,10 @@ static bool take_progress(void *context, int32_t rank, const struct message *mes
     if (version != engine_versions(sampler->engine)[engine_job(sampler->engine)->generator])
         return error_set(error, "gend.%d sent samples of version %lld", rank, (long long)version);
 
+    for (int64_t i = 0; i < body->expert_tallies.count; i++) {
+        sampler->expert_tally.experts += body->expert_tallies.items[i].experts;
+        sampler->expert_tally.touched += body->expert_tallies.items[i].touched;
+    }
     int64_t first = 0;
     for (int64_t i = 0; i < body->sequences.count; i++) {
         struct sequence_progress report = body->sequences.items[i];
@@ -312,4 +317,8 @@ void sampler_close(struct sampler *sampler) {
     free(sampler->holders);
     free(sampler->quotas);
     free(sampler);
+}
+
+struct expert_tally sampler_expert_tally(const struct sampler *sampler) {
+    return sampler->expert_tally;
 }

@@ -59,3 +59,6 @@ void sampler_dispatch(struct sampler *sampler);
 
 // Takes the next event, if there is one. It does not wait.
 bool sampler_next(struct sampler *sampler, struct sample_event *event);
+
+// Over every layer of every decoding step so far. It depends on how the requests were batched.
+struct expert_tally sampler_expert_tally(const struct sampler *sampler);

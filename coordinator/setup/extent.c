@@ -149,6 +149,7 @@ static struct demand serving_demand(const struct config *config) {
                            .unit_tokens = total,
                            .update_tokens = config->serve.max_sequences * total,
                            .sequences = config->serve.max_sequences,
+                           .conversations = true,
                            .group = 1,
                            .prompt_tokens = total - 1,
                            .new_tokens = 1,
@@ -186,6 +187,7 @@ struct demand extent_demand(const struct config *config, const struct job *job,
         demand.group = (int32_t)config->generation.samples_per_prompt;
         demand.staleness = (int32_t)config->generation.max_staleness;
         demand.sequences = divide_up((1 + demand.staleness) * sequences, job->ranks) * demand.group;
+        demand.conversations = config_has_episodes(config);
         demand.prompt_tokens = (int32_t)longest;
         demand.new_tokens = (int32_t)larger(config->generation.max_new_tokens,
                                             config->eval.generation.max_new_tokens);

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/base/number.h"
+#include "common/model/positions.h"
 #include "coordinator/setup/generation_settings.h"
 #include "coordinator/text/chat.h"
 
@@ -22,38 +23,6 @@ static int32_t add_store(struct job *job, const struct store *store, bool any_he
     return job->store_count++;
 }
 
-// The first of a layer's options that only the CPU back end has, or NULL.
-static const char *cpu_only_option(const struct attention_shape *shape) {
-    const struct {
-        bool used;
-        const char *name;
-    } options[] = {
-        {shape->head_size > 128, "heads wider than 128"},
-        {attention_rotary_size(shape) != shape->head_size, "partial rotation"},
-        {shape->score_scale != 0, "a score scale of the model's own"},
-        {shape->query_growth != 0, "a query scale that grows with position"},
-        {shape->qk_norm && shape->qk_norm_offset != 0, "q and k norms with weights 1 + w"},
-        {shape->qk_norm_across_heads, "q and k norms across heads"},
-        {shape->gated, "an output gate"},
-    };
-    for (size_t i = 0; i < COUNT_OF(options); i++)
-        if (options[i].used)
-            return options[i].name;
-    return NULL;
-}
-
-static bool check_device(const struct job *job, const struct model_shape *shape,
-                         struct error *error) {
-    for (int32_t type = 0; job->device == DEVICE_CUDA && type < shape->type_count; type++) {
-        const char *option = cpu_only_option(&shape->types[type].attention);
-        if (option) {
-            error_set(error, "attention with %s does not run on a GPU", option);
-            return error_hint(error, "set device to \"cpu\"");
-        }
-    }
-    return true;
-}
-
 static bool add_model(const struct model_search *search, struct model_spec spec, struct job *job,
                       struct model_files *files, int32_t *index, struct error *error) {
     if (job->model_count == MAX_MODELS) {
@@ -62,8 +31,7 @@ static bool add_model(const struct model_search *search, struct model_spec spec,
                   spec.key, MAX_MODELS);
         return error_hint(error, "serve some of the reward models by url or command");
     }
-    if (!model_files_find(search, spec, files, error) ||
-        !check_device(job, &files->top.shape, error))
+    if (!model_files_find(search, spec, files, error))
         return error_context(error, "%s", spec.key);
     struct store top = files->top;
     top.averaged = spec.trained && job->model_count == 0 && search->config->training.ema > 0;
@@ -330,6 +298,21 @@ bool models_learn_end_of_turn(struct models *models, const struct model_search *
     if (found)
         add_end_token(models, search, job, token);
     return true;
+}
+
+void models_warn_of_long_factors(const struct job *job, json_t *warnings) {
+    for (int32_t model = 0; model < job->model_count; model++) {
+        const struct model_shape *shape = &job->stores[job->models[model].base].shape;
+        const struct attention_shape *attention = &shape_of_layer(shape, 0)->attention;
+        if (!rotary_uses_long_factors(attention, job->plan.max_positions))
+            continue;
+        json_t *warning =
+            json_sprintf("the %s uses its rope's long_factor for every sequence, since one may "
+                         "have %d tokens; transformers uses short_factor for those of up to %d",
+                         job->models[model].name, job->plan.max_positions,
+                         attention->rotary_scaling.original_positions);
+        json_array_append_new(warnings, warning);
+    }
 }
 
 static bool save_settings(const struct models *models, const struct job *job, int32_t model,

@@ -45,6 +45,9 @@ bool models_learn_end_of_turn(struct models *models, const struct model_search *
                               const struct job *job, const struct dataset *rows,
                               struct error *error);
 
+// Warns of each model to which the job's plan gives LongRoPE's long factors.
+void models_warn_of_long_factors(const struct job *job, json_t *warnings);
+
 // Writes into an existing folder all of the primary or the critic but the weights that it
 // computes with: its configuration, its tokenizer and what it carries, as they were when the job
 // was prepared.

@@ -204,6 +204,7 @@ static bool make_plan(struct setup *setup, struct error *error) {
     if (!gpus_check_plan(&setup->gpus, &setup->job, error))
         return false;
     gpus_warn_of_others(&setup->gpus, setup->warnings);
+    models_warn_of_long_factors(&setup->job, setup->warnings);
 
     const struct plan *plan = &setup->job.plan;
     config->sharding.stage = plan->stage;

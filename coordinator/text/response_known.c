@@ -32,6 +32,12 @@ static const struct known_format {
      " 'close': ['}<|eot_id|>', '}<|eom_id|>'], 'repeats': true, 'content': 'json',"
      " 'transform': " CALL_FROM_GROUP "}",
      "{'close': ['<|eot_id|>', '<|eom_id|>', '<|python_tag|>']}"},
+    // Ministral 3, whose calls end only where the next one begins
+    {{"[TOOL_CALLS]", "[ARGS]"},
+     "{'open_pattern': '\\\\[TOOL_CALLS\\\\](?P<name>[^\\\\[]+)\\\\[ARGS\\\\]',"
+     " 'close_pattern': '(?=\\\\[TOOL_CALLS\\\\])|</s>', 'repeats': true, 'content': 'json',"
+     " 'transform': " CALL_FROM_GROUP "}",
+     "{'close': '</s>', 'content_args': {'strip': false}}"},
     {{"", ""}, NULL, "{'content_args': {'strip': false}}"},
 };
 

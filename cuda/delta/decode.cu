@@ -94,8 +94,8 @@ __global__ void __launch_bounds__(TILE_THREADS, 4)
     for (int i = 0; i < HEAD_SQUARES; i++) {
         operand &rounded = memory.matrix[i][threadIdx.x];
         if constexpr (is_bf16<T>)
-            async_copy_once(shared_address(&rounded), stored.first + i * WARP,
-                            !fresh && i < stored.count);
+            async_copy(shared_address(&rounded), stored.first + i * WARP,
+                       !fresh && i < stored.count);
         else
             rounded = fresh ? operand{} : square_round<T>(stored.load_whole(i));
     }

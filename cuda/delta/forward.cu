@@ -67,7 +67,7 @@ DEVICE void leave_page(const delta_launch &call, const warp_matrix &matrix, int 
 
 // A block for each value head of each segment.
 template <typename T>
-__global__ void __launch_bounds__(TILE_THREADS, SCAN_BLOCKS)
+__global__ void __launch_bounds__(TILE_THREADS, 1)
     scan_kernel(const __grid_constant__ delta_launch call, scanned which, void *outputs,
                 bool for_backward) {
     auto &stages = block_memory<chunk_inputs<T>[SCAN_STAGES]>();

@@ -226,9 +226,6 @@ template <typename T> struct chunk_inputs {
 };
 
 constexpr int SCAN_STAGES = 3;
-#ifndef SCAN_BLOCKS
-#define SCAN_BLOCKS 1
-#endif
 
 // forward.cu. From the projections to O, which is not yet normed. For backward it also leaves
 // `updates` and `matrices` in the scratch.

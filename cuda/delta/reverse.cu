@@ -21,7 +21,7 @@ struct wave {
 
 // A block for each value head of each segment of the wave.
 template <typename T>
-__global__ void __launch_bounds__(TILE_THREADS, SCAN_BLOCKS)
+__global__ void __launch_bounds__(TILE_THREADS, 1)
     reverse_kernel(const __grid_constant__ delta_launch call, wave wave, bool followers) {
     auto &stages = block_memory<chunk_inputs<T>[SCAN_STAGES]>();
     const delta_shape &shape = call.shape;

@@ -6,6 +6,10 @@
 namespace {
 
 using decoding_tiles = warp_tiles<16, 64, 1, 4, 128, 3>;
+// A short sum spends much of its time starting and ending, which more blocks at once hide.
+using short_decoding_tiles = warp_tiles<16, 64, 1, 4, 128, 2>;
+constexpr int SHORT_WIDTH = 1024;
+using narrow_decoding_tiles = warp_tiles<16, 16, 1, 1, 256, 3>;
 using square_tiles = warp_tiles<128, 128, 2, 4, 32, 4>;
 using narrow_tiles = warp_tiles<64, 16, 4, 1, 128, 3>;
 using tall_tiles = warp_tiles<128, 16, 4, 1, 64, 3>;
@@ -141,6 +145,10 @@ void product_portable(cuda_context *context, const grouped_product &product) {
         launch<narrow_tiles, true>(context, product);
     else if (product.transposed)
         launch<square_tiles, true>(context, product);
+    else if (has_few_places(product.routing) && narrow)
+        launch<narrow_decoding_tiles, false>(context, product);
+    else if (has_few_places(product.routing) && product.terms[0].x.width <= SHORT_WIDTH)
+        launch<short_decoding_tiles, false>(context, product);
     else if (has_few_places(product.routing))
         launch<decoding_tiles, false>(context, product);
     else if (narrow)

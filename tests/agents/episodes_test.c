@@ -59,6 +59,7 @@ TEST_WITH(trains_without_the_failed, in_rloo_at_stage_1,
           "task=rloo ranks_per_node=2 sharding.stage=1")
 TEST_WITH(trains_without_the_failed, in_reinforce_at_stage_2,
           "task=reinforce++ ranks_per_node=2 sharding.stage=2")
+TEST_WITH(trains_without_the_failed, with_recurrent_layers, "model.path=models/qwen3_5_text")
 TEST_WITH(trains_without_the_failed, in_ppo_with_a_reward_model,
           "task=ppo rewards=[{'model':'models/qwen2-reward'}]")
 

@@ -33,6 +33,7 @@ static void draws_each_version(const char *settings, const char *name) {
 
 TEST_WITH(draws_each_version, of_whole_weights, "", "gend.1")
 TEST_WITH(draws_each_version, of_adapters, "model.lora.rank=4 dtype=bf16", "gend.1")
+TEST_WITH(draws_each_version, of_a_wrapped_model, "model.path=models/gemma3", "gend.1")
 TEST_WITH(draws_each_version, of_sharded_and_offloaded_weights,
           "ranks_per_node=3 sharding.stage=3 sharding.offload_parameters=true model.lora.rank=4",
           "gend.3")

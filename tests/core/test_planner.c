@@ -24,6 +24,13 @@ static struct model_shape qwen_7b(void) {
     return shape_of(scratch_path("qwen"));
 }
 
+static struct model_shape qwen3_5_4b(void) {
+    scratch_file("qwen/config.json",
+                 "{\"model_type\": \"qwen3_5_text\", \"hidden_size\": 2560,"
+                 " \"intermediate_size\": 9216, \"tie_word_embeddings\": true}");
+    return shape_of(scratch_path("qwen"));
+}
+
 static struct job *gpu_job(struct model_shape shape, int32_t lora_rank, int32_t ranks) {
     struct job *job = job_of(shape, lora_rank);
     job->device = DEVICE_CUDA;
@@ -144,6 +151,10 @@ static void assert_sound(const struct job *job, const struct plan_request *reque
     cr_assert(plan->prefill_rows >= 1 && plan->decode_rows >= 1 &&
               plan->decode_rows <= demand->sequences);
     cr_assert(plan->cache_pages >= pages && plan->cache_pages <= plan->decode_rows * pages);
+    if (shape_of_layer(&job->stores[0].shape, 0)->mixer == MIXER_DELTA)
+        cr_assert(plan->state_slots >= plan->decode_rows && plan->prefill_rows >= DELTA_CHUNK);
+    else
+        cr_assert_eq(plan->state_slots, 0);
 }
 
 static double number_after(const char *text, const char *label) {
@@ -183,12 +194,12 @@ static void assert_shortfall_is_true(struct job *job, struct plan_request reques
 }
 
 Test(planner, a_plan_is_sound_and_a_refusal_is_true) {
-    struct model_shape shape = qwen_7b();
+    struct model_shape attentive = qwen_7b(), recurrent = qwen3_5_4b();
     int planned = 0, suggested = 0;
-    for (uint64_t seed = 0; seed < 400; seed++) {
+    for (uint64_t seed = 0; seed < 600; seed++) {
         struct error error;
         struct plan_request request;
-        struct job *job = random_job(shape, seed, &request);
+        struct job *job = random_job(seed < 400 ? attentive : recurrent, seed, &request);
         if (plan_job(job, &request, &error)) {
             assert_sound(job, &request);
             planned++;
@@ -482,4 +493,25 @@ Test(planner, a_cache_holds_a_groups_prompt_once) {
     cr_assert_eq(cache_samples_in(&demand, 6), 1.5);
     for (int64_t samples = 1; samples <= 16; samples++)
         cr_assert_eq(cache_samples_in(&demand, cache_pages_for(&demand, samples)), (double)samples);
+}
+
+// Ten samples want 20 pages and 10 slots, which are each as large as 8 pages.
+Test(planner, states_and_pages_share_a_cache_as_the_samples_need_them) {
+    static const struct {
+        int64_t bytes;
+        bool conversations;
+        struct cache_sizes sizes;
+    } cases[] = {{9, false, {0}},
+                 {10, false, {1, 2, 1}},
+                 {50, false, {5, 10, 5}},
+                 {100, false, {10, 20, 10}},
+                 {999, false, {10, 20, 14}},
+                 {999, true, {10, 20, 24}}};
+    struct demand demand = rl_demand(10, 1, 1, 2 * PAGE_TOKENS - 1);
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        demand.conversations = cases[i].conversations;
+        struct cache_sizes sizes =
+            cache_divide(&demand, (struct cache_room){cases[i].bytes, 1, 8}, 10);
+        cr_expect(memcmp(&sizes, &cases[i].sizes, sizeof sizes) == 0, "case %zu", i);
+    }
 }

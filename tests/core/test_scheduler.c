@@ -1,11 +1,17 @@
 // Runs the scheduler against a pretended device, whose cache holds for each position a digest of
-// the tokens up to it. Any page that is lost, stale or written by another sequence shows as a wrong
-// one.
+// the tokens up to it, as its recurrent states do. Any page or state that is lost, stale or written
+// by another sequence shows as a wrong one.
 #include "gend/scheduler.h"
 #include "tests/core/dice.h"
 #include "tests/support/support.h"
 
-enum { MAX_SEQUENCES = 24, MAX_TOKENS = 5 * PAGE_TOKENS, STOP = 0, VOCABULARY = 150 };
+enum {
+    MAX_SEQUENCES = 24,
+    MAX_SLOTS = 32,
+    MAX_TOKENS = 5 * PAGE_TOKENS,
+    STOP = 0,
+    VOCABULARY = 150
+};
 
 struct expected {
     int32_t tokens[MAX_TOKENS];
@@ -13,23 +19,34 @@ struct expected {
     bool ended; // finished or cancelled
 };
 
+struct state {
+    int32_t tokens;               // that it has seen
+    uint64_t digest, page_digest; // of those, and of their whole pages
+};
+
 struct device {
     struct scheduler scheduler;
     int32_t page_count, prefill_rows, burst;
     uint64_t (*cache)[PAGE_TOKENS];
+    struct state states[MAX_SLOTS];
     struct expected sequences[MAX_SEQUENCES];
     int32_t sequence_count;
     int64_t prefilled, evicted, bursts;
 };
 
-static struct device *device_new(int32_t rows, int32_t pages, int32_t prefill_rows, int32_t burst) {
+static struct device *recurrent_device_new(int32_t rows, int32_t pages, int32_t slots,
+                                           int32_t prefill_rows, int32_t burst) {
     struct device *device = NEW(struct device, 1);
     *device = (struct device){.page_count = pages,
                               .prefill_rows = prefill_rows,
                               .burst = burst,
                               .cache = memory_new(pages, sizeof *device->cache)};
-    scheduler_init(&device->scheduler, rows, pages);
+    scheduler_init(&device->scheduler, rows, pages, slots);
     return device;
+}
+
+static struct device *device_new(int32_t rows, int32_t pages, int32_t prefill_rows, int32_t burst) {
+    return recurrent_device_new(rows, pages, 0, prefill_rows, burst);
 }
 
 static void device_free(struct device *device) {
@@ -54,32 +71,80 @@ static uint64_t *cell(const struct device *device, const struct sequence *sequen
     return &device->cache[sequence->pages.items[at / PAGE_TOKENS]][at % PAGE_TOKENS];
 }
 
+// Holds the scheduler to what `struct state_slots` promises, and no more.
+static uint64_t advance_state(struct state *state, int32_t at, int32_t token) {
+    if (at == 0)
+        *state = (struct state){0};
+    if (state->tokens != at) {
+        INVARIANT(at % PAGE_TOKENS == 0 && state->tokens > at &&
+                  state->tokens <= at + STATE_REWIND);
+        state->digest = state->page_digest;
+    }
+    state->tokens = at + 1;
+    state->digest = random_bits(state->digest, token);
+    if (state->tokens % PAGE_TOKENS == 0)
+        state->page_digest = state->digest;
+    return state->digest;
+}
+
 // As a kernel does, it reads the position before from the cache.
 static uint64_t compute(struct device *device, const struct sequence *sequence, int32_t at,
                         int32_t token) {
-    return *cell(device, sequence, at) =
-               random_bits(at ? *cell(device, sequence, at - 1) : 0, token);
+    uint64_t digest = random_bits(at ? *cell(device, sequence, at - 1) : 0, token);
+    if (sequence->slots.own != NONE)
+        INVARIANT(advance_state(&device->states[sequence->slots.own], at, token) == digest);
+    return *cell(device, sequence, at) = digest;
+}
+
+static void copy_states(struct device *device, const cache_copies *copies) {
+    for (size_t i = 0; i < copies->count; i++)
+        device->states[copies->items[i].to] = device->states[copies->items[i].from];
+}
+
+// Segments run side by side, so no two may use one slot.
+static void use_slot(bool used[MAX_SLOTS], int32_t slot) {
+    INVARIANT(!used[slot]);
+    used[slot] = true;
+}
+
+static void run_segment(struct device *device, struct segment segment, bool used[MAX_SLOTS]) {
+    const struct sequence *sequence = &device->scheduler.running.items[segment.source];
+    const struct sequence_slots *slots = &sequence->slots;
+    if (slots->own != NONE) {
+        INVARIANT(segment.past % DELTA_CHUNK == 0);
+        use_slot(used, slots->own);
+    }
+    for (int32_t at = segment.past; at < segment.past + segment.length; at++) {
+        compute(device, sequence, at, sequence->tokens.items[at]);
+        for (int i = 0; i < STATE_SNAPSHOTS; i++) {
+            if (slots->snapshots[i].position != at + 1)
+                continue;
+            use_slot(used, slots->snapshots[i].slot);
+            device->states[slots->snapshots[i].slot] = device->states[slots->own];
+        }
+    }
 }
 
 static void prefill(struct device *device) {
     struct scheduler *scheduler = &device->scheduler;
     struct prefill pass = {0};
     scheduler_prefill(scheduler, device->prefill_rows, &pass);
+    copy_states(device, &pass.states_before);
+    bool used[MAX_SLOTS] = {0};
     int32_t rows = 0;
     for (size_t i = 0; i < pass.segments.count; i++) {
         struct segment segment = pass.segments.items[i];
-        const struct sequence *sequence = &scheduler->running.items[segment.source];
         INVARIANT(segment.start == rows && segment.length > 0);
-        for (int32_t at = segment.past; at < segment.past + segment.length; at++, rows++)
-            compute(device, sequence, at, sequence->tokens.items[at]);
+        run_segment(device, segment, used);
+        rows += segment.length;
     }
     INVARIANT(rows <= device->prefill_rows);
     device->prefilled += rows;
-    for (size_t i = 0; i < pass.copies.count; i++)
-        memcpy(device->cache[pass.copies.items[i].to], device->cache[pass.copies.items[i].from],
+    copy_states(device, &pass.states_after);
+    for (size_t i = 0; i < pass.pages.count; i++)
+        memcpy(device->cache[pass.pages.items[i].to], device->cache[pass.pages.items[i].from],
                sizeof *device->cache);
-    ARRAY_FREE(&pass.segments);
-    ARRAY_FREE(&pass.copies);
+    prefill_free(&pass);
 }
 
 // Every page is free once, or has as many references as it has owners. A free one that has not been
@@ -193,10 +258,15 @@ static void finish(struct device *device) {
     for (int32_t id = 0; id < device->sequence_count; id++)
         cr_assert(device->sequences[id].ended, "sequence %d was lost", id);
     cr_assert_eq(device->scheduler.cache.free_count, device->page_count);
+    cr_assert_eq(device->scheduler.states.slots.free_count, device->scheduler.states.slots.count);
 }
 
-// Prompts differ from the one before in one token at most, and often end at the edge of a page.
+// Prompts differ in one token at most from the one before, or from an earlier sample, and often end
+// at the edge of a page.
 static void add_random_group(struct device *device, struct dice *dice, int32_t *prompt) {
+    if (device->sequence_count && roll(dice, 0, 3) == 0)
+        memcpy(prompt, device->sequences[roll(dice, 0, device->sequence_count - 1)].tokens,
+               MAX_TOKENS * sizeof *prompt);
     int32_t count = roll(dice, 0, 1) ? roll(dice, 1, 3 * (int64_t)PAGE_TOKENS)
                                      : roll(dice, 1, 3) * PAGE_TOKENS + roll(dice, -1, 2);
     prompt[roll(dice, 0, MAX_TOKENS - 1)] = roll(dice, 1, VOCABULARY);
@@ -205,11 +275,15 @@ static void add_random_group(struct device *device, struct dice *dice, int32_t *
 
 Test(scheduler, no_cache_size_arrival_or_cancellation_changes_a_sample_or_leaks_a_page) {
     int64_t evicted = 0;
-    for (uint64_t seed = 0; seed < 300; seed++) {
+    for (uint64_t seed = 0; seed < 900; seed++) {
         struct dice dice = {.seed = seed};
         int32_t rows = roll(&dice, 1, 12), prefill_rows = roll(&dice, 1, 200);
         int32_t pages = MAX_TOKENS / PAGE_TOKENS + (seed % 3 ? roll(&dice, 0, 6) : 60);
-        struct device *device = device_new(rows, pages, prefill_rows, seed % 4 ? DRAW_RING : 1);
+        int32_t slots = seed < 300 ? 0 : rows + (int32_t)larger(0, roll(&dice, -6, 16));
+        if (slots)
+            prefill_rows += DELTA_CHUNK - 1;
+        struct device *device =
+            recurrent_device_new(rows, pages, slots, prefill_rows, seed % 4 ? DRAW_RING : 1);
         int32_t prompt[MAX_TOKENS] = {0};
         while (device->sequence_count + 4 <= MAX_SEQUENCES) {
             add_random_group(device, &dice, prompt);
@@ -231,12 +305,14 @@ Test(scheduler, a_shared_prompt_is_prefilled_and_stored_once) {
     const int32_t prompt[MAX_TOKENS] = {0}, group = 8;
     for (int32_t count = 1; count <= 3 * PAGE_TOKENS + 1; count++) {
         int32_t pages = (count - 1) / PAGE_TOKENS + group;
-        struct device *device = device_new(group, pages, 50, DRAW_RING);
-        add_group(device, group, prompt, count, count + 1);
-        finish(device);
-        cr_assert_eq(device->bursts, 1, "%d tokens take a second burst", count);
-        cr_assert_eq(device->prefilled, count - 1);
-        device_free(device);
+        for (int32_t slots = 0; slots <= group; slots += group) {
+            struct device *device = recurrent_device_new(group, pages, slots, 50, DRAW_RING);
+            add_group(device, group, prompt, count, count + 1);
+            finish(device);
+            cr_assert_eq(device->bursts, 1, "%d tokens take a second burst", count);
+            cr_assert_eq(device->prefilled, count - 1);
+            device_free(device);
+        }
     }
 }
 
@@ -244,8 +320,8 @@ static void add_distinct(struct device *device, int32_t first_token, int32_t cou
     add_group(device, 1, (const int32_t[MAX_TOKENS]){first_token}, count, limit);
 }
 
-Test(scheduler, a_prompt_that_extends_a_finished_sequence_computes_only_its_new_pages) {
-    struct device *device = device_new(4, 20, 50, DRAW_RING);
+static void extend_finished_sequence(int32_t slots) {
+    struct device *device = recurrent_device_new(4, 20, slots, 50, DRAW_RING);
     add_distinct(device, 1, 2 * PAGE_TOKENS - 3, 2 * PAGE_TOKENS + 5);
     finish(device);
     const struct expected *first = &device->sequences[0];
@@ -255,6 +331,25 @@ Test(scheduler, a_prompt_that_extends_a_finished_sequence_computes_only_its_new_
     add_group(device, 1, first->tokens, 3 * PAGE_TOKENS + 1, 3 * PAGE_TOKENS + 9);
     finish(device);
     cr_assert_eq(device->prefilled, PAGE_TOKENS);
+    device_free(device);
+}
+
+Test(scheduler, a_prompt_that_extends_a_finished_sequence_computes_only_its_new_pages) {
+    extend_finished_sequence(0);
+    extend_finished_sequence(4);
+}
+
+// The second prompt shows where they part, and leaves the state there.
+Test(scheduler, the_third_prompt_with_the_same_start_continues_from_a_snapshot) {
+    const int32_t prefilled_pages[] = {3, 3, 1, 1};
+    struct device *device = recurrent_device_new(1, 20, 4, 200, 1);
+    for (int32_t i = 0; i < (int32_t)COUNT_OF(prefilled_pages); i++) {
+        const int32_t prompt[MAX_TOKENS] = {[2 * PAGE_TOKENS + 5] = i};
+        device->prefilled = 0;
+        add_group(device, 1, prompt, 3 * PAGE_TOKENS + 1, 3 * PAGE_TOKENS + 2);
+        finish(device);
+        cr_assert_eq(device->prefilled, prefilled_pages[i] * (int64_t)PAGE_TOKENS, "prompt %d", i);
+    }
     device_free(device);
 }
 

@@ -9,6 +9,7 @@ test('jobs',
   executable('jobs_test', 'architectures_test.c',
     'founding_test.c', 'loop_test.c', 'maths_test.c', 'memory_test.c',
     'mistakes_test.c', 'models_test.c', 'orphans_test.c', 'pipeline_test.c', 'placement_test.c',
-    'plan_test.c', 'rewards_test.c', 'rows_test.c', 'sampling_test.c', 'selection_test.c',
+    'plan_test.c', 'recurrent_test.c', 'rewards_test.c', 'rows_test.c', 'sampling_test.c',
+    'selection_test.c',
     dependencies: [job_harness, threads]),
   depends: programs, timeout: 900)

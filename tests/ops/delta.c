@@ -29,7 +29,15 @@ struct delta delta_with_weights(struct rig *rig, struct delta_shape shape) {
     free(stored);
     call.taps = rig_random(rig, rig->dtype, delta_input_count(&call, TAPS), 0.5F);
     call.step_biases = rig_random(rig, rig->dtype, heads, 0.5F);
-    call.norm = rig_random(rig, rig->dtype, shape.value_size, 1);
+    // Weights of one size: a far larger one would magnify its column's error beyond the others'.
+    float *signs = rig_noise(rig, DTYPE_FP32, shape.value_size, 1);
+    for (int i = 0; i < shape.value_size; i++)
+        signs[i] = copysignf(1, signs[i]) + signs[i] / 16;
+    char *norm = NEW(char, shape.value_size *dtype_bytes(rig->dtype));
+    dtype_convert(norm, rig->dtype, signs, DTYPE_FP32, shape.value_size);
+    call.norm = rig_upload(rig, norm, shape.value_size * dtype_bytes(rig->dtype));
+    free(signs);
+    free(norm);
     return call;
 }
 

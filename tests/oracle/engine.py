@@ -69,7 +69,7 @@ class Model:
         entry = {"path": entry} if isinstance(entry, str) else entry
         folder = locate(entry["path"])
         kind = AutoModelForSequenceClassification if scalar else policy_class(folder)
-        self.net = kind.from_pretrained(folder, dtype=torch.float64)
+        self.net = kind.from_pretrained(folder, dtype=torch.float64, experts_implementation="eager")
         self.end = self.net.config.eos_token_id
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self.origin = entry.get("adapter", entry["path"])

@@ -52,11 +52,14 @@ def write_adapter(architecture):
     kinds = (torch.nn.Linear, transformers.Conv1D)
     paths = [name.split(".") for name, each in base.named_modules() if isinstance(each, kinds)]
     targets = sorted({path[-1] for path in paths if any(part.isdigit() for part in path)})
+    targets = [name for name in targets if name != "shared_expert_gate"]  # a row of the router
+    experts = {name.split(".", 3)[3] for name, _ in base.named_parameters() if ".experts." in name}
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=8,
         lora_alpha=4,
         target_modules=targets,
+        target_parameters=sorted(experts) or None,
         init_lora_weights=False,
         fan_in_fan_out=architecture == "gpt2",
     )

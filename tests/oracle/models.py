@@ -7,6 +7,7 @@ import copy
 import json
 import shutil
 import sys
+from itertools import cycle, islice
 from pathlib import Path
 
 import torch
@@ -60,6 +61,19 @@ PHI3 = dict(
         short_factor=[1.0, 1.2, 1.5, 2.0],
         long_factor=[1.1, 2.0, 4.0, 9.0],
     ),
+)
+QWEN3_5 = dict(
+    ROTARY,
+    num_attention_heads=2,
+    num_key_value_heads=1,
+    head_dim=16,
+    rope_parameters=dict(
+        rope_type="default", rope_theta=100.0, partial_rotary_factor=0.5, mrope_section=[2, 1, 1]
+    ),
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    linear_key_head_dim=16,
+    linear_value_head_dim=16,
 )
 ARCHITECTURES = {
     "opt": dict(OPT, max_position_embeddings=512),
@@ -138,6 +152,33 @@ ARCHITECTURES = {
         head_dim=16,
         rope_parameters=dict(YARN, mscale=1.0, mscale_all_dim=0.5, llama_4_scaling_beta=0.4),
     ),
+    "qwen3_5_text": dict(
+        QWEN3_5,
+        model_type="qwen3_5_text",
+        num_hidden_layers=3,
+        full_attention_interval=2,
+        tie_word_embeddings=True,
+    ),
+    "qwen3_5_moe_text": dict(
+        QWEN3_5,
+        model_type="qwen3_5_moe_text",
+        full_attention_interval=2,
+        linear_num_key_heads=1,
+        linear_num_value_heads=2,
+        linear_value_head_dim=32,
+        num_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=8,
+        shared_expert_intermediate_size=16,
+    ),
+    "qwen3_moe": dict(
+        ROTARY,
+        model_type="qwen3_moe",
+        num_experts=6,
+        num_experts_per_tok=2,
+        moe_intermediate_size=8,
+        norm_topk_prob=True,
+    ),
 }
 VISION = dict(
     hidden_size=8,
@@ -147,13 +188,27 @@ VISION = dict(
     image_size=8,
     patch_size=4,
 )
+QWEN_VISION = dict(
+    depth=1,
+    hidden_size=8,
+    intermediate_size=8,
+    num_heads=1,
+    patch_size=2,
+    out_hidden_size=32,
+    num_position_embeddings=4,
+)
 # Multimodal models: the architecture of the language model in each, and the wrapper's own keys.
 WRAPPERS = {
     "gemma3": ("gemma3_text", dict(vision_config=VISION, mm_tokens_per_image=4)),
     "mistral3": ("ministral3", dict(vision_config=VISION, tie_word_embeddings=False)),
+    "qwen3_5": ("qwen3_5_text", dict(vision_config=QWEN_VISION, tie_word_embeddings=True)),
+    "qwen3_5_moe": ("qwen3_5_moe_text", dict(vision_config=QWEN_VISION)),
 }
-# These differ from one of the above in a forward pass alone, and have no reward model.
-VARIANTS = {"phi3-long": dict(PHI3, original_max_position_embeddings=2)}
+# These differ from one of the above in a forward pass or in their files, and have no reward model.
+VARIANTS = {
+    "phi3-long": dict(PHI3, original_max_position_embeddings=2),
+    "qwen3_moe-unstacked": ARCHITECTURES["qwen3_moe"],  # with a tensor for each expert
+}
 
 
 class GraniteForSequenceClassification(
@@ -162,9 +217,18 @@ class GraniteForSequenceClassification(
     """transformers has no such class, so this is its usual head on Granite's body."""
 
 
-MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING._extra_content[transformers.GraniteConfig] = (
-    GraniteForSequenceClassification
-)
+class Qwen3_5MoeForSequenceClassification(
+    GenericForSequenceClassification, transformers.Qwen3_5MoePreTrainedModel
+):
+    """Nor this."""
+
+    config_class = transformers.Qwen3_5MoeTextConfig
+
+
+MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING._extra_content |= {
+    transformers.GraniteConfig: GraniteForSequenceClassification,
+    transformers.Qwen3_5MoeTextConfig: Qwen3_5MoeForSequenceClassification,
+}
 
 
 def policy_class(folder):
@@ -193,11 +257,16 @@ def randomize(model, generator):
             noise = torch.randn(tensor.shape, generator=generator)
             if name == "bias":
                 tensor.copy_(0.1 * noise)
+            elif name == "A_log":  # the heads remember from a few tokens to hundreds
+                tensor.copy_(torch.linspace(-5, -1, len(tensor)) + 0.25 * noise)
+            elif isinstance(module, torch.nn.Conv1d):
+                tensor.copy_(0.5 * noise)
             elif tensor.dim() == 1:  # of either sign, or a tied head would repeat its input
                 tensor.copy_(0.8 * noise.sign() + 0.25 * noise)
             else:
-                is_conv1d = isinstance(module, transformers.Conv1D)
-                tensor.copy_(1.4 * noise / tensor.shape[0 if is_conv1d else 1] ** 0.5)
+                input_axis = 0 if isinstance(module, transformers.Conv1D) else 1
+                input_axis += tensor.dim() == 3  # a stack of experts
+                tensor.copy_(1.4 * noise / tensor.shape[input_axis] ** 0.5)
 
 
 def favour_ending(model, generator):
@@ -222,6 +291,8 @@ def make_config(architecture, **overrides):
         return AutoConfig.for_model(architecture, text_config=text, **copy.deepcopy(keys), **tokens)
     settings = dict(tokens, num_hidden_layers=2, vocab_size=VOCABULARY)
     settings |= (ARCHITECTURES | VARIANTS)[architecture] | overrides
+    if types := settings.get("layer_types"):  # their pattern repeats
+        settings["layer_types"] = list(islice(cycle(types), settings["num_hidden_layers"]))
     return AutoConfig.for_model(**copy.deepcopy(settings))
 
 
@@ -240,7 +311,8 @@ def write_model(folder, architecture, seed, reward=False, ends_often=True, **ove
         randomize(model, generator)
         if ends_often:
             favour_ending(model, generator)
-    model.to(torch.bfloat16).save_pretrained(folder)
+    stacked_experts = "_moe" in architecture and not architecture.endswith("-unstacked")
+    model.to(torch.bfloat16).save_pretrained(folder, save_original_format=not stacked_experts)
     make_tokenizer(architecture).save(str(folder / "tokenizer.json"), pretty=False)
     special = dict(tokenizer_class="PreTrainedTokenizerFast", bos_token=END, eos_token=END)
     (folder / "tokenizer_config.json").write_text(json.dumps(special, indent=2) + "\n")

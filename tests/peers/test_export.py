@@ -57,9 +57,11 @@ def assert_same_greedy_tokens(folder, final):
 
 def assert_same_rewards(folder, final):
     model, tokenizer = load(AutoModelForSequenceClassification, final), load(AutoTokenizer, final)
-    data = DATA / "answers.jsonl"
-    output = run(folder / "score", task="score", rewards=[dict(model=final)], data=dict(train=data))
-    for row, sample in zip(read_lines(data), read_lines(output / "samples.jsonl"), strict=True):
+    data = dict(train=DATA / "answers.jsonl", max_tokens=192)  # within phi3's original context
+    output = run(folder / "score", task="score", rewards=[dict(model=final)], data=data)
+    for row, sample in zip(
+        read_lines(data["train"]), read_lines(output / "samples.jsonl"), strict=True
+    ):
         ids = tokenizer(row["prompt"] + row["completion"]).input_ids + [tokenizer.eos_token_id]
         reward = model(torch.tensor([ids])).logits.item()
         assert sample["reward"] == pytest.approx(reward, abs=1e-4)

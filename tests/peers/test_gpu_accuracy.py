@@ -1,7 +1,8 @@
 """On a GPU, Baton's bf16 is about as near to fp32 as PyTorch's, and sampler equals trainer.
 
-All jobs start at once, and `pytest -s` shows the figures. Each architecture runs two of the four
-RL variants; BATON_ALL_VARIANTS=1 runs them all.
+Every architecture of tests/oracle/models.py is covered. The tests share nothing, so `pytest -n 12`
+speeds them up, and `-rP` shows the figures. Each architecture runs two of the four RL variants;
+BATON_ALL_VARIANTS=1 runs them all.
 """
 
 import json
@@ -14,27 +15,49 @@ import torch
 from baton import read_lines, run
 from gpu import needs_gpu
 from models import ARCHITECTURES, END_ID, make_tokenizer, write_model
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 pytestmark = needs_gpu
 
 DEVICE = "cuda"
-JOBS_AT_ONCE = 10  # of 4 GiB and three contexts each
 STEP_SIZE = 1024  # so large that rounding the saved weights only rounds the gradient
 
 COMMON = dict(vocab_size=4099, num_hidden_layers=3)
 WIDE = dict(hidden_size=256, max_position_embeddings=1024)
 ROTARY = dict(WIDE, intermediate_size=688)
+WINDOWED = dict(ROTARY, sliding_window=100)
+LONGROPE = dict(
+    rope_type="longrope",
+    partial_rotary_factor=0.75,
+    short_factor=[1 + pair / 48 for pair in range(48)],
+    long_factor=[2.0 + pair for pair in range(48)],
+)
+EXPERTS = dict(num_experts=16, num_experts_per_tok=4, moe_intermediate_size=128)
+QWEN3_5 = dict(
+    ROTARY,
+    head_dim=256,
+    rope_parameters=dict(rope_type="default", partial_rotary_factor=0.25),
+    linear_key_head_dim=128,
+    linear_value_head_dim=128,
+)
+# What replaces the sizes of the stored models, where that is not ROTARY. Heads are as wide as
+# those of published models.
 SIZES = {
     "opt": dict(WIDE, ffn_dim=1024, hidden_size=320),  # heads of 80
     "opt-350m": dict(WIDE, ffn_dim=1024, word_embed_proj_dim=128),
     "bloom": dict(hidden_size=576, n_head=6),  # heads of 96
     "gpt2": dict(n_embd=256, n_head=4, n_positions=1024),
-    "llama": ROTARY,
-    "mistral": dict(ROTARY, sliding_window=100),
+    "mistral": WINDOWED,
     "qwen2": dict(ROTARY, hidden_size=448, num_attention_heads=7, num_key_value_heads=1),
     "qwen3": dict(ROTARY, head_dim=128),
+    "gemma3_text": dict(WINDOWED, head_dim=256, query_pre_attn_scalar=168),
+    "smollm3": WINDOWED,
+    "olmo3": dict(WINDOWED, head_dim=128),
+    "phi3": dict(WINDOWED, original_max_position_embeddings=768, rope_parameters=LONGROPE),
+    "ministral3": dict(ROTARY, head_dim=128),
+    "qwen3_moe": dict(ROTARY, **EXPERTS, head_dim=128),
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_5_moe_text": dict(QWEN3_5, **EXPERTS, shared_expert_intermediate_size=128),
 }
 VARIANTS = [("bf16", 0), ("fp16", 16), ("bf16", 16), ("fp16", 0)]  # dtype, LoRA rank
 RL_JOBS = [
@@ -47,102 +70,99 @@ RL_JOBS = [
 
 def make_texts():
     choose = random.Random(0)
-    return ["".join(choose.choices("abcdefghijklmnop 0123", k=n)) for n in (9, 70, 200, 333, 600)]
+    return ["".join(choose.choices("abcdefghijklmnop 0123", k=n)) for n in (600, 9, 70, 200, 333)]
 
 
-def start_jobs(pool, folder, architecture):
-    model, rows = folder / architecture, folder / "rows.jsonl"
-    write_model(model, architecture, seed=0, ends_often=False, **COMMON, **SIZES[architecture])
+@pytest.fixture
+def model(tmp_path, architecture):
+    sizes = COMMON | SIZES.get(architecture, ROTARY)
+    write_model(tmp_path / "model", architecture, seed=0, ends_often=False, **sizes)
+    return tmp_path / "model"
 
-    def start(name, **config):
-        shared = dict(device=DEVICE, ranks_per_node=1, memory_gb=4, model=model, dtype="bf16")
-        return pool.submit(run, folder / f"{architecture}-{name}", **(shared | config))
 
-    descent = dict(learning_rate=1e6 * STEP_SIZE, eps=1e6, max_grad_norm=0)
-    jobs = {
-        "score": start("score", task="score", data=dict(train=rows)),
-        "sft": start(
-            "sft",
-            task="sft",
-            data=dict(train=rows),
-            training=dict(descent, steps=1, batch_size=5),
-            checkpoint=dict(every=0),
-        ),
-    }
-    for dtype, rank in (job[1:] for job in RL_JOBS if job[0] == architecture):
-        scale = dict(loss_scale=dict(initial=16)) if dtype == "fp16" else {}
-        jobs[dtype, rank] = start(
-            f"{dtype}-{rank}",
-            task="reinforce++",
-            dtype=dtype,
-            model=dict(path=model, lora=dict(rank=rank)),
-            data=dict(train=rows, columns=dict(prompt="text"), max_prompt_tokens=640),
-            rewards=[dict(builtin="regex", pattern="[a-z]")],
-            algorithm=dict(entropy_coef=0.01),  # a gradient, even if the rewards are all equal
-            generation=dict(max_new_tokens=40, samples_per_prompt=3),
-            training=dict(scale, steps=2, batch_size=5, learning_rate=1e-4),
-            checkpoint=dict(every=0),
-        )
-    return jobs
+@pytest.fixture
+def start(tmp_path):
+    """Starts a job on the texts, beside any others, and gives the future of its output_dir."""
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text("\n".join(json.dumps(dict(text=text)) for text in make_texts()))
+    shared = dict(device=DEVICE, ranks_per_node=1, memory_gb=4, checkpoint=dict(every=0))
+
+    def start(name, data=None, **config):
+        data = dict(train=rows, shuffle=False) | (data or {})
+        return pool.submit(run, tmp_path / name, data=data, **shared, **config)
+
+    with ThreadPoolExecutor() as pool:
+        yield start
+
+
+def flatten(tensors):
+    return torch.cat([tensor.detach().float().flatten().cpu() for tensor in tensors])
 
 
 def pytorch_results(folder, architecture, dtype):
-    """Returns the texts' log-probs, and the gradient of sft on them by tensor."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(folder / architecture, dtype=dtype).to(device)
+    """Returns the texts' log-probs, and the gradient of sft on them."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE)
     rows = []
     for text in make_texts():
-        ids = torch.tensor(make_tokenizer(architecture).encode(text).ids + [END_ID], device=device)
+        ids = torch.tensor(make_tokenizer(architecture).encode(text).ids + [END_ID], device=DEVICE)
         logprobs = model(ids[None]).logits[0, :-1].float().log_softmax(-1)
         rows.append(logprobs.gather(1, ids[1:, None])[:, 0])
     (-torch.cat(rows).mean()).backward()
-    gradient = {name: tensor.grad.float().cpu() for name, tensor in model.named_parameters()}
-    return torch.cat([row[:-1] for row in rows]).detach().cpu(), gradient
+    return flatten(row[:-1] for row in rows), flatten(tensor.grad for tensor in model.parameters())
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gpu")
-    (folder / "rows.jsonl").write_text("\n".join(json.dumps(dict(text=t)) for t in make_texts()))
-    return folder
-
-
-@pytest.fixture(scope="module")
-def jobs(folder):
-    with ThreadPoolExecutor(JOBS_AT_ONCE) as pool:
-        yield {architecture: start_jobs(pool, folder, architecture) for architecture in SIZES}
+def weights_in(folder):
+    return flatten(AutoModelForCausalLM.from_pretrained(folder).parameters())
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_bf16_is_within_twice_pytorchs_distance_from_fp32(folder, jobs, architecture):
-    exact_logprobs, exact = pytorch_results(folder, architecture, torch.float32)
-    peer_logprobs, peer = pytorch_results(folder, architecture, torch.bfloat16)
+def test_bf16_is_within_twice_pytorchs_distance_from_fp32(start, model, architecture):
+    descent = dict(learning_rate=1e6 * STEP_SIZE, eps=1e6, max_grad_norm=0, steps=1, batch_size=5)
+    score = start("score", task="score", model=model, dtype="bf16")
+    sft = start("sft", task="sft", model=model, dtype="bf16", training=descent)
+    exact = pytorch_results(model, architecture, torch.float32)
+    peer = pytorch_results(model, architecture, torch.bfloat16)
 
-    samples = read_lines(jobs[architecture]["score"].result() / "samples.jsonl")
+    samples = read_lines(score.result() / "samples.jsonl")
     logprobs = torch.tensor([value for sample in samples for value in sample["logprobs"]])
-    start = load_file(folder / architecture / "model.safetensors")
-    end = load_file(jobs[architecture]["sft"].result() / "final" / "model.safetensors")
-    gradient = {name: (start[name].float() - end[name].float()) / STEP_SIZE for name in exact}
-
-    def flat(tensors):
-        return torch.cat([tensors[name].flatten() for name in exact])
+    gradient = (weights_in(model) - weights_in(sft.result() / "final")) / STEP_SIZE
 
     ratios = []
-    for kind, right, ours, theirs in [
-        ("log-probs", exact_logprobs, logprobs, peer_logprobs),
-        ("gradient", flat(exact), flat(gradient), flat(peer)),
-    ]:
-        errors = [float((each - right).norm() / right.norm()) for each in (ours, theirs)]
-        print(f"\n{architecture:9} {kind:9} Baton {errors[0]:.2e}  PyTorch {errors[1]:.2e}", end="")
-        ratios.append(errors[0] / errors[1])
+    for kind, right, *results in zip(
+        ["log-probs", "gradient"], exact, [logprobs, gradient], peer, strict=True
+    ):
+        ours, theirs = (float((result - right).norm() / right.norm()) for result in results)
+        print(f"{architecture:12} {kind:9} Baton {ours:.2e}  PyTorch {theirs:.2e}")
+        ratios.append(ours / theirs)
     assert all(ratio <= 2 for ratio in ratios), ratios
 
 
+def first_samples(job):
+    samples = read_lines(job.result() / "samples.jsonl")[:3]
+    return [(sample["completion_ids"], sample["logprobs"]) for sample in samples]
+
+
 @pytest.mark.parametrize("architecture, dtype, rank", RL_JOBS)
-def test_sampler_and_trainer_agree_exactly(jobs, architecture, dtype, rank):
-    metrics = read_lines(jobs[architecture][dtype, rank].result() / "metrics.jsonl")
-    gaps = [line["logprob_gap"] for line in metrics]
-    print(f"\n{architecture:9} {dtype} LoRA rank {rank:2} logprob_gap {gaps}", end="")
-    print(" reward", [round(line["reward"], 2) for line in metrics], end="")
-    assert gaps == [0, 0]
-    assert all(line["grad_norm"] > 0 for line in metrics)
+def test_sampler_and_trainer_agree_exactly(start, model, architecture, dtype, rank):
+    scale = dict(loss_scale=dict(initial=16)) if dtype == "fp16" else {}
+    job = dict(
+        task="reinforce++",
+        dtype=dtype,
+        model=dict(path=model, lora=dict(rank=rank)),
+        data=dict(columns=dict(prompt="text"), max_prompt_tokens=640),
+        rewards=[dict(builtin="regex", pattern="[a-z]")],
+        algorithm=dict(entropy_coef=0.01),  # a gradient, even if the rewards are all equal
+        generation=dict(max_new_tokens=70, samples_per_prompt=3),
+        log=dict(samples="all"),
+    )
+    training = dict(scale, steps=2, learning_rate=1e-4)
+    jobs = [start("batch", **job, training=dict(training, batch_size=5))]
+    if not rank:
+        alone = dict(training=dict(training, batch_size=1), portable_kernels=True)
+        jobs.append(start("alone", **job, **alone))
+
+    for each in jobs:
+        metrics = read_lines(each.result() / "metrics.jsonl")
+        assert [line["logprob_gap"] for line in metrics] == [0, 0]
+        assert all(line["grad_norm"] > 0 for line in metrics)
+        assert first_samples(each) == first_samples(jobs[0])

@@ -170,7 +170,18 @@ def test_every_placement_samples_the_same_and_has_the_same_gradient(tmp_path, ra
     assert (ours - right).norm() <= 2**-6 * right.norm()  # a few roundings to bf16
 
 
-@pytest.mark.parametrize("architecture, rank", [("bloom", 8), ("qwen3", 0), ("opt-350m", 0)])
+@pytest.mark.parametrize(
+    "architecture, rank",
+    [
+        ("bloom", 8),
+        ("qwen3", 0),
+        ("opt-350m", 0),
+        ("gemma3_text", 0),
+        ("olmo3", 8),
+        ("qwen3_moe", 8),
+        ("qwen3_5_moe_text", 0),
+    ],
+)
 def test_the_sanitizer_finds_nothing(tmp_path, architecture, rank):
     job = tiny_ppo(tmp_path, architecture, [1, 63, 64, 65, 600, 7, 129])
     job["model"] = job["model"] | dict(lora=dict(rank=rank))

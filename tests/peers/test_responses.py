@@ -73,12 +73,13 @@ class Endpoint:
         print(json.dumps(command), file=self.process.stdin, flush=True)
         return json.loads(self.process.stdout.readline())
 
-    def open(self, family, template=None, stored=None, **options):
+    def open(self, family, template=None, stored=None, special=(), **options):
         name, self.call, self.thought = FAMILIES[family]
         self.tokenizer = tokenizer = AutoTokenizer.from_pretrained(TOKENIZERS / name)
         if name == "qwen2":
             tokenizer.eos_token = "<|im_end|>"
             tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
+        tokenizer.add_tokens(list(special), special_tokens=True)
         tokenizer.chat_template = template or (TEMPLATES / f"{family}.jinja").read_text()
         tokenizer.response_template = stored
         tokenizer.save_pretrained(self.folder)
@@ -242,6 +243,19 @@ def test_a_template_that_only_asks_for_calls_in_its_system_text(endpoint):
     assert [branch["ids"] for branch in endpoint.end()] == [expected]
     endpoint.begin(endpoint.turn(hermes({}).partition('"name": "')[2]))
     assert essence(endpoint.say(start, tool_choice="required")) == essence(reply)
+
+
+def test_mistrals_calls_are_read_back_from_what_its_template_writes(endpoint):
+    template = (TEMPLATES / "mistral_medium_3_5.jinja").read_text()
+    endpoint.open("qwen2_5", template=template, special=["[TOOL_CALLS]", "[ARGS]"])
+    functions = [dict(name="weather", arguments=dict(city=city)) for city in ("Oslo", "[a]")]
+    calls = [dict(type="function", function=function) for function in functions]
+    message = dict(role="assistant", content="Well.", tool_calls=calls)
+    whole = endpoint.tokenizer.apply_chat_template([*QUESTION, message], tokenize=False)
+    ids = endpoint.turn(whole.partition("[/INST]")[2], ends=False)
+    endpoint.begin(ids, ids)
+    assert essence(endpoint.say()) == essence(message)
+    assert essence(gather(endpoint.chat(stream=True))) == essence(message)
 
 
 MALFORMED = ['{"name": "weather", ', "[1]", '{"arguments": {}}', "世界"] + [

@@ -110,6 +110,8 @@ TEST_WITH(the_result_is_the_same, after_a_stop, "", "step-2.begin", SIGTERM)
 TEST_WITH(the_result_is_the_same, after_a_stop_within_a_step, "", "version-5.applied", SIGTERM)
 TEST_WITH(the_result_is_the_same, after_a_dead_gend, "", "turn-5.grant", SIGKILL)
 TEST_WITH(the_result_is_the_same, after_a_dead_shardd, "", "turn-14.open", SIGKILL)
+TEST_WITH(the_result_is_the_same, with_recurrent_layers, "model=models/qwen3_5_text",
+          "step-2.begin", SIGTERM)
 TEST_WITH(the_result_is_the_same, with_flat_groups_dropped,
           "algorithm.drop_flat_groups=true rewards=[{'builtin':'regex','pattern':'[a-d]'}]",
           "step-3.begin", SIGTERM)

@@ -30,24 +30,25 @@ static void recall(struct rig *rig) {
     assert_ok(engine_close(rig->job.run.engine, NULL, &error));
 }
 
-static const char *write_config(const char *device, int ranks) {
-    json_t *config = json_pack(
-        "{ss ss ss ss si si s{ss} s[{ss ss}] s{si} s{si si}}", "task", "grpo", "output_dir", "out",
-        "model", source_path("tests/fixtures/models/qwen3"), "device", device, "memory_gb", 4,
-        "ranks_per_node", ranks, "data", "train", source_path("tests/fixtures/jobs/prompts.jsonl"),
-        "rewards", "builtin", "regex", "pattern", "a", "training", "batch_size", 2, "generation",
-        "samples_per_prompt", 3, "max_new_tokens", 160);
+static const char *write_config(const char *model, const char *device, int ranks) {
+    json_t *config = json_pack("{ss ss ss ss si si s{ss} s[{ss ss}] s{si} s{si si}}", "task",
+                               "grpo", "output_dir", "out", "model",
+                               source_path(formatted("tests/fixtures/models/%s", model)), "device",
+                               device, "memory_gb", 4, "ranks_per_node", ranks, "data", "train",
+                               source_path("tests/fixtures/jobs/prompts.jsonl"), "rewards",
+                               "builtin", "regex", "pattern", "a", "training", "batch_size", 2,
+                               "generation", "samples_per_prompt", 3, "max_new_tokens", 160);
     const char *path = scratch_path("run.json");
     cr_assert(json_dump_file(config, path, 0) == 0);
     json_decref(config);
     return path;
 }
 
-static struct rig *rig_open(const char *device, int ranks) {
+static struct rig *rig_open(const char *model, const char *device, int ranks) {
     if (strcmp(device, "cuda") == 0 && !path_exists("/dev/nvidiactl"))
         cr_skip_test("there is no GPU");
     struct rig *rig = NEW(struct rig, 1);
-    live_job_start(&rig->job, write_config(device, ranks));
+    live_job_start(&rig->job, write_config(model, device, ranks));
     cr_assert_geq(rig->job.setup->job.plan.max_positions, MAX_POSITIONS);
     return rig;
 }
@@ -137,9 +138,10 @@ static struct sample_request request_numbered(int number, int32_t stop_token) {
 }
 
 // There are more requests than rows. They come before the lease, during it and between two leases.
-static void each_request_gets_what_it_would_get_alone(const char *device, int ranks) {
+static void each_request_gets_what_it_would_get_alone(const char *model, const char *device,
+                                                      int ranks) {
     enum { COUNT = 12, BEFORE = 4, DURING = 9, RUNNING = 2, UNSENT = 7, UNLEASED = 8 };
-    struct rig *rig = rig_open(device, ranks);
+    struct rig *rig = rig_open(model, device, ranks);
     int32_t stop_token = run_alone(rig, request_numbered(9, NONE))->draws.items[20].token;
     int64_t ids[COUNT];
     for (int number = 0; number < BEFORE; number++)
@@ -178,14 +180,16 @@ static void each_request_gets_what_it_would_get_alone(const char *device, int ra
     rig_close(rig);
 }
 
-TEST_WITH(each_request_gets_what_it_would_get_alone, cpu, "cpu", 1)
-TEST_WITH(each_request_gets_what_it_would_get_alone, two_ranks, "cpu", 2)
-TEST_WITH(each_request_gets_what_it_would_get_alone, cuda, "cuda", 1)
+TEST_WITH(each_request_gets_what_it_would_get_alone, cpu, "qwen3", "cpu", 1)
+TEST_WITH(each_request_gets_what_it_would_get_alone, two_ranks, "qwen3", "cpu", 2)
+TEST_WITH(each_request_gets_what_it_would_get_alone, cuda, "qwen3", "cuda", 1)
+TEST_WITH(each_request_gets_what_it_would_get_alone, recurrent_cpu, "qwen3_5_text", "cpu", 1)
+TEST_WITH(each_request_gets_what_it_would_get_alone, recurrent_cuda, "qwen3_5_text", "cuda", 1)
 
 // The first turn's prompt fills one page, and its answer a second.
-static void a_next_turn_computes_only_its_new_pages(const char *device) {
+static void a_next_turn_computes_only_its_new_pages(const char *model, const char *device) {
     enum { PROMPT = PAGE_TOKENS + 10, ANSWER = PAGE_TOKENS, NEXT = 3 * PAGE_TOKENS + 5 };
-    struct rig *rig = rig_open(device, 1);
+    struct rig *rig = rig_open(model, device, 1);
     int32_t tokens[NEXT];
     for (int32_t i = 0; i < NEXT; i++)
         tokens[i] = (int32_t)(random_bits(1, i) % VOCABULARY);
@@ -207,11 +211,13 @@ static void a_next_turn_computes_only_its_new_pages(const char *device) {
     rig_close(rig);
 }
 
-TEST_WITH(a_next_turn_computes_only_its_new_pages, cpu, "cpu")
-TEST_WITH(a_next_turn_computes_only_its_new_pages, cuda, "cuda")
+TEST_WITH(a_next_turn_computes_only_its_new_pages, cpu, "qwen3", "cpu")
+TEST_WITH(a_next_turn_computes_only_its_new_pages, cuda, "qwen3", "cuda")
+TEST_WITH(a_next_turn_computes_only_its_new_pages, recurrent_cpu, "qwen3_5_text", "cpu")
+TEST_WITH(a_next_turn_computes_only_its_new_pages, recurrent_cuda, "qwen3_5_text", "cuda")
 
 Test(sampler, a_stop_text_may_begin_in_tokens_that_were_sampled_earlier) {
-    struct rig *rig = rig_open("cpu", 1);
+    struct rig *rig = rig_open("qwen3", "cpu", 1);
     int32_t tokens[] = {70, 71, 72, 0};
     struct sample_request request = {.tokens = tokens,
                                      .token_count = 3,
@@ -230,7 +236,7 @@ Test(sampler, a_stop_text_may_begin_in_tokens_that_were_sampled_earlier) {
 
 static void the_self_test_finds_no_gap(const char *device) {
     struct error error;
-    struct rig *rig = rig_open(device, 1);
+    struct rig *rig = rig_open("qwen3", device, 1);
     double gap = -1;
     assert_ok(self_test_measure_gap(&rig->job.run, &gap, &error));
     cr_assert_eq(gap, 0);
@@ -244,7 +250,7 @@ Test(sampler, the_self_test_leaves_the_fault_points_their_numbers) {
     const char *point = scratch_file("faults/turn-1.grant", "18"); // SIGCONT, which harms no one
     cr_assert(setenv("BATON_FAULTS", scratch_path("faults"), 1) == 0);
     struct error error;
-    struct rig *rig = rig_open("cpu", 1);
+    struct rig *rig = rig_open("qwen3", "cpu", 1);
     double gap;
     assert_ok(self_test_measure_gap(&rig->job.run, &gap, &error));
     cr_assert(path_exists(point));

@@ -23,6 +23,7 @@ static const char *export_model(const char *name, struct request request, enum d
     assert_ok(folder_remove(folder, &error));
     struct weights_reader *reader = weights_open(model_folder(name), &shape, &error);
     assert_ok(reader);
+    assert_ok(weights_adjust_shape(reader, &shape, &error));
     struct weights_export export = {.folder = folder,
                                     .shape = &shape,
                                     .dtype = request.dtype,
@@ -43,8 +44,9 @@ static const char *export_model(const char *name, struct request request, enum d
 
 Test(writer, every_architecture_comes_back_byte_for_byte) {
     static const char *const names[] = {
-        "opt",         "opt-350m", "bloom",      "gpt2",  "llama", "mistral", "qwen2",  "qwen3",
-        "gemma3_text", "granite",  "ministral3", "olmo2", "olmo3", "phi3",    "smollm3"};
+        "opt",   "opt-350m", "bloom",       "gpt2",      "llama",        "mistral",
+        "qwen2", "qwen3",    "gemma3_text", "granite",   "ministral3",   "olmo2",
+        "olmo3", "phi3",     "smollm3",     "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"};
     for (size_t i = 0; i < 2 * COUNT_OF(names); i++) {
         const char *name = formatted("%s%s", names[i / 2], i % 2 ? "-reward" : "");
         const char *folder = export_model(name, (struct request){.dtype = DTYPE_BF16},

@@ -4,8 +4,7 @@
 // transformers would fill in one published model's YaRN, which no other has a reason to share.
 static bool require_rope(const json_t *config, struct model_shape *shape, struct error *error) {
     (void)shape;
-    return json_object_size(json_object_get(config, "rope_parameters")) ||
-           json_object_size(json_object_get(config, "rope_scaling")) ||
+    return settings_has(config, "rope_parameters") || settings_has(config, "rope_scaling") ||
            settings_refuse(config, "rope_parameters", "and must describe the rope", error);
 }
 

@@ -3,9 +3,8 @@
 
 // In spite of its name, no_rope_layers has a 1 for each layer that rotates.
 static bool read_rotates(const json_t *config, int32_t number, bool *rotates, struct error *error) {
-    const json_t *list = json_object_get(config, "no_rope_layers");
-    if (list && !json_is_null(list)) {
-        const json_t *entry = json_array_get(list, number);
+    if (settings_has(config, "no_rope_layers")) {
+        const json_t *entry = json_array_get(json_object_get(config, "no_rope_layers"), number);
         *rotates = json_is_true(entry) || json_integer_value(entry) != 0;
         return json_is_integer(entry) || json_is_boolean(entry) ||
                settings_refuse(config, "no_rope_layers", "and must have 0 or 1 for each layer",
