@@ -3,12 +3,16 @@
 import argparse
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 from benchmark.shapes import Config, random_model
 from benchmark.workloads import Workload
+
+LEAST_PERCENT_OF_EXPERTS = 95
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,13 +71,32 @@ def read_lines(path: Path) -> list[Config]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def run_job(job: Config, output_dir: Path, command: list[str]) -> list[Config]:
-    path = output_dir.with_suffix(".json")
+def check_experts_touched(terminal: str) -> None:
+    """Rows that all choose the same few experts would flatter the time."""
+    for percent in re.findall(r"^experts +a decoding step read ([\d.]+)%", terminal, re.MULTILINE):
+        print(f"  a decoding step read {percent}% of the experts", flush=True)
+        if float(percent) < LEAST_PERCENT_OF_EXPERTS:
+            sys.exit(f"error: the workload must read at least {LEAST_PERCENT_OF_EXPERTS}%")
+
+
+def run_job(
+    job: Config, output_dir: Path, command: list[str], stop_after: int | None = None
+) -> list[Config]:
+    """Returns the metrics of the whole job, or of the steps that it is stopped after."""
+    path, metrics = output_dir.with_suffix(".json"), output_dir / "metrics.jsonl"
     path.write_text(json.dumps(job | {"output_dir": str(output_dir)}))
-    result = subprocess.run([*command, "--config", str(path)], capture_output=True, text=True)
-    if result.returncode != 0:
-        sys.exit(result.stderr)
-    return read_lines(output_dir / "metrics.jsonl")
+    command = [*command, "--config", str(path)]
+    terminal, status = "", 0
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as coordinator:
+        for line in coordinator.stderr or []:
+            terminal += line
+            if stop_after and re.match(rf"step +{stop_after}/", line):
+                coordinator.terminate()
+                status = 128 + signal.SIGTERM
+    if coordinator.returncode not in (0, status):
+        sys.exit(terminal)
+    check_experts_touched(terminal)
+    return read_lines(metrics)[:stop_after]
 
 
 def run_steps(workload: Workload, steps: int, folder: Path, command: list[str]) -> list[Config]:
@@ -81,6 +104,8 @@ def run_steps(workload: Workload, steps: int, folder: Path, command: list[str]) 
     if workload.task == "generate":
         job = job_for(workload, folder, 1)
         lines = [run_job(job, folder / f"job-{step}", command)[0] for step in range(steps)]
+    elif workload.lora_rank:  # a job that ended would export its base too, of up to 61 GB
+        lines = run_job(job_for(workload, folder, steps + 1), folder / "job", command, steps)
     else:
         lines = run_job(job_for(workload, folder, steps), folder / "job", command)
     if any(line.get("logprob_gap") for line in lines):

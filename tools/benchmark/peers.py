@@ -10,6 +10,8 @@ from multiprocessing import get_context
 from benchmark.workloads import WORKLOADS, Seconds, Workload
 
 PYTORCH_TOKENS = 2048  # in a sample; longer ones would take `generate` many minutes
+# A second copy of the first, for TRL's vLLM, does not fit. trl_peer has no wrapper for the second.
+NOT_FOR_TRL = {"qwen3-30b-a3b", "qwen3.5-4b"}
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ def suits_vllm(workload: Workload) -> bool:
 
 
 def suits_trl(workload: Workload) -> bool:
-    return has_fixed_samples(workload) and workload.task == "grpo"
+    is_grpo = has_fixed_samples(workload) and workload.task == "grpo"
+    return is_grpo and workload.policy not in NOT_FOR_TRL
 
 
 PEERS = {

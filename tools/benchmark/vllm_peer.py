@@ -1,6 +1,7 @@
 """A workload's generation in vLLM. It returns log-probs, as RL needs, and has no adapter."""
 
 import json
+import os
 import tempfile
 import time
 from dataclasses import replace
@@ -9,10 +10,15 @@ from pathlib import Path
 
 from vllm import LLM, SamplingParams  # type: ignore[import-not-found]
 
-from benchmark.shapes import SHAPES
+from benchmark.shapes import SHAPES, Config
 from benchmark.workloads import Seconds, Workload
 
-CLASSES = {"opt": "OPTForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+CLASSES = {
+    "opt": "OPTForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+}
 WARM_UP_TOKENS = 32
 
 
@@ -35,10 +41,29 @@ def generation_seconds(engine: LLM, workload: Workload, step: int) -> float:
     return seconds
 
 
+def config_and_options(shape: Config) -> tuple[Config, Config]:
+    """Qwen3.5 goes in the multimodal wrapper that it is published in, with states like Baton's."""
+    if shape["model_type"] != "qwen3_5_text":
+        config = shape | {"architectures": [CLASSES[shape["model_type"]]]}
+        return config, {"enable_prefix_caching": True}
+    config = {
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "model_type": "qwen3_5",
+        "tie_word_embeddings": shape["tie_word_embeddings"],
+        "text_config": shape,
+    }
+    return config, {
+        "language_model_only": True,
+        "mamba_ssm_cache_dtype": "float32",
+        "enable_prefix_caching": False,
+    }
+
+
 @cache
 def start_engine(policy: str) -> LLM:
-    shape = SHAPES[policy]
-    config = shape | {"architectures": [CLASSES[shape["model_type"]]]}
+    config, options = config_and_options(SHAPES[policy])
+    # With vLLM's dummy weights, every row would choose the same few experts.
+    os.environ["VLLM_MOE_ROUTING_SIMULATION_STRATEGY"] = "uniform_random"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         return LLM(
@@ -46,8 +71,8 @@ def start_engine(policy: str) -> LLM:
             load_format="dummy",
             dtype="bfloat16",
             skip_tokenizer_init=True,
-            enable_prefix_caching=True,
             attention_backend="FLASH_ATTN",  # named, so that nothing slower stands in
+            **options,
         )
 
 

@@ -50,6 +50,8 @@ WORKLOADS = {
     "lora-1.5b": Workload("grpo", "qwen2.5-1.5b", None, 32, 8, 256, 768, 3.2, lora_rank=16),
     "lora-8b": Workload("grpo", "qwen3-8b", None, 8, 8, 256, 1024, 9.5, lora_rank=16),
     "experts-30b": Workload("grpo", "qwen3-30b-a3b", None, 8, 8, 256, 1024, 22.0, lora_rank=8),
+    "delta-4b": Workload("grpo", "qwen3.5-4b", None, 32, 8, 256, 768, 12.9),
+    "delta-long-4b": Workload("grpo", "qwen3.5-4b", None, 8, 8, 256, 4096, 29.9),
     "sft-1.5b": Workload("sft", "qwen2.5-1.5b", None, 128, 1, 1024, 0, 1.58),
     "sft-long-1.5b": Workload("sft", "qwen2.5-1.5b", None, 8, 1, 16384, 0, 2.24),
     # About one token in 140 starts with "w23", so both have about the same number of tokens.
