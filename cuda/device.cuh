@@ -141,6 +141,10 @@ DEVICE void async_copy_once(uint32_t to, const void *from, bool valid) {
                  : "memory");
 }
 
+DEVICE void async_copy_word(uint32_t to, const void *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
 DEVICE void async_commit() {
     asm volatile("cp.async.commit_group;" ::: "memory");
 }

@@ -48,8 +48,8 @@ subdir('delta')
 subdir('experts')
 subdir('linear')
 cuda_sources = files('context.cu', 'group.cu', 'memory.cu', 'probe.cu', 'provider.cu', 'queue.cu',
-  'ops/activation.cu', 'ops/add.cu', 'ops/columns.cu', 'ops/flat.cu', 'ops/norm.cu', 'ops/rows.cu',
-  'ops/sample.cu', 'ops/score.cu')
+  'ops/activation.cu', 'ops/add.cu', 'ops/columns.cu', 'ops/flat.cu', 'ops/nf4.cu', 'ops/norm.cu',
+  'ops/rows.cu', 'ops/sample.cu', 'ops/score.cu')
 cuda_sources += attention_sources + delta_sources + experts_sources + linear_sources
 
 cuda_library = shared_module('baton-cuda',

@@ -59,6 +59,10 @@ void cuda_delta_backward(backend *, const delta_backward *);
 // ops/add.cu
 void cuda_add_scaled(backend *, const add_scaled *);
 
+// ops/nf4.cu
+void cuda_quantize(backend *, const quantize *);
+void cuda_dequantize(backend *, const dequantize *);
+
 // ops/rows.cu
 void cuda_gather_rows(backend *, const gather_rows *);
 void cuda_scatter_rows(backend *, const scatter_rows *);

@@ -6,11 +6,12 @@
 #include "common/job/workspace.h"
 #include "common/weights/writer.h"
 #include "shardd/disk.h"
+#include "shardd/quantize.h"
 
 struct exporter {
     struct backend *backend;
     enum export_form form;
-    struct model model;
+    struct model model;                    // as it is staged, with nothing quantised
     const struct holding *base, *adapters; // `adapters` may be NULL
     struct staging_workspace staging;
     struct layout layout; // of what is written, which may have another head than the base store
@@ -20,7 +21,14 @@ struct exporter {
 static void gather(const struct exporter *exporter, const struct holding *holding, int32_t unit,
                    void *whole) {
     bool average = exporter->form == EXPORT_AVERAGE && holding->store->averaged;
-    holding_gather(holding, unit, average, whole);
+    if (!holding_is_quantized(holding, unit)) {
+        holding_gather(holding, unit, average, whole);
+        return;
+    }
+    struct laid_unit quantized = {layout_unit(&holding->layout, unit), exporter->staging.quantized};
+    holding_gather(holding, unit, false, quantized.data);
+    unit_dequantize(exporter->backend,
+                    (struct laid_unit){layout_unit(&exporter->model.base, unit), whole}, quantized);
 }
 
 // target += scale * b * a, which is what linear_backward adds to dx, for dy = b and weight = a.
@@ -140,6 +148,7 @@ bool export_model(const struct holdings *holdings, const struct export_request *
         .adapters = stores->adapters == NONE ? NULL : &holdings->stores[stores->adapters],
         .staging = staging_workspace(&arena, &worker->job)};
     INVARIANT(exporter.adapters || request->form != EXPORT_ADAPTERS);
+    exporter.model.base = layout_of_base(&exporter.base->store->shape, backend->dtype);
     exporter.replaced = request->form == EXPORT_ADAPTERS ? exporter.base->replaced : 0;
     exporter.layout = request->form == EXPORT_ADAPTERS
                           ? exporter.model.adapters

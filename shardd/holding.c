@@ -40,6 +40,10 @@ void holdings_close(struct holdings *holdings) {
             backend->deallocate(backend, holdings->private_regions[region], region_place(region));
 }
 
+bool holding_is_quantized(const struct holding *holding, int32_t unit) {
+    return holding->store->quantized && layout_unit_kind(&holding->layout, unit) == UNIT_LAYER;
+}
+
 struct unit_range holding_weight_extent(const struct holding *holding, int32_t unit) {
     return partition_extent(&holding->weight_shares, holding->store->weights.sharded, unit);
 }

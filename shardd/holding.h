@@ -25,6 +25,8 @@ struct holdings {
 bool holdings_open(struct holdings *holdings, struct worker *worker, struct error *error);
 void holdings_close(struct holdings *holdings);
 
+bool holding_is_quantized(const struct holding *holding, int32_t unit);
+
 // What the rank has of a unit: bytes of its weights, and elements of its optimizer state.
 struct unit_range holding_weight_extent(const struct holding *holding, int32_t unit);
 struct unit_range holding_state_extent(const struct holding *holding, int32_t unit);

@@ -2,17 +2,20 @@
 // keeps its part. So a model starts the same under every placement and number of ranks.
 #include "shardd/load.h"
 
+#include <string.h>
+
 #include "common/checkpoint/weight_source.h"
 #include "common/job/workspace.h"
 #include "common/weights/initial.h"
 #include "shardd/checkpoint.h"
+#include "shardd/quantize.h"
 
 struct loader {
     const struct holding *holding;
     struct backend *backend;
-    struct layout layout; // of the staged units: the store's own, or in fp32 if it is trainable
+    struct layout layout; // of the staged units
     struct initial_weights initial;
-    char *staged, *host;
+    char *staged, *quantized, *host;
     struct weight_source *model, *adapter; // NULL where there are no such files
 };
 
@@ -57,6 +60,16 @@ static bool copy_scalar_head(const struct loader *loader, struct error *error) {
     return ok;
 }
 
+// Trained weights and those that are yet to be quantised are staged in fp32.
+static struct layout staged_layout(const struct holding *holding) {
+    const struct store *store = holding->store;
+    struct layout wide = layout_of(&store->shape, store_lora(store), DTYPE_FP32);
+    struct layout layout = store->trainable ? wide : holding->layout;
+    if (store->quantized)
+        memcpy(layout.types, wide.types, sizeof layout.types);
+    return layout;
+}
+
 static bool stage_unit(const struct loader *loader, int32_t unit, struct error *error) {
     struct backend *backend = loader->backend;
     const struct holding *holding = loader->holding;
@@ -66,7 +79,7 @@ static bool stage_unit(const struct loader *loader, int32_t unit, struct error *
                                ? 4 * partition_whole(&holding->state_shares, unit)
                                : partition_whole(&holding->weight_shares, unit);
 
-    backend->zero(backend, loader->staged + bytes, padded_bytes - bytes);
+    backend->zero(backend, loader->staged + bytes, larger(padded_bytes - bytes, 0));
     if (!reader)
         initial_unit(backend, &loader->initial, unit, loader->staged);
     else if (weight_source_read_unit(reader, &loader->layout, unit, loader->host, error))
@@ -84,10 +97,18 @@ static bool stage_unit(const struct loader *loader, int32_t unit, struct error *
 }
 
 static void keep_frozen_unit(const struct loader *loader, int32_t unit) {
-    struct unit_range extent = holding_weight_extent(loader->holding, unit);
-    loader->backend->copy(loader->backend, LANE_COMPUTE,
-                          holding_weights(loader->holding, unit, extent.first),
-                          loader->staged + extent.first, extent.count);
+    const struct holding *holding = loader->holding;
+    struct backend *backend = loader->backend;
+    char *whole = loader->staged;
+    if (holding_is_quantized(holding, unit)) {
+        whole = loader->quantized;
+        backend->zero(backend, whole, partition_whole(&holding->weight_shares, unit));
+        unit_quantize(backend, (struct laid_unit){layout_unit(&holding->layout, unit), whole},
+                      (struct laid_unit){layout_unit(&loader->layout, unit), loader->staged});
+    }
+    struct unit_range extent = holding_weight_extent(holding, unit);
+    backend->copy(backend, LANE_COMPUTE, holding_weights(holding, unit, extent.first),
+                  whole + extent.first, extent.count);
 }
 
 static void keep_trainable_unit(const struct loader *loader, int32_t unit) {
@@ -119,15 +140,15 @@ static int64_t largest_unit_bytes(const struct layout *layout) {
     return largest;
 }
 
-static bool load_store(struct holding *holding, void *staged, struct error *error) {
+static bool load_store(struct holding *holding, struct staging_workspace staging,
+                       struct error *error) {
     struct worker *worker = holding->worker;
     const struct store *store = holding->store;
     struct loader loader = {.holding = holding,
                             .backend = worker->backend,
-                            .layout = holding->layout,
-                            .staged = staged};
-    if (store->trainable)
-        loader.layout = layout_of(&store->shape, store_lora(store), DTYPE_FP32);
+                            .layout = staged_layout(holding),
+                            .staged = staging.unit,
+                            .quantized = staging.quantized};
     loader.initial = (struct initial_weights){&store->shape, store_lora(store), &loader.layout,
                                               worker->job.seed};
     loader.host = NEW(char, largest_unit_bytes(&loader.layout));
@@ -156,7 +177,7 @@ bool load_stores(struct holdings *holdings, struct error *error) {
     bool resuming = worker->job.checkpoint[0];
     for (int32_t i = 0; i < worker->job.store_count; i++)
         if (!(resuming && worker->job.stores[i].trainable) &&
-            !load_store(&holdings->stores[i], staging.unit, error))
+            !load_store(&holdings->stores[i], staging, error))
             return false;
     return !resuming || restore_stores(holdings, staging.unit, error);
 }

@@ -110,6 +110,8 @@ struct backend {
     void (*activate_backward)(struct backend *, const struct activate_backward *);
     void (*linear)(struct backend *, const struct linear *);
     void (*linear_backward)(struct backend *, const struct linear_backward *);
+    void (*quantize)(struct backend *, const struct quantize *);
+    void (*dequantize)(struct backend *, const struct dequantize *);
     void (*attention)(struct backend *, const struct attention *);
     void (*attention_decode)(struct backend *, const struct attention *);
     void (*attention_backward)(struct backend *, const struct attention_backward *);

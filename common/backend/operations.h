@@ -18,6 +18,7 @@
 #include "common/backend/operations/experts.h"
 #include "common/backend/operations/flat.h"
 #include "common/backend/operations/linear.h"
+#include "common/backend/operations/nf4.h"
 #include "common/backend/operations/norm.h"
 #include "common/backend/operations/rows.h"
 #include "common/backend/operations/tokens.h"

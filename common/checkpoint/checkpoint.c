@@ -100,6 +100,8 @@ json_t *saved_lora_of(const struct job *job, int32_t model) {
                              (double)store->lora.alpha, "targets", targets, "base", store->folder);
     if (base->adapter_folder[0])
         json_object_set_new(lora, "base_adapter", json_string(base->adapter_folder));
+    if (base->quantized)
+        json_object_set_new(lora, "base_quantize", json_string("nf4"));
     if (store->random)
         json_object_set_new(lora, "base_seed", json_integer((json_int_t)job->seed));
     return lora;

@@ -104,6 +104,10 @@ const char *weight_source_base_adapter(const struct weight_source *source) {
     return json_string_value(json_object_get(lora, "base_adapter"));
 }
 
+const char *weight_source_first_unquantized(const struct weight_source *source) {
+    return source->reader ? weights_first_unquantized(source->reader) : NULL;
+}
+
 bool weight_source_has_scalar_head(const struct weight_source *source) {
     return source && (source->reader ? weights_have_scalar_head(source->reader)
                                      : source->checkpoint->models[0].head == HEAD_SCALAR);

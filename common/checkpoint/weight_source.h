@@ -20,6 +20,7 @@ bool weight_source_adjust_shape(const struct weight_source *source, struct model
 module_set weight_source_replaced_modules(const struct weight_source *source); // takes NULL
 // The PEFT adapter whose replacements go with an adapter's checkpoint, or NULL.
 const char *weight_source_base_adapter(const struct weight_source *source);
+const char *weight_source_first_unquantized(const struct weight_source *source);
 bool weight_source_has_scalar_head(const struct weight_source *source); // takes NULL
 bool weight_source_read_unit(const struct weight_source *source, const struct layout *layout,
                              int32_t unit, void *to, struct error *error);

@@ -9,7 +9,7 @@ endif
 cpu_kernel_sources = files('kernels/activation.c', 'kernels/attention.c', 'kernels/flat.c',
   'kernels/head.c', 'kernels/install.c', 'kernels/linear.c', 'kernels/norm.c', 'kernels/rows.c',
   'kernels/tile.c', 'kernels/tokens.c')
-cpu_kernel_sources += files('kernels/add.c', 'kernels/grouped.c', 'kernels/routing.c')
+cpu_kernel_sources += files('kernels/add.c', 'kernels/grouped.c', 'kernels/nf4.c', 'kernels/routing.c')
 cpu_kernel_sources += files('kernels/delta.c', 'kernels/delta_backward.c')
 cpu_kernels = []
 foreach level, flags : cpu_levels

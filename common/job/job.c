@@ -19,6 +19,8 @@ const struct lora *store_lora(const struct store *store) {
 }
 
 struct layout store_layout(const struct job *job, const struct store *store) {
+    if (store->quantized)
+        return layout_of_quantized(&store->shape, job->dtype);
     return layout_of(&store->shape, store_lora(store), job->dtype);
 }
 

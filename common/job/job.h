@@ -41,6 +41,7 @@ struct store {
     char folder[PATH_MAX];         // the model's, for adapters too
     bool random;                   // the folder has no weights
     char adapter_folder[PATH_MAX]; // empty for fresh adapters
+    bool quantized; // to NF4; only a model's own weights, and only if they are frozen
     bool trainable;
     bool averaged; // an EMA of it is kept
     struct placement weights, gradients, optimizer;

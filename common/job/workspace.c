@@ -92,7 +92,7 @@ struct generation_workspace generation_workspace(struct arena *arena, const stru
 }
 
 struct staging_workspace staging_workspace(struct arena *arena, const struct job *job) {
-    int64_t unit_bytes = 0, adapter_bytes = 0;
+    int64_t unit_bytes = 0, quantized_bytes = 0, adapter_bytes = 0;
     for (int32_t i = 0; i < job->store_count; i++) {
         const struct store *store = &job->stores[i];
         struct partition partition =
@@ -102,9 +102,15 @@ struct staging_workspace staging_workspace(struct arena *arena, const struct job
         unit_bytes = larger(unit_bytes, bytes);
         if (store->lora.rank)
             adapter_bytes = larger(adapter_bytes, bytes);
+        if (!store->quantized)
+            continue;
+        struct partition values = partition_state(job, store, 0);
+        unit_bytes = larger(unit_bytes, 4 * largest_unit(&values, 1, values.units - 1));
+        quantized_bytes = larger(quantized_bytes, largest_unit(&partition, 1, partition.units - 1));
     }
     struct staging_workspace workspace;
     workspace.unit = arena_take(arena, unit_bytes);
+    workspace.quantized = arena_take(arena, quantized_bytes);
     workspace.adapters = arena_take(arena, adapter_bytes);
     return workspace;
 }

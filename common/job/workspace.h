@@ -51,8 +51,9 @@ struct generation_workspace generation_workspace(struct arena *arena, const stru
 
 // `shardd`, between leases: room for whole units of a store as it loads or exports them.
 struct staging_workspace {
-    void *unit;     // in fp32 if the store is trainable
-    void *adapters; // a unit of the adapters that are merged into it
+    void *unit;      // in fp32 if the store is trainable, or if the unit is to be quantised
+    void *quantized; // that unit in NF4
+    void *adapters;  // a unit of the adapters that are merged into it
 };
 
 struct staging_workspace staging_workspace(struct arena *arena, const struct job *job);

@@ -137,6 +137,7 @@ struct activations activations_lay_out(struct arena *arena, const struct model *
     const struct model_shape *shape = &model->shape;
     struct row_arena rows = row_arena(arena, model, sizes.rows);
     struct activations all = {.sizes = sizes};
+    all.dequantized = arena_take(arena, layout_dequantized_bytes(&model->base));
     lay_out_embedding(&all, rows, shape);
     int64_t scratch_bytes = lay_out_layers(&all, rows, model);
     if (sizes.retention == RETAIN_NOTHING) {

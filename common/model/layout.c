@@ -75,46 +75,61 @@ static struct tensor_list list_head(const struct model_shape *shape) {
     return list;
 }
 
+struct formats {
+    enum dtype dtype;
+    bool quantized;
+};
+
 static struct tensor append(struct unit_layout *unit, int32_t rows, int32_t columns,
-                            enum dtype format) {
-    struct tensor tensor = {rows, columns, format, unit->bytes, unit->elements};
-    struct tensor alignment = {.rows = 1, .columns = TENSOR_ALIGNMENT, .format = format};
-    unit->bytes += round_up(tensor_bytes(tensor), tensor_bytes(alignment));
+                            struct formats formats) {
+    struct tensor tensor = {rows,        columns,        formats.dtype,
+                            unit->bytes, unit->elements, formats.quantized};
+    unit->bytes += round_up(tensor_bytes(tensor), TENSOR_ALIGNMENT * dtype_bytes(formats.dtype));
     unit->elements += round_up(tensor_elements(tensor), TENSOR_ALIGNMENT);
     return tensor;
 }
 
 static void place_tensor(struct unit_layout *unit, const struct listed_tensor *listed,
-                         enum dtype dtype) {
+                         struct formats formats) {
+    formats.quantized &= tensor_is_quantizable(listed->id);
     unit->tensors[listed->id] =
-        append(unit, listed->matrices * listed->rows, listed->columns, dtype);
+        append(unit, listed->matrices * listed->rows, listed->columns, formats);
     unit->matrices[listed->id] = listed->matrices;
 }
 
-static void place_tensors(struct unit_layout *unit, struct tensor_list list, enum dtype dtype) {
+static void place_tensors(struct unit_layout *unit, struct tensor_list list,
+                          struct formats formats) {
     const struct listed_tensor *end = list.items + list.count;
     for (const struct listed_tensor *each = list.items; each < end; each++)
         if (tensor_role(each->id) == ROLE_MATRIX)
-            place_tensor(unit, each, dtype);
+            place_tensor(unit, each, formats);
     unit->decayed_elements = unit->elements;
     for (const struct listed_tensor *each = list.items; each < end; each++)
         if (tensor_role(each->id) != ROLE_MATRIX)
-            place_tensor(unit, each, dtype);
+            place_tensor(unit, each, formats);
     memcpy(unit->parts, list.parts, sizeof unit->parts);
 }
 
-struct layout layout_of_base(const struct model_shape *shape, enum dtype dtype) {
+static struct layout lay_out_base(const struct model_shape *shape, struct formats formats) {
     struct layout layout = {.units = shape->layers + 2};
     memcpy(layout.type_of_layer, shape->type_of_layer, sizeof layout.type_of_layer);
-    place_tensors(&layout.embedding, list_embedding(shape), dtype);
+    place_tensors(&layout.embedding, list_embedding(shape), formats);
     for (int32_t type = 0; type < shape->type_count; type++)
-        place_tensors(&layout.types[type], list_layer(shape, &shape->types[type]), dtype);
-    place_tensors(&layout.head, list_head(shape), dtype);
+        place_tensors(&layout.types[type], list_layer(shape, &shape->types[type]), formats);
+    place_tensors(&layout.head, list_head(shape), formats);
     return layout;
 }
 
+struct layout layout_of_base(const struct model_shape *shape, enum dtype dtype) {
+    return lay_out_base(shape, (struct formats){.dtype = dtype});
+}
+
+struct layout layout_of_quantized(const struct model_shape *shape, enum dtype dtype) {
+    return lay_out_base(shape, (struct formats){dtype, .quantized = true});
+}
+
 static void place_adapters(struct unit_layout *unit, const struct unit_layout *base,
-                           const struct lora *lora, int32_t rank, enum dtype dtype) {
+                           const struct lora *lora, int32_t rank, struct formats formats) {
     for (int32_t i = 0; i < lora->target_count; i++) {
         struct adapter_target target = lora->targets[i];
         struct tensor matrix = base->tensors[target.tensor];
@@ -124,25 +139,26 @@ static void place_adapters(struct unit_layout *unit, const struct unit_layout *b
         adapter->target = target;
         adapter->rows = layout_part(base, target.tensor, target.part);
         adapter->matrices = base->matrices[target.tensor];
-        adapter->a = append(unit, adapter->matrices * rank, matrix.columns, dtype);
-        adapter->b = append(unit, (int32_t)round_up(adapter->rows.count, 8), rank, dtype);
+        adapter->a = append(unit, adapter->matrices * rank, matrix.columns, formats);
+        adapter->b = append(unit, (int32_t)round_up(adapter->rows.count, 8), rank, formats);
     }
     unit->decayed_elements = unit->elements;
 }
 
 struct layout layout_of_adapters(const struct model_shape *shape, const struct lora *lora,
                                  enum dtype dtype) {
-    struct layout base = layout_of_base(shape, dtype);
+    struct formats formats = {.dtype = dtype};
+    struct layout base = lay_out_base(shape, formats);
     struct layout layout = {.units = base.units,
                             .adapter_rank = (int32_t)round_up(lora->rank, 8),
                             .adapter_scale = lora->alpha / (float)lora->rank};
     memcpy(layout.type_of_layer, shape->type_of_layer, sizeof layout.type_of_layer);
     for (int32_t type = 0; type < shape->type_count; type++)
-        place_adapters(&layout.types[type], &base.types[type], lora, layout.adapter_rank, dtype);
+        place_adapters(&layout.types[type], &base.types[type], lora, layout.adapter_rank, formats);
     struct tensor_list head = {0};
     if (shape->head == HEAD_SCALAR)
         tensor_list_add_matrix(&head, TENSOR_OUTPUT, padded_rows(1), shape->embedding_width);
-    place_tensors(&layout.head, head, dtype);
+    place_tensors(&layout.head, head, formats);
     return layout;
 }
 
@@ -176,6 +192,17 @@ int64_t layout_bytes(const struct layout *layout) {
     for (int32_t unit = 0; unit < layout->units; unit++)
         bytes += layout_unit(layout, unit)->bytes;
     return bytes;
+}
+
+int64_t layout_dequantized_bytes(const struct layout *layout) {
+    int64_t largest = 0;
+    for (int32_t type = 0; type < MAX_LAYER_TYPES; type++)
+        for (enum tensor_id id = 0; id < TENSOR_COUNT; id++) {
+            struct tensor tensor = layout->types[type].tensors[id];
+            if (tensor.quantized)
+                largest = larger(largest, tensor_elements(tensor) * dtype_bytes(tensor.format));
+        }
+    return largest;
 }
 
 struct tensor layout_bias(const struct unit_layout *unit, enum tensor_id id) {

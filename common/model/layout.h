@@ -55,6 +55,9 @@ struct layout {
 // The model's own weights, each tensor in the format `dtype`.
 struct layout layout_of_base(const struct model_shape *shape, enum dtype dtype);
 
+// The same with the quantisable tensors in NF4. Their columns must be a multiple of NF4_BLOCK.
+struct layout layout_of_quantized(const struct model_shape *shape, enum dtype dtype);
+
 // What trains under LoRA: each layer's adapters and, for a scalar head, its own TENSOR_OUTPUT,
 // which takes the place of any in the base. It has as many units as the base, and some are empty.
 struct layout layout_of_adapters(const struct model_shape *shape, const struct lora *lora,
@@ -69,6 +72,9 @@ const struct unit_layout *layout_unit(const struct layout *layout, int32_t unit)
 // Of all units.
 int64_t layout_elements(const struct layout *layout);
 int64_t layout_bytes(const struct layout *layout);
+
+// The size of the largest quantised tensor, once it is dequantised; 0 if there is none.
+int64_t layout_dequantized_bytes(const struct layout *layout);
 
 // It has no rows if the tensor has no bias in this unit.
 struct tensor layout_bias(const struct unit_layout *unit, enum tensor_id id);

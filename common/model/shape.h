@@ -75,6 +75,7 @@ struct model_shape {
     int32_t architecture; // the row of the table of architectures, which names the tensors
     int32_t wrapper;      // 1 + the row of the multimodal model round it; 0 for none
     bool stacked_experts; // its files have a tensor for all experts, and not one for each
+    bool stored_in_nf4;   // by bitsandbytes, in its files
     int32_t layers, hidden;
     int32_t vocabulary;
     int32_t embedding_width; // if not `hidden`, projections lead into and out of the layers

@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 
+#include "common/backend/operations/nf4.h"
 #include "common/base/dtype.h"
 
 // A bias follows its weight. These numbers key the random starting values, so new ones go last.
@@ -56,6 +57,8 @@ enum tensor_role { ROLE_MATRIX, ROLE_NORM, ROLE_BIAS, ROLE_OTHER_VECTOR };
 
 enum unit_kind tensor_unit_kind(enum tensor_id id);
 enum tensor_role tensor_role(enum tensor_id id);
+// Whether a quantised model has it in NF4: the matrices of a layer's linear maps and experts.
+bool tensor_is_quantizable(enum tensor_id id);
 
 // The rows of a fused matrix that transformers and PEFT know as one module.
 enum tensor_part {
@@ -87,9 +90,9 @@ struct row_range {
 struct tensor {
     int32_t rows, columns;
     enum dtype format;
-    int64_t offset; // in bytes, from the start of its unit's weights
-    int64_t
-        element; // its first, in the unit's fp32 arrays: gradients, optimizer state, checkpoints
+    int64_t offset;  // in bytes, from the start of its unit's weights
+    int64_t element; // its first, in the unit's fp32 arrays: gradients, optimizer, checkpoints
+    bool quantized;  // it lies as NF4's codes and then their scales, and is used in `format`
 };
 
 static inline int64_t tensor_elements(struct tensor tensor) {
@@ -99,7 +102,7 @@ static inline int64_t tensor_elements(struct tensor tensor) {
 // Every size and offset of weights follows from this.
 int64_t tensor_bytes(struct tensor tensor);
 
-// Some rows of a matrix, as a matrix of their own.
+// Some rows of a matrix that is not quantised, as a matrix of their own.
 struct tensor tensor_rows(struct tensor matrix, struct row_range rows);
 // One of `count` equal runs of its rows, such as one expert's.
 struct tensor tensor_share(struct tensor matrix, int32_t index, int32_t count);
@@ -107,3 +110,6 @@ struct tensor tensor_share(struct tensor matrix, int32_t index, int32_t count);
 // Both give NULL for a tensor that is absent, or in a unit that is NULL.
 const void *tensor_weights(struct tensor tensor, const void *unit);
 float *tensor_gradients(struct tensor tensor, float *unit);
+
+// All zeros unless the tensor is quantised.
+struct nf4 tensor_nf4(struct tensor tensor, const void *unit);

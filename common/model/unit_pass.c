@@ -9,7 +9,8 @@ struct unit_pass unit_pass_of(const struct pass *pass, int32_t unit, const struc
                               .adapters = layout_unit(&pass->model->adapters, unit),
                               .view = view,
                               .rows = rows,
-                              .d_low_rank = pass->activations.d_low_rank};
+                              .d_low_rank = pass->activations.d_low_rank,
+                              .dequantized = pass->activations.dequantized};
 }
 
 const void *unit_weights(const struct unit_pass *unit, enum tensor_id id) {
@@ -18,6 +19,17 @@ const void *unit_weights(const struct unit_pass *unit, enum tensor_id id) {
 
 float *unit_gradients(const struct unit_pass *unit, enum tensor_id id) {
     return tensor_gradients(unit->base->tensors[id], unit->view->gradients);
+}
+
+// A matrix in the model's dtype. One that is quantised lasts until the next is asked for.
+static const void *matrix_values(const struct unit_pass *unit, enum tensor_id id) {
+    struct tensor tensor = unit->base->tensors[id];
+    if (!tensor.quantized)
+        return unit_weights(unit, id);
+    struct dequantize call = {tensor_elements(tensor), tensor_nf4(tensor, unit->view->weights),
+                              unit->dequantized};
+    unit->backend->dequantize(unit->backend, &call);
+    return unit->dequantized;
 }
 
 static const void *bias_weights(const struct unit_pass *unit, enum tensor_id id) {
@@ -90,7 +102,8 @@ void unit_linear(const struct unit_pass *unit, enum tensor_id id, struct linear 
     call.inputs = unit->base->tensors[id].columns;
     call.outputs = unit->base->tensors[id].rows;
     call.y_stride = call.outputs;
-    call.weight = unit_weights(unit, id);
+    call.quantized = tensor_nf4(unit->base->tensors[id], unit->view->weights);
+    call.weight = call.quantized.codes ? unit->dequantized : unit_weights(unit, id);
     call.bias = bias_weights(unit, id);
     call.scale = 1;
     call.adapters = adapters.count ? &adapters : NULL;
@@ -104,7 +117,7 @@ void unit_linear_backward(const struct unit_pass *unit, enum tensor_id id,
     call.inputs = unit->base->tensors[id].columns;
     call.outputs = unit->base->tensors[id].rows;
     call.dy_stride = call.outputs;
-    call.weight = unit_weights(unit, id);
+    call.weight = matrix_values(unit, id);
     call.scale = 1;
     call.d_weight = unit_gradients(unit, id);
     call.d_bias = bias_gradients(unit, id);
@@ -131,7 +144,7 @@ void unit_grouped_linear(const struct unit_pass *unit, enum tensor_id id,
                          struct grouped_linear call) {
     call.inputs = unit->base->tensors[id].columns;
     call.outputs = unit->base->tensors[id].rows / call.routing.experts;
-    call.weight = unit_weights(unit, id);
+    call.weight = matrix_values(unit, id);
     call.adapter = grouped_adapter_of(unit, id, call.adapter);
     unit->backend->grouped_linear(unit->backend, &call);
 }
@@ -140,7 +153,7 @@ void unit_grouped_linear_backward(const struct unit_pass *unit, enum tensor_id i
                                   struct grouped_linear_backward call) {
     call.inputs = unit->base->tensors[id].columns;
     call.outputs = unit->base->tensors[id].rows / call.routing.experts;
-    call.weight = unit_weights(unit, id);
+    call.weight = matrix_values(unit, id);
     call.d_weight = unit_gradients(unit, id);
     call.adapter = grouped_adapter_of(unit, id, call.adapter);
     unit->backend->grouped_linear_backward(unit->backend, &call);

@@ -10,7 +10,7 @@ struct unit_pass {
     const struct unit_view *view;
     int64_t rows;
     void *const *low_rank; // the layer's, by tensor
-    void *d_low_rank;
+    void *d_low_rank, *dequantized;
 };
 
 struct unit_pass unit_pass_of(const struct pass *pass, int32_t unit, const struct unit_view *view,

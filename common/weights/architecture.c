@@ -6,6 +6,7 @@
 
 #include "common/base/file.h"
 #include "common/weights/architecture_table.h"
+#include "common/weights/bitsandbytes.h"
 #include "common/weights/rope.h"
 
 static const struct config_key common_keys[] = {
@@ -16,7 +17,6 @@ static const struct config_key common_keys[] = {
 
 // Each holds unless the architecture reads that key.
 static const struct requirement common_requirements[] = {
-    {"quantization_config", "null"},
     {"num_experts", "0"},
     {"num_local_experts", "0"},
     {"pruned_heads", "{}"},
@@ -363,7 +363,9 @@ bool shape_read(const char *folder, enum head_kind head, struct model_shape *sha
     json_t *config = settings_read(path, error);
     if (!path_exists(path))
         hint_at_contents(folder, error);
-    bool ok = config && (read_shape(config, shape, error) || error_context(error, "%s", path));
+    bool ok = config && ((read_shape(config, shape, error) &&
+                          bitsandbytes_read_config(config, &shape->stored_in_nf4, error)) ||
+                         error_context(error, "%s", path));
     shape->head = head;
     json_decref(config);
     free(path);

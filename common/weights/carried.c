@@ -108,7 +108,7 @@ static bool copy_tensor(const struct stored_tensor *tensor, FILE *stream, struct
     bool ok = true;
     for (int64_t at = 0; ok && !ferror(stream) && at < bytes; at += MIB) {
         int64_t count = smaller(MIB, bytes - at);
-        ok = stored_read(tensor->file, tensor->offset + at, count, block, error);
+        ok = stored_tensor_read(tensor, at, count, block, error);
         fwrite(block, 1, count, stream);
     }
     free(block);

@@ -10,6 +10,7 @@
 
 #include "common/base/file.h"
 #include "common/base/number.h"
+#include "common/weights/bitsandbytes.h"
 #include "common/weights/safetensors.h"
 #include "common/weights/settings.h"
 #include "common/weights/torch_file.h"
@@ -66,6 +67,18 @@ bool stored_read(const struct stored_file *file, int64_t offset, int64_t bytes, 
     return true;
 }
 
+bool stored_tensor_read(const struct stored_tensor *tensor, int64_t offset, int64_t bytes, void *to,
+                        struct error *error) {
+    if (tensor->nf4)
+        return bitsandbytes_read(tensor, offset / 4, bytes / 4, to, error);
+    return stored_read(tensor->file, tensor->offset + offset, bytes, to, error);
+}
+
+void stored_tensor_free(struct stored_tensor *tensor) {
+    free(tensor->name);
+    free(tensor->nf4);
+}
+
 int64_t stored_elements(const struct stored_tensor *tensor) {
     int64_t elements = 1;
     for (int32_t i = 0; i < tensor->dimensions; i++)
@@ -87,7 +100,7 @@ static bool read_floats(const struct stored_tensor *tensor, int64_t first, int64
                         struct error *error) {
     float stored[COMPARED_VALUES];
     int64_t bytes = dtype_bytes(tensor->dtype);
-    if (!stored_read(tensor->file, tensor->offset + first * bytes, count * bytes, stored, error))
+    if (!stored_tensor_read(tensor, first * bytes, count * bytes, stored, error))
         return error_context(error, "%s", tensor->file->path);
     dtype_convert(to, DTYPE_FP32, stored, tensor->dtype, count);
     return true;
@@ -187,9 +200,11 @@ static bool add_shards(struct catalog *catalog, const char *folder, const struct
 bool catalog_open(struct catalog *catalog, const char *folder, enum catalog_kind kind,
                   struct error *error) {
     for (const struct format *format = formats; format < formats + COUNT_OF(formats); format++) {
-        if (format->kind == kind && folder_has(folder, format->name))
-            return format->is_index ? add_shards(catalog, folder, format, error)
-                                    : add_file(catalog, folder, format->name, format, error);
+        if (format->kind != kind || !folder_has(folder, format->name))
+            continue;
+        bool listed = format->is_index ? add_shards(catalog, folder, format, error)
+                                       : add_file(catalog, folder, format->name, format, error);
+        return listed && (bitsandbytes_join(catalog, error) || error_context(error, "%s", folder));
     }
     if (kind == CATALOG_ADAPTER)
         return error_set(error, "%s: the folder has no adapter_model.safetensors or .bin", folder);
@@ -202,7 +217,7 @@ bool catalog_open(struct catalog *catalog, const char *folder, enum catalog_kind
 
 void catalog_close(struct catalog *catalog) {
     for (size_t i = 0; i < catalog->tensors.count; i++)
-        free(catalog->tensors.items[i].name);
+        stored_tensor_free(&catalog->tensors.items[i]);
     for (size_t i = 0; i < catalog->files.count; i++) {
         struct stored_file *file = catalog->files.items[i];
         if (file->descriptor >= 0)

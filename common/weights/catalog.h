@@ -30,6 +30,7 @@ struct stored_tensor {
     int32_t dimensions;
     int64_t sizes[MAX_STORED_DIMENSIONS];
     enum stored_order order;
+    struct stored_nf4 *nf4; // unless NULL, the data at `offset` is codes: see bitsandbytes.h
 };
 
 // Empty when zeroed.
@@ -54,6 +55,11 @@ void catalog_close(struct catalog *catalog);
 
 bool stored_read(const struct stored_file *file, int64_t offset, int64_t bytes, void *to,
                  struct error *error);
+
+// `offset` counts from the start of the tensor's values.
+bool stored_tensor_read(const struct stored_tensor *tensor, int64_t offset, int64_t bytes, void *to,
+                        struct error *error);
+void stored_tensor_free(struct stored_tensor *tensor);
 
 // Fails, saying that the file is cut off, unless it has these bytes.
 bool stored_check(const struct stored_file *file, int64_t offset, int64_t bytes,

@@ -12,7 +12,8 @@ weights_architectures = files(
   'architectures/smollm.c',
 )
 weights = declare_dependency(
-  link_with: static_library('weights', 'adapter.c', 'architecture.c', 'architecture_table.c', 'carried.c',
+  link_with: static_library('weights', 'adapter.c', 'architecture.c', 'architecture_table.c',
+    'bitsandbytes.c', 'carried.c',
     'catalog.c', 'initial.c', 'model_config.c', 'pickle.c', 'reader.c', 'replacements.c', 'rope.c', 'safetensors.c',
     'settings.c', 'slices.c', 'tensor_index.c', 'torch_file.c', 'writer.c', weights_architectures,
     dependencies: weights_needs),

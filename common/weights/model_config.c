@@ -8,8 +8,8 @@
 
 // They describe the source's head, files or code.
 static const char *const stale_keys[] = {
-    "_name_or_path", "auto_map", "transformers_weights", "num_labels", "_num_labels",
-    "id2label",      "label2id", "problem_type",
+    "_name_or_path", "auto_map", "transformers_weights", "num_labels",          "_num_labels",
+    "id2label",      "label2id", "problem_type",         "quantization_config",
 };
 
 static const char *const torch_types[DTYPE_COUNT] = {

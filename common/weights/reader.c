@@ -124,6 +124,11 @@ static bool match_unit(struct matching *matching, int32_t unit,
                 error_hint(error, "this is a reward model, which cannot generate text");
             return false;
         }
+        if (tensor->nf4 && slice->transposed) { // bitsandbytes makes a linear module of a Conv1D
+            slice->transposed = false;
+            slice->sizes[0] = slice->rows;
+            slice->sizes[1] = slice->columns;
+        }
         if (!check_tensor(tensor, slice, error))
             return false;
         slice->transposed ^= tensor->order == STORED_BY_COLUMNS;
@@ -324,6 +329,16 @@ module_set weights_replaced_modules(const struct weights_reader *reader) {
     return (reader->adapter ? reader->adapter : reader)->replacements.modules;
 }
 
+const char *weights_first_unquantized(const struct weights_reader *reader) {
+    for (int32_t unit = 0; unit < reader->unit_count; unit++) {
+        const struct unit_source *source = &reader->units[unit];
+        for (size_t i = 0; i < source->slices.count; i++)
+            if (tensor_is_quantizable(source->slices.items[i].tensor) && !source->tensors[i]->nf4)
+                return source->tensors[i]->name;
+    }
+    return NULL;
+}
+
 bool weights_have_scalar_head(const struct weights_reader *reader) {
     return reader->has_scalar_head;
 }
@@ -354,8 +369,8 @@ static bool read_slice(struct reading *reading, const struct stored_tensor *tens
         int64_t lines = smaller(form.block_lines, form.lines - first);
         int64_t start = first * form.length, count = lines * form.length;
         void *to = arranged ? arranged : values + start * dtype_bytes(dtype);
-        ok = stored_read(tensor->file, tensor->offset + start * value_bytes, count * value_bytes,
-                         stored ? stored : to, &reading->error);
+        ok = stored_tensor_read(tensor, start * value_bytes, count * value_bytes,
+                                stored ? stored : to, &reading->error);
         if (stored)
             dtype_convert(to, dtype, stored, tensor->dtype, count);
         if (arranged)
@@ -436,7 +451,7 @@ static bool digest_tensor(const struct stored_tensor *tensor, uint64_t *digest,
     for (int64_t at = 0; at < bytes; at += stride) {
         char sample[PLACE_BYTES];
         int64_t taken = smaller(smaller(stride, bytes - at), PLACE_BYTES);
-        if (!stored_read(tensor->file, tensor->offset + at, taken, sample, error))
+        if (!stored_tensor_read(tensor, at, taken, sample, error))
             return error_context(error, "%s", tensor->file->path);
         *digest = XXH3_64bits_withSeed(sample, taken, *digest);
     }

@@ -29,12 +29,15 @@ bool weights_adjust_shape(const struct weights_reader *reader, struct model_shap
 // The base's modules that the reader's adapter replaces, in whole or in part.
 module_set weights_replaced_modules(const struct weights_reader *reader);
 
+// The name of a quantisable tensor that the files do not have in NF4, or NULL.
+const char *weights_first_unquantized(const struct weights_reader *reader);
+
 // Whether the folder holds a scalar head, whichever head `shape` has. One that is missing reads as
 // zeros, and the caller decides whether that will do.
 bool weights_have_scalar_head(const struct weights_reader *reader);
 
 // Fills all of `to`, padding included: host memory for that unit of `layout`, whose tensors may
-// have any formats. Several threads may read at once.
+// have any dtypes but are not quantised. Several threads may read at once.
 bool weights_read_unit(const struct weights_reader *reader, const struct layout *layout,
                        int32_t unit, void *to, struct error *error);
 

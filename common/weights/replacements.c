@@ -191,7 +191,7 @@ bool replacements_place_rows(const struct replacements *replacements, const stru
     bool ok = check_tokens(rows, slice->rows, error);
     for (int64_t i = 0; ok && i < tensor->sizes[0]; i++) {
         int64_t token = json_integer_value(json_array_get(rows->tokens, i));
-        ok = stored_read(tensor->file, tensor->offset + i * bytes, bytes, row, error);
+        ok = stored_tensor_read(tensor, i * bytes, bytes, row, error);
         dtype_convert(values + token * slice->stride * dtype_bytes(dtype), dtype, row,
                       tensor->dtype, slice->columns);
     }

@@ -60,6 +60,7 @@ static inline bool task_needs_rewards(enum task task) {
 enum config_switch { SWITCH_OFF, SWITCH_ON, SWITCH_AUTO };
 enum config_device { CONFIG_DEVICE_CPU, CONFIG_DEVICE_CUDA, CONFIG_DEVICE_AUTO };
 enum config_init { INIT_PRETRAINED, INIT_RANDOM };
+enum config_quantize { QUANTIZE_NONE, QUANTIZE_NF4, QUANTIZE_AUTO };
 enum config_too_long {
     CONFIG_TOO_LONG_DROP,
     CONFIG_TOO_LONG_TRUNCATE,
@@ -127,6 +128,7 @@ struct config_model {
     const char *path;      // a folder, a checkpoint or a hub name
     const char *tokenizer; // likewise; NULL for the model's own
     enum config_init init;
+    enum config_quantize quantize; // auto, which stays so: the model's files decide
     const char *adapter;          // a PEFT folder or hub name
     const char *chat_template;    // the template's text
     json_t *chat_template_kwargs; // an object, or NULL

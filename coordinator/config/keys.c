@@ -75,6 +75,10 @@ static const struct key lora_keys[] = {
     {KEY(config_model, init, CHOICE, "pretrained", \
          "`random` needs only `config.json` and a tokenizer."), \
      CHOICES("pretrained", "random")}, \
+    {KEY(config_model, quantize, CHOICE, "auto", \
+         "`nf4` holds the layers' matrices in 4 bits. They must be frozen, as under LoRA."), \
+     CHOICES("none", "nf4"), .usual = "as the model is stored", \
+     .aliases = "load_in_4bit quantization_config"}, \
     {KEY(config_model, adapter, SOURCE, NULL, "A PEFT LoRA adapter to load with the model.")}, \
     {KEY(config_model, chat_template, TEMPLATE, NULL, "Exported with the model."), \
      .usual = "the model's"}, \

@@ -103,5 +103,6 @@ void evaluated_model_substitute(const struct evaluated_model *model, struct conf
     if (!model->needs_job_base) {
         config->model.path = model->path;
         config->model.init = INIT_PRETRAINED;
+        config->model.quantize = QUANTIZE_AUTO;
     }
 }

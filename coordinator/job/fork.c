@@ -105,6 +105,10 @@ static bool check_adapters(const struct resumption *resumption, const struct che
                        model->path_key);
     if (ok && differs(json_object_get(theirs, "base_seed"), json_object_get(ours, "base_seed")))
         ok = error_set(error, "seed gives another random base than the adapters were trained on");
+    bool was_quantized = json_object_get(theirs, "base_quantize");
+    if (ok && was_quantized != (json_object_get(ours, "base_quantize") != NULL))
+        ok = error_set(error, "%s.quantize was %s when the adapters were trained", model->key,
+                       was_quantized ? "nf4" : "none");
     json_decref(ours);
     return ok;
 }

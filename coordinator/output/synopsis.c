@@ -61,7 +61,8 @@ static void add_model(json_t *synopsis, const struct config *config, const struc
     buffer_printf(&text, "%s (%s, ", is_subject ? config->model.path : base->folder,
                   architecture_name(&base->shape));
     append_parameters(&text, job, base);
-    buffer_printf(&text, "%s parameters", base->random ? " random" : "");
+    buffer_printf(&text, "%s parameters%s", base->random ? " random" : "",
+                  base->quantized ? " in NF4" : "");
     if (trained && trained->lora.rank) {
         buffer_printf(&text, "; LoRA trains ");
         append_parameters(&text, job, trained);

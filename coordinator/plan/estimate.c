@@ -60,14 +60,15 @@ static struct forward_cost forward_cost(const struct job *job, int32_t index, do
     const struct rates *rates = &device_rates[job->device];
     struct model model = job_model(job, index);
     const struct model_shape *shape = &model.shape;
-    double weights = 0, idle = 0, attended = 0;
+    double weights = 0, weight_bytes = 0, idle = 0, attended = 0;
     for (int32_t layer = 0; layer < shape->layers; layer++) {
         weights += (double)layout_unit(&model.base, 1 + layer)->elements;
+        weight_bytes += (double)layout_unit(&model.base, 1 + layer)->bytes;
         idle += idle_weights(&model, layer, 1);
         attended += mixer_products(shape_of_layer(shape, layer), context);
     }
     double head = shape->head == HEAD_LOGITS ? 1.0 * shape->vocabulary * shape->embedding_width : 0;
-    double read_bytes = (weights + head) * dtype_bytes(job->dtype);
+    double read_bytes = weight_bytes + head * dtype_bytes(job->dtype);
     double held_bytes = (double)layout_bytes(&model.base);
     if (job->stores[job->models[index].base].weights.sharded)
         held_bytes /= job->ranks;
@@ -99,7 +100,8 @@ static double decode_seconds(const struct job *job, const struct demand *demand)
     double cache_bytes =
         context * (double)model_page_bytes(&model, model.shape.layers) / PAGE_TOKENS +
         (double)model_state_bytes(&model, model.shape.layers) / 2;
-    for (int32_t layer = 0; layer < model.shape.layers; layer++)
+    bool skips_experts = !job->stores[job->models[job->generator].base].quantized;
+    for (int32_t layer = 0; skips_experts && layer < model.shape.layers; layer++)
         cost.pass_seconds -= idle_weights(&model, layer, running) * dtype_bytes(job->dtype) /
                              device_rates[job->device].memory_bytes;
     double token_seconds = cost.pass_seconds / running + cost.layer_seconds + cost.head_seconds +

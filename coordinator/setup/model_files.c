@@ -169,6 +169,31 @@ struct survey {
     bool has_scalar_head;
 };
 
+static bool wants_nf4(const struct config_model *model, const struct model_shape *shape) {
+    return model->quantize == QUANTIZE_AUTO ? shape->stored_in_nf4
+                                            : model->quantize == QUANTIZE_NF4;
+}
+
+static bool check_quantization(const struct model_spec *spec, const struct store *store,
+                               struct error *error) {
+    if (spec->trained && !spec->model.lora.rank && !spec->model.adapter) {
+        error_set(error, "weights in NF4 are frozen, and this job would train them");
+        return error_hint(error, "add %s.lora, or set %s.quantize to \"none\"", spec->key,
+                          spec->key);
+    }
+    struct layout layout = layout_of_base(&store->shape, DTYPE_FP32);
+    for (int32_t type = 0; type < store->shape.type_count; type++)
+        for (enum tensor_id id = 0; id < TENSOR_COUNT; id++) {
+            int32_t inputs = layout.types[type].tensors[id].columns;
+            if (!tensor_is_quantizable(id) || inputs % NF4_BLOCK == 0)
+                continue;
+            error_set(error, "a matrix has %d inputs, and NF4 needs a multiple of %d", inputs,
+                      NF4_BLOCK);
+            return error_hint(error, "set %s.quantize to \"none\"", spec->key);
+        }
+    return true;
+}
+
 static bool survey_base(struct survey *survey, struct error *error) {
     struct store *store = &survey->files->top;
     struct model_shape *shape = &store->shape;
@@ -178,6 +203,12 @@ static bool survey_base(struct survey *survey, struct error *error) {
     struct weight_source *source = weight_source_open(store->folder, "", shape, error);
     bool ok = source && weight_source_adjust_shape(source, shape, error);
     survey->has_scalar_head = weight_source_has_scalar_head(source);
+    const char *wide = ok ? weight_source_first_unquantized(source) : NULL;
+    if (wide && shape->stored_in_nf4 && survey->files->quantized)
+        models_warn(survey->search,
+                    "%s: some matrices, such as %s, are not stored in NF4, and are quantised too; "
+                    "%s.quantize \"none\" keeps every stored value, in 16 bits",
+                    survey->spec->key, wide, survey->spec->key);
     weight_source_close(source);
     if (was_tied && !shape->tied) {
         shape->tied = survey->search->first_start->lenient;
@@ -296,6 +327,9 @@ static bool unfold_checkpoint(const struct model_search *search,
                   checkpoint->folder);
         return error_hint(error, "set seed to %lld", json_integer_value(seed));
     }
+    if (spec->model.quantize == QUANTIZE_AUTO)
+        spec->model.quantize =
+            json_object_get(saved->lora, "base_quantize") ? QUANTIZE_NF4 : QUANTIZE_NONE;
     spec->model.adapter = spec->model.path;
     spec->model.path = base;
     spec->model.init = seed ? INIT_RANDOM : INIT_PRETRAINED;
@@ -305,13 +339,19 @@ static bool unfold_checkpoint(const struct model_search *search,
 static bool describe_folder(const struct model_search *search, struct model_spec spec,
                             struct model_files *files, struct error *error) {
     struct store *store = &files->top;
+    bool path_is_pending = writer_of(search, spec.model.path);
     files->pending = substitute_sources(search, &spec);
     store->random = spec.model.init == INIT_RANDOM;
     bool with_weights = !store->random && !files->pending && !search->without_weights;
     struct survey survey = {.search = search, .spec = &spec, .files = files};
     // The shape comes first, so that no weights are downloaded for a model that is then refused.
     if (!find_folder(search, spec.model.path, false, store->folder, error) ||
-        !shape_read(store->folder, spec.head, &store->shape, error) ||
+        !shape_read(store->folder, spec.head, &store->shape, error))
+        return false;
+    // An earlier job will write its model in 16 bits, whatever it starts from.
+    store->shape.stored_in_nf4 &= !path_is_pending;
+    files->quantized = wants_nf4(&spec.model, &store->shape);
+    if ((files->quantized && !check_quantization(&spec, store, error)) ||
         (with_weights && !survey_base(&survey, error)) || !survey_base_adapter(&survey, error) ||
         !survey_adapter(&survey, error) || !check_replacements(&survey, with_weights, error))
         return false;

@@ -45,6 +45,7 @@ struct model_spec {
 struct model_files {
     struct store top;            // the adapters if there are any, or else the model
     char base_adapter[PATH_MAX]; // the folder that replaces some of the base's tensors, or empty
+    bool quantized;              // the base is to be held in NF4
     bool pending;                // an earlier job has yet to write some of the files
 };
 

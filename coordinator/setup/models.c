@@ -14,7 +14,7 @@ static int32_t add_store(struct job *job, const struct store *store, bool any_he
     for (int32_t i = 0; !store->trainable && !store->lora.rank && i < job->store_count; i++) {
         const struct store *other = &job->stores[i];
         if (!other->trainable && !other->lora.rank && other->random == store->random &&
-            strcmp(other->folder, store->folder) == 0 &&
+            other->quantized == store->quantized && strcmp(other->folder, store->folder) == 0 &&
             strcmp(other->adapter_folder, store->adapter_folder) == 0 &&
             (any_head || other->shape.head == store->shape.head))
             return i;
@@ -40,6 +40,7 @@ static bool add_model(const struct model_search *search, struct model_spec spec,
         base = (struct store){.shape = top.shape, .random = top.random};
         memcpy(base.folder, top.folder, sizeof base.folder);
     }
+    base.quantized = files->quantized;
     memcpy(base.adapter_folder, files->base_adapter, sizeof base.adapter_folder);
 
     *index = job->model_count++;
@@ -166,6 +167,8 @@ static bool add_reference(struct models *models, const struct model_search *sear
                               .model = config->reference.path ? config->reference : config->model,
                               .head = HEAD_LOGITS};
     spec.model.lora.rank = 0; // fresh adapters change nothing
+    if (config->reference.quantize != QUANTIZE_AUTO)
+        spec.model.quantize = config->reference.quantize;
     return add_sharing_tokens(models, search, spec, vocabulary_of(job, models->primary), job,
                               &models->reference, error);
 }
@@ -244,6 +247,11 @@ static bool add_critic(struct models *models, const struct model_search *search,
     spec.model.lora = config->critic.model.lora;
     if (config->critic.model.adapter)
         spec.model.adapter = config->critic.model.adapter;
+    bool trains_whole = !spec.model.lora.rank && !spec.model.adapter;
+    if (config->critic.model.quantize != QUANTIZE_AUTO)
+        spec.model.quantize = config->critic.model.quantize;
+    else if (!config->critic.model.path && trains_whole)
+        spec.model.quantize = QUANTIZE_NONE;
     return add_sharing_tokens(models, search, spec, 0, job, &models->critic, error);
 }
 

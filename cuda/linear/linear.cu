@@ -11,6 +11,9 @@ constexpr int HOPPER_ROWS = 64, PORTABLE_ROWS = 32;
 // second count, it leaves multiprocessors idle, on which `low_rank` can be made meanwhile.
 constexpr int ADAPTED_HOPPER_ROWS = 128, SIDE_BY_SIDE_ROWS = 256;
 
+// Beyond this, a matrix in NF4 is better dequantised once than once for each tile of rows.
+constexpr int NF4_ROWS = 128;
+
 static bool suits_hopper(const cuda_context *context, const linear &op) {
     return context->hopper && op.inputs > 0 && op.inputs % SLAB == 0;
 }
@@ -24,7 +27,9 @@ void linear_own(cuda_context *context, const linear &op) {
 
 static void linear_plain(cuda_context *context, const linear &op) {
     bool few = op.rows <= (suits_hopper(context, op) ? HOPPER_ROWS : PORTABLE_ROWS);
-    if (suits_persistent(context, op))
+    if (op.quantized.codes)
+        linear_nf4(context, op);
+    else if (suits_persistent(context, op))
         linear_persistent(context, op);
     else if (few || op.inputs == 0 || !linear_blas(context, op))
         linear_own(context, op);
@@ -44,8 +49,8 @@ static void linear_adapted(cuda_context *context, const linear &op) {
     linear low_rank = {.rows = op.rows, .inputs = op.inputs, .x = op.x, .adapters = op.adapters};
 
     bool hopper = suits_hopper(context, op) && hopper_takes_adapters(*op.adapters);
-    bool persistent = suits_persistent(context, op);
-    if (hopper && !persistent && op.rows <= SIDE_BY_SIDE_ROWS) {
+    bool quantized = op.quantized.codes, persistent = !quantized && suits_persistent(context, op);
+    if (hopper && !quantized && !persistent && op.rows <= SIDE_BY_SIDE_ROWS) {
         bool few = op.rows <= ADAPTED_HOPPER_ROWS || is_small(context, op);
         if (few || !linear_blas_beside(context, base, low_rank))
             linear_hopper(context, op);
@@ -66,13 +71,20 @@ static void linear_adapted(cuda_context *context, const linear &op) {
     add_updates(context, op);
 }
 
-void cuda_linear(backend *base, const linear *op) {
-    if (op->rows == 0 || op->outputs == 0)
+void cuda_linear(backend *base, const linear *arguments) {
+    linear op = *arguments;
+    if (op.rows == 0 || op.outputs == 0)
         return;
-    if (op->adapters)
-        linear_adapted(cuda_of(base), *op);
+    if (op.quantized.codes && op.rows > NF4_ROWS) {
+        dequantize whole = {int64_t{op.outputs} * op.inputs, op.quantized,
+                            const_cast<void *>(op.weight)};
+        cuda_dequantize(base, &whole);
+        op.quantized = {};
+    }
+    if (op.adapters)
+        linear_adapted(cuda_of(base), op);
     else
-        linear_plain(cuda_of(base), *op);
+        linear_plain(cuda_of(base), op);
 }
 
 // Returns whether that took in the activation's gradient too.

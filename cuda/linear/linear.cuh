@@ -20,6 +20,9 @@ bool hopper_takes_adapters(const linear_adapters &adapters);
 // The better of those two that can take the product.
 void linear_own(cuda_context *context, const linear &op);
 
+// From `quantized`, for few rows and no adapters.
+void linear_nf4(cuda_context *context, const linear &op);
+
 // For many rows on Hopper, where it saves a pass over y. The adapters' `low_rank` must be there.
 bool suits_persistent(const cuda_context *context, const linear &op);
 void linear_persistent(cuda_context *context, const linear &op);

@@ -3,7 +3,7 @@ ops_sources = files('attention.c', 'reference.c', 'rig.c', 'test_attention.c', '
   'test_tokens.c')
 
 ops_sources += files('test_adapters.c', 'test_attention_edges.c', 'test_attention_partitions.c',
-  'test_add.c', 'test_cuda_failures.c')
+  'test_add.c', 'test_nf4.c', 'test_cuda_failures.c')
 ops_sources += files('reference_experts.c', 'test_experts.c')
 
 ops_sources += files('delta.c', 'test_delta.c', 'test_delta_states.c')

@@ -5,6 +5,7 @@
 #include <stdint.h>
 
 #include "common/backend/operations/activation.h"
+#include "common/backend/operations/nf4.h"
 
 enum { MAX_LINEAR_ADAPTERS = 4 };
 
@@ -47,6 +48,10 @@ struct linear {
     // Unless NULL, each adds low_rank * b^T to its part of y as that would be stored, before the
     // activation. There is then no scale, `accumulate` or `wide`. This is host memory.
     const struct linear_adapters *adapters;
+
+    // Unless it has no codes, this is the matrix, and `inputs` is a multiple of NF4_BLOCK. `weight`
+    // is then scratch, into which the back end may dequantise it.
+    struct nf4 quantized;
 };
 
 // dx = scale * dy * weight, plus the old dx when accumulating; d_weight += scale * dy^T * x;

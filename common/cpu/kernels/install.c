@@ -7,6 +7,7 @@ void AT_LEVEL(cpu_install)(struct backend *backend) {
     AT_LEVEL(install_norm)(backend);
     AT_LEVEL(install_activation)(backend);
     AT_LEVEL(install_linear)(backend);
+    AT_LEVEL(install_nf4)(backend);
     AT_LEVEL(install_attention)(backend);
     AT_LEVEL(install_routing)(backend);
     AT_LEVEL(install_grouped)(backend);

@@ -15,6 +15,7 @@ void AT_LEVEL(install_rows)(struct backend *backend);
 void AT_LEVEL(install_norm)(struct backend *backend);
 void AT_LEVEL(install_activation)(struct backend *backend);
 void AT_LEVEL(install_linear)(struct backend *backend);
+void AT_LEVEL(install_nf4)(struct backend *backend);
 void AT_LEVEL(install_attention)(struct backend *backend);
 void AT_LEVEL(install_routing)(struct backend *backend);
 void AT_LEVEL(install_grouped)(struct backend *backend);

@@ -216,6 +216,9 @@ static void adapt(struct backend *backend, const struct linear *op, int32_t inde
 
 static void linear(struct backend *backend, const struct linear *op) {
     enum dtype dtype = backend->dtype;
+    if (op->quantized.codes)
+        backend->dequantize(backend, &(struct dequantize){(int64_t)op->outputs * op->inputs,
+                                                          op->quantized, (void *)op->weight});
     multiply(backend, (struct product){.rows = op->rows,
                                        .columns = op->outputs,
                                        .depth = op->inputs,
