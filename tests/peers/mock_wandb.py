@@ -9,13 +9,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 PROJECT = {"id": "project", "name": "baton", "entity": {"id": "entity", "name": "team"}}
 
 
-def answer_query(runs, query, variables):
+def answer_query(runs, query, variables, address):
     name = variables.get("name")
     if "upsertBucket" in query:
         name = name or variables["id"]
         bucket = {"id": name, "name": name, "project": PROJECT}
         bucket["historyLineCount"] = len(runs.setdefault(name, []))
         return {"upsertBucket": {"bucket": bucket}}
+    if "createRunFiles" in query:
+        files = [{"name": file, "uploadUrl": f"{address}/upload"} for file in variables["files"]]
+        return {"createRunFiles": {"runID": variables["run"], "uploadHeaders": [], "files": files}}
     if "RunResumeStatus" in query:
         bucket = name in runs and {
             "id": name,
@@ -46,7 +49,15 @@ def serve_wandb(runs):
                 history = request.get("files", {}).get("wandb-history.jsonl", {})
                 runs[self.path.split("/")[-2]] += map(json.loads, history.get("content", []))
             else:
-                reply["data"] = answer_query(runs, request["query"], request.get("variables") or {})
+                variables = request.get("variables") or {}
+                reply["data"] = answer_query(runs, request["query"], variables, address)
+            self.answer(reply)
+
+        def do_PUT(self):
+            self.rfile.read(int(self.headers["Content-Length"] or 0))
+            self.answer({})
+
+        def answer(self, reply):
             self.send_response(200)
             self.send_header("Content-Type", "application/json")
             self.end_headers()
@@ -54,5 +65,6 @@ def serve_wandb(runs):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
+        address = f"http://127.0.0.1:{server.server_port}"
+        yield address
         server.shutdown()

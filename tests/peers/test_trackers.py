@@ -287,7 +287,7 @@ def test_the_wait_for_a_server_that_never_answers_ends(tmp_path):
     [
         ("./bare", "No module named 'wandb'; install it for"),
         ("./missing", "set log.interpreter"),
-        ("false", "exited with status 1"),
+        ("/bin/false", "exited with status 1"),
     ],
 )
 def test_a_tracker_that_fails_is_a_warning(tmp_path, interpreter, cause):
