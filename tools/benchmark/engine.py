@@ -104,7 +104,7 @@ def run_steps(workload: Workload, steps: int, folder: Path, command: list[str]) 
     if workload.task == "generate":
         job = job_for(workload, folder, 1)
         lines = [run_job(job, folder / f"job-{step}", command)[0] for step in range(steps)]
-    elif workload.lora_rank:  # a job that ended would export its base too, of up to 61 GB
+    elif not workload.stop:  # a job that ended would export its model, of up to 61 GB
         lines = run_job(job_for(workload, folder, steps + 1), folder / "job", command, steps)
     else:
         lines = run_job(job_for(workload, folder, steps), folder / "job", command)
