@@ -138,15 +138,16 @@ bool cuda_group_join(backend *base, const group_id *id, int rank, int ranks, err
                              "them; NCCL_DEBUG=WARN shows more");
 }
 
-void cuda_all_gather(backend *base, void *whole, const void *share, int64_t share_bytes) {
+void cuda_all_gather(backend *base, enum lane lane, void *whole, const void *share,
+                     int64_t share_bytes) {
     cuda_context *context = cuda_of(base);
     cuda_group *group = context->group;
     if (!has_peers(context))
-        cuda_copy(context, LANE_TRANSFER, whole, share, share_bytes);
+        cuda_copy(context, lane, whole, share, share_bytes);
     else if (!group->broken && share_bytes > 0)
         settle(context,
                group->ncclAllGather(share, whole, share_bytes, ncclChar, group->communicator,
-                                    context->streams[LANE_TRANSFER]),
+                                    context->streams[lane]),
                "gathering from the other ranks");
 }
 

@@ -52,6 +52,7 @@ const backend TABLE = {
     .add_scaled = cuda_add_scaled,
     .gather_rows = cuda_gather_rows,
     .scatter_rows = cuda_scatter_rows,
+    .copy_strided = cuda_copy_strided,
     .norm = cuda_norm,
     .norm_backward = cuda_norm_backward,
     .activate = cuda_activate,

@@ -42,7 +42,7 @@ CUmemAllocationProp cuda_region_properties(int device, place);
 // group.cu
 bool cuda_group_make_id(backend *, group_id *, error *);
 bool cuda_group_join(backend *, const group_id *, int rank, int ranks, error *);
-void cuda_all_gather(backend *, void *whole, const void *share, int64_t share_bytes);
+void cuda_all_gather(backend *, enum lane, void *whole, const void *share, int64_t share_bytes);
 void cuda_reduce_scatter(backend *, float *whole, int64_t share_count);
 bool cuda_group_check(cuda_context *); // false, with the failure recorded, once the group is broken
 void cuda_group_close(cuda_context *);
@@ -64,6 +64,7 @@ void cuda_quantize(backend *, const quantize *);
 void cuda_dequantize(backend *, const dequantize *);
 
 // ops/rows.cu
+void cuda_copy_strided(backend *, const copy_strided *);
 void cuda_gather_rows(backend *, const gather_rows *);
 void cuda_scatter_rows(backend *, const scatter_rows *);
 

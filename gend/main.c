@@ -91,13 +91,14 @@ static bool work(void *state, struct error *error) {
 
     struct progress_report report = {0};
     scheduler_advance(scheduler, burst, gend->runner.draws, &report);
-    worker_send(worker,
-                (struct message){.type = MESSAGE_PROGRESS,
-                                 .request = worker->cycle_id,
-                                 .progress = {&worker->cycle.versions[worker->job.generator],
-                                              LIST_OF(report.sequences),
-                                              LIST_OF(report.draws),
-                                              {&gend->runner.expert_tally, 1}}});
+    if (gend->runner.model.place.rank == 0) // the rest of its group have drawn the same
+        worker_send(worker,
+                    (struct message){.type = MESSAGE_PROGRESS,
+                                     .request = worker->cycle_id,
+                                     .progress = {&worker->cycle.versions[worker->job.generator],
+                                                  LIST_OF(report.sequences),
+                                                  LIST_OF(report.draws),
+                                                  {&gend->runner.expert_tally, 1}}});
     ARRAY_FREE(&report.sequences);
     ARRAY_FREE(&report.draws);
     return true;

@@ -9,7 +9,7 @@ bool runner_open(struct runner *runner, struct worker *worker, struct error *err
     const struct job *job = &worker->job;
     const struct plan *plan = &job->plan;
     int64_t sequences = plan->decode_rows, rows = larger(plan->prefill_rows, sequences);
-    struct model model = job_model(job, job->generator);
+    struct model model = job_generator(job, worker->id.rank);
     *runner = (struct runner){
         .worker = worker,
         .model = model,
@@ -38,10 +38,10 @@ void runner_close(struct runner *runner) {
     free(runner->draws);
 }
 
-// A unit of the whole copy that a generation lease guarantees.
-static const void *whole_unit(const struct worker *worker, int32_t store, int32_t unit) {
-    return store == NONE ? NULL
-                         : regions_at(&worker->regions, job_whole_unit(&worker->job, store, unit));
+static const void *leased_unit(const struct worker *worker, int32_t store, int32_t unit) {
+    return store == NONE
+               ? NULL
+               : regions_at(&worker->regions, job_generator_unit(&worker->job, store, unit));
 }
 
 void runner_begin_lease(struct runner *runner) {
@@ -49,8 +49,8 @@ void runner_begin_lease(struct runner *runner) {
     const struct job_model *generator = &worker->job.models[worker->job.generator];
     for (int32_t unit = 0; unit < runner->model.base.units; unit++)
         runner->units[unit] =
-            (struct unit_view){.weights = whole_unit(worker, generator->base, unit),
-                               .adapters = whole_unit(worker, generator->adapters, unit)};
+            (struct unit_view){.weights = leased_unit(worker, generator->base, unit),
+                               .adapters = leased_unit(worker, generator->adapters, unit)};
     struct arena arena = {.start = (uintptr_t)worker->regions.mapped[REGION_SCRATCH]};
     runner->device = generation_workspace(&arena, &worker->job);
 }

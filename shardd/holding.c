@@ -93,7 +93,8 @@ void holding_exchange(const struct holding *holding, int32_t unit, char *whole) 
         return;
     backend->record(backend, LANE_COMPUTE, EVENT_SHARE_READY);
     backend->await(backend, LANE_TRANSFER, EVENT_SHARE_READY);
-    backend->all_gather(backend, whole, whole + holding->weight_shares.rank * bytes, bytes);
+    backend->all_gather(backend, LANE_TRANSFER, whole, whole + holding->weight_shares.rank * bytes,
+                        bytes);
     backend->record(backend, LANE_TRANSFER, EVENT_UNIT_WHOLE);
     backend->await(backend, LANE_COMPUTE, EVENT_UNIT_WHOLE);
 }

@@ -5,6 +5,7 @@
 #include "common/checkpoint/checkpoint.h"
 #include "shardd/checkpoint.h"
 #include "shardd/export.h"
+#include "shardd/gather.h"
 #include "shardd/load.h"
 #include "shardd/replica.h"
 #include "shardd/update.h"
@@ -38,16 +39,6 @@ static void *start(struct worker *worker, struct error *error) {
         return shardd;
     stop(shardd);
     return NULL;
-}
-
-static void gather_store(struct shardd *shardd, int32_t store) {
-    const struct worker *worker = shardd->worker;
-    if (store == NONE || store_is_resident(&worker->job.stores[store]))
-        return;
-    const struct holding *holding = &shardd->holdings.stores[store];
-    for (int32_t unit = 0; unit < holding->layout.units; unit++)
-        holding_gather(holding, unit, false,
-                       regions_at(&worker->regions, job_whole_unit(&worker->job, store, unit)));
 }
 
 // Replies only once the device has done all that was queued.
@@ -96,10 +87,8 @@ static bool open_cycle(struct shardd *shardd, const struct message *message, str
     shardd->open = true;
     shardd->cycle_id = message->request;
     shardd->cycle = *cycle;
-    if (cycle->purpose == PURPOSE_GENERATE) {
-        gather_store(shardd, job->models[job->generator].base);
-        gather_store(shardd, job->models[job->generator].adapters);
-    }
+    if (cycle->purpose == PURPOSE_GENERATE)
+        gather_generator(&shardd->holdings);
     return reply(shardd, MESSAGE_OPENED, message, error);
 }
 
@@ -161,7 +150,6 @@ static bool handle(void *state, const struct message *message, struct error *err
 int main(int argc, char **argv) {
     static const struct daemon shardd = {.role = ROLE_SHARDD,
                                          .summary = "Holds one rank's weights for a Baton job.",
-                                         .collective = true,
                                          .start = start,
                                          .handle = handle,
                                          .has_work = save_has_ended,

@@ -63,7 +63,6 @@ static bool handle(void *state, const struct message *message, struct error *err
 int main(int argc, char **argv) {
     static const struct daemon traind = {.role = ROLE_TRAIND,
                                          .summary = "Scores and trains for a Baton job.",
-                                         .collective = true,
                                          .start = start,
                                          .handle = handle,
                                          .stop = stop};

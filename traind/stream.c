@@ -66,7 +66,7 @@ static void fetch(struct stream *stream, int32_t unit) {
     } else if (share_bytes) {
         char *own = whole + partition->rank * share_bytes;
         backend->copy(backend, LANE_TRANSFER, own, held, share_bytes);
-        backend->all_gather(backend, whole, own, share_bytes);
+        backend->all_gather(backend, LANE_TRANSFER, whole, own, share_bytes);
     }
     record(stream, LANE_TRANSFER, EVENT_FETCHED + slot);
     stream->fetched[slot] = unit;
@@ -128,7 +128,8 @@ void stream_end_gradient(struct stream *stream, int32_t unit) {
         transfer_after_compute(stream);
         backend->reduce_scatter(backend, whole, share);
         if (!stream->store->optimizer.sharded)
-            backend->all_gather(backend, whole, whole + partition->rank * share, 4 * share);
+            backend->all_gather(backend, LANE_TRANSFER, whole, whole + partition->rank * share,
+                                4 * share);
     }
 }
 

@@ -17,7 +17,7 @@ enum place { PLACE_DEVICE, PLACE_HOST };
 
 enum access { ACCESS_READ, ACCESS_WRITE };
 
-// Two queues that run side by side. Operations go to the first, collectives to the second.
+// Two queues that run side by side. Operations go to the first, and reductions to the second.
 enum lane { LANE_COMPUTE, LANE_TRANSFER, LANE_COUNT };
 
 enum {
@@ -90,7 +90,8 @@ struct backend {
     bool (*group_join)(struct backend *, const struct group_id *, int rank, int ranks,
                        struct error *);
     // whole = every rank's share, in rank order. `share` may be this rank's part of `whole`.
-    void (*all_gather)(struct backend *, void *whole, const void *share, int64_t share_bytes);
+    void (*all_gather)(struct backend *, enum lane, void *whole, const void *share,
+                       int64_t share_bytes);
     // Sums `whole` over the ranks, into this rank's part of it. The other parts are spoilt.
     void (*reduce_scatter)(struct backend *, float *whole, int64_t share_count);
 
@@ -104,6 +105,7 @@ struct backend {
     void (*add_scaled)(struct backend *, const struct add_scaled *);
     void (*gather_rows)(struct backend *, const struct gather_rows *);
     void (*scatter_rows)(struct backend *, const struct scatter_rows *);
+    void (*copy_strided)(struct backend *, const struct copy_strided *);
     void (*norm)(struct backend *, const struct norm *);
     void (*norm_backward)(struct backend *, const struct norm_backward *);
     void (*activate)(struct backend *, const struct activate *);

@@ -10,7 +10,7 @@ enum message_type {
     // Start-up: HELLO, CONFIGURE, READY, and where there are collectives JOIN, JOINED.
     MESSAGE_HELLO,     // build
     MESSAGE_CONFIGURE, // configure
-    MESSAGE_READY,     // group, which means something from rank 0
+    MESSAGE_READY,     // group, which means something from the first rank of one
     MESSAGE_JOIN,      // group
     MESSAGE_JOINED,
     MESSAGE_STOP,
@@ -33,7 +33,7 @@ enum message_type {
     MESSAGE_SAVE,    // save
     MESSAGE_FLUSH,   // do nothing else until the save is written
     MESSAGE_WRITTEN, // failures: one if the export or the save has failed
-    // From a job's shardd to a replica's, by way of the coordinator.
+    // From a job's shardd to a replica's, by way of the coordinator but for the bytes in a ring.
     MESSAGE_READ,  // piece, without its bytes
     MESSAGE_PIECE, // piece
     MESSAGE_STORED,
@@ -97,6 +97,7 @@ struct passed_body {
 struct piece_body {
     const struct piece_label *label;
     LIST(char) bytes;
+    LIST(char) ring; // on one host, the path of a file that has the bytes instead
 };
 
 struct message {

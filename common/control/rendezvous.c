@@ -45,6 +45,12 @@ struct sockaddr_un rendezvous_shardd(const struct rendezvous *rendezvous, int32_
     return address;
 }
 
+struct pieces_path rendezvous_pieces(const struct rendezvous *rendezvous, int32_t replica) {
+    struct pieces_path path;
+    snprintf(path.text, sizeof path.text, "%s/pieces.%d", rendezvous->folder, replica);
+    return path;
+}
+
 void rendezvous_remove(const struct rendezvous *rendezvous) {
     shm_unlink(rendezvous->board);
     int folder = open(rendezvous->folder, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);

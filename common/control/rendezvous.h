@@ -21,6 +21,12 @@ bool rendezvous_find(struct rendezvous *rendezvous, const char *folder, struct e
 // Where a rank's `shardd` hands out the descriptors of its regions.
 struct sockaddr_un rendezvous_shardd(const struct rendezvous *rendezvous, int32_t rank);
 
+// The file through which a replica on this host gets its weights.
+struct pieces_path {
+    char text[104];
+};
+struct pieces_path rendezvous_pieces(const struct rendezvous *rendezvous, int32_t replica);
+
 // Removes the folder, its sockets and the board. Several processes may do it at once, and a signal
 // handler may.
 void rendezvous_remove(const struct rendezvous *rendezvous);

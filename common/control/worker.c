@@ -14,6 +14,14 @@
 
 static const double BEAT_SECONDS = 0.1;
 
+int32_t worker_group_size(const struct job *job, enum role role) {
+    return role == ROLE_GEND ? job_tensor_parallel(job) : job->ranks;
+}
+
+static int32_t own_group_size(const struct worker *worker) {
+    return worker_group_size(&worker->job, worker->id.role);
+}
+
 void worker_send(struct worker *worker, struct message message) {
     channel_send(&worker->channel, NULL, &message);
 }
@@ -35,7 +43,7 @@ static void show_wait(struct worker *worker, const char *peer) {
 
 static void wait_for_backend(void *context) {
     struct worker *worker = context;
-    bool alone = worker->job.ranks == 1 || worker->id.role == ROLE_GEND;
+    bool alone = own_group_size(worker) == 1;
     show_wait(worker, alone ? "the device" : "the device or the other ranks");
 }
 
@@ -137,6 +145,7 @@ struct loop {
     struct worker worker;
     void *state; // the daemon's; NULL until it is configured
     bool stopped;
+    char *votes; // on the device, for a `gend` in a group: a byte for each rank, and one more
 };
 
 static bool configure(struct loop *loop, const struct message *message, struct error *error) {
@@ -148,8 +157,14 @@ static bool configure(struct loop *loop, const struct message *message, struct e
     loop->state = loop->daemon->start(worker, error);
     if (!loop->state)
         return false;
+    int32_t size = own_group_size(worker);
+    if (worker->id.role == ROLE_GEND && size > 1) {
+        loop->votes = worker->backend->allocate(worker->backend, size + 1, PLACE_DEVICE, error);
+        if (!loop->votes)
+            return false;
+    }
     struct group_id group = {0};
-    if (loop->daemon->collective && job->ranks > 1 && worker->id.rank == 0 &&
+    if (size > 1 && worker->id.rank % size == 0 &&
         !worker->backend->group_make_id(worker->backend, &group, error))
         return false;
     worker_send(worker, (struct message){.type = MESSAGE_READY, .group = &group});
@@ -158,7 +173,8 @@ static bool configure(struct loop *loop, const struct message *message, struct e
 
 static bool join(struct worker *worker, const struct group_id *group, struct error *error) {
     struct backend *backend = worker->backend;
-    if (!backend->group_join(backend, group, worker->id.rank, worker->job.ranks, error))
+    int32_t size = own_group_size(worker);
+    if (!backend->group_join(backend, group, worker->id.rank % size, size, error))
         return false;
     worker_send(worker, (struct message){.type = MESSAGE_JOINED});
     return true;
@@ -208,19 +224,42 @@ static bool dispatch(struct loop *loop, const struct message *message, struct er
     }
 }
 
+// Leaves `has_message` true only if it is so for the whole group. All its ranks come here together:
+// either all have work, or each comes with the same message.
+static bool vote(const struct loop *loop, bool *has_message, struct error *error) {
+    struct backend *backend = loop->worker.backend;
+    int32_t size = own_group_size(&loop->worker);
+    char votes[MAX_RANKS] = {(char)*has_message};
+    backend->copy(backend, LANE_COMPUTE, loop->votes + size, votes, 1);
+    backend->all_gather(backend, LANE_COMPUTE, loop->votes, loop->votes + size, 1);
+    // A copy to this memory would block, and a process that waits for its peers must still beat.
+    if (!backend->finish(backend, error) ||
+        !backend->download(backend, votes, loop->votes, size, error))
+        return false;
+    *has_message = !memchr(votes, false, size);
+    return true;
+}
+
 static bool serve(struct loop *loop, struct error *error) {
     struct worker *worker = &loop->worker;
+    struct message message;
+    enum receipt receipt = RECEIVED_NOTHING;
     bool ok = true;
     while (ok && !loop->stopped) {
-        struct message message;
-        enum receipt receipt = channel_receive(&worker->channel, NULL, &message, error);
-        if (receipt == RECEIVED_ERROR)
+        if (receipt == RECEIVED_NOTHING)
+            receipt = channel_receive(&worker->channel, NULL, &message, error);
+        bool has_message = receipt == RECEIVED_MESSAGE;
+        bool has_work =
+            loop->state && loop->daemon->has_work && loop->daemon->has_work(loop->state);
+        bool in_step = loop->votes && worker->leased && (has_message || has_work);
+        if (receipt == RECEIVED_ERROR || (in_step && !vote(loop, &has_message, error)))
             return false;
-        if (receipt == RECEIVED_MESSAGE) {
+        if (has_message) {
             show_activity(worker, message_name(message.type));
             ok = dispatch(loop, &message, error);
             message_free(&message);
-        } else if (loop->state && loop->daemon->has_work && loop->daemon->has_work(loop->state)) {
+            receipt = RECEIVED_NOTHING;
+        } else if (has_work) {
             ok = loop->daemon->work(loop->state, error);
             worker_progress(worker);
         } else {
@@ -238,6 +277,8 @@ static void tear_down(struct loop *loop) {
     struct worker *worker = &loop->worker;
     if (loop->state)
         loop->daemon->stop(loop->state);
+    if (loop->votes)
+        worker->backend->deallocate(worker->backend, loop->votes, PLACE_DEVICE);
     regions_close(&worker->regions);
     if (worker->backend)
         worker->backend->close(worker->backend);

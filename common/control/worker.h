@@ -1,5 +1,8 @@
 // What `shardd`, `gend` and `traind` have in common: how they start, wait, report and end.
 //
+// The `gend`s of a group are sent the same messages, at different moments. Each holds a message
+// back until all have it, so they take it between the same two steps, and schedule alike.
+//
 // Each is `worker_main` with a table of its own handlers. A worker that fails leaves its error on
 // the status board and exits; what happens next is the coordinator's decision.
 #pragma once
@@ -28,7 +31,6 @@ struct worker {
 struct daemon {
     enum role role;
     const char *summary; // for --help
-    bool collective;     // its ranks form a group
 
     // Makes the daemon's state, once the job, the back end and the regions are there.
     void *(*start)(struct worker *worker, struct error *error);
@@ -42,6 +44,9 @@ struct daemon {
 };
 
 int worker_main(const struct daemon *daemon, int argc, char **argv);
+
+// How many neighbouring ranks of the role share their collectives, and so start again together.
+int32_t worker_group_size(const struct job *job, enum role role);
 
 void worker_send(struct worker *worker, struct message message);
 bool worker_refuse(const struct message *message, const char *reason, struct error *error);

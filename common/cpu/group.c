@@ -150,8 +150,9 @@ static void *slot(const struct group *group, int rank) {
     return group->meeting->slots[rank][group->round % 2];
 }
 
-static void all_gather(struct backend *backend, void *whole, const void *share,
+static void all_gather(struct backend *backend, enum lane lane, void *whole, const void *share,
                        int64_t share_bytes) {
+    (void)lane;
     struct group *group = group_of(backend);
     char *own = (char *)whole + group->rank * share_bytes;
     if (own != share)

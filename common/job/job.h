@@ -15,7 +15,7 @@ enum { MAX_MODELS = 8, MAX_STORES = 2 * MAX_MODELS, NAME_BYTES = 64, NONE = -1 }
 enum region_id {
     REGION_WEIGHTS,
     REGION_HOST_WEIGHTS,
-    REGION_GATHER, // the whole generating model, when the rank does not always hold it
+    REGION_GATHER, // the generating model or the rank's slice, unless the rank always holds that
     REGION_SCRATCH,
     REGION_GRADIENTS,
     LENT_REGIONS,
@@ -59,7 +59,8 @@ struct plan {
     bool offload_optimizer, offload_parameters, recompute;
     int64_t micro_batch_tokens; // the most rows, and the most outputs, of a pass in `traind`
     int64_t logit_rows;
-    int32_t max_positions; // of any sequence
+    int32_t max_positions;   // of any sequence
+    int32_t tensor_parallel; // neighbouring ranks that generate as one; 0 stands for 1
     int32_t prefill_rows, decode_rows, cache_pages;
     int32_t state_slots; // at least `decode_rows` if the generator has recurrent layers; else 0
     int64_t region_bytes[REGION_COUNT];
@@ -102,10 +103,22 @@ const struct store *job_trained_store(const struct job *job, int32_t model);
 // Whether a rank can compute on the store's weights where they lie.
 bool store_is_resident(const struct store *store);
 
-// The size of the generator's stores that are not resident: in REGION_GATHER, the base comes first.
+static inline int32_t job_tensor_parallel(const struct job *job) {
+    return ways_of(job->plan.tensor_parallel);
+}
+
+// What a rank's `gend` runs: the generator, or its slice of that.
+struct model job_generator(const struct job *job, int32_t rank);
+
+// What is gathered of the generator's stores. In REGION_GATHER, the base comes first.
 int64_t job_gather_bytes(const struct job *job);
 
-// Where a unit of one of its stores lies, whole, during a lease for generation.
+// Where a unit of one of those stores lies during a lease for generation, as `job_generator` has
+// it.
+struct placement job_generator_unit(const struct job *job, int32_t store, int32_t unit);
+
+// Whether a rank then has the generator whole, and if so where a unit of it is.
+bool job_holds_whole_generator(const struct job *job);
 struct placement job_whole_unit(const struct job *job, int32_t store, int32_t unit);
 
 static inline int32_t job_device(const struct job *job, int32_t rank) {

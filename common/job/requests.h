@@ -66,6 +66,7 @@ struct save_request {
 struct piece_label {
     int64_t version, number;
     uint64_t digest;
+    int64_t slot; // in a ring of pieces, if there is one
 };
 
 // Generation: continue these tokens, whether they are a prompt or a sample that was begun

@@ -68,7 +68,7 @@ struct training_workspace training_workspace(struct arena *arena, const struct j
 
 struct generation_workspace generation_workspace(struct arena *arena, const struct job *job) {
     const struct plan *plan = &job->plan;
-    struct model model = job_model(job, job->generator);
+    struct model model = job_generator(job, 0);
     int64_t sequences = plan->decode_rows, rows = larger(plan->prefill_rows, sequences);
 
     struct generation_workspace workspace;
@@ -89,6 +89,19 @@ struct generation_workspace generation_workspace(struct arena *arena, const stru
     workspace.page_bytes = larger(model_page_bytes(&model, model.shape.layers), ARENA_ALIGNMENT);
     workspace.pages = arena_take(arena, plan->cache_pages * workspace.page_bytes);
     return workspace;
+}
+
+int64_t slicing_workspace_bytes(const struct job *job) {
+    if (job->generator == NONE || job_holds_whole_generator(job))
+        return 0;
+    const struct job_model *generator = &job->models[job->generator];
+    const int32_t stores[] = {generator->base, generator->adapters};
+    int64_t bytes = 0;
+    for (int i = 0; i < 2 && stores[i] != NONE; i++) {
+        struct partition partition = partition_weights(job, &job->stores[stores[i]], 0);
+        bytes = larger(bytes, largest_unit(&partition, 0, partition.units));
+    }
+    return bytes;
 }
 
 struct staging_workspace staging_workspace(struct arena *arena, const struct job *job) {

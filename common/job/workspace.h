@@ -49,6 +49,9 @@ struct generation_workspace {
 
 struct generation_workspace generation_workspace(struct arena *arena, const struct job *job);
 
+// `shardd`, as it opens a cycle for generation: room for the whole unit that a slice is cut from.
+int64_t slicing_workspace_bytes(const struct job *job);
+
 // `shardd`, between leases: room for whole units of a store as it loads or exports them.
 struct staging_workspace {
     void *unit;      // in fp32 if the store is trainable, or if the unit is to be quantised

@@ -1,6 +1,7 @@
 // Lays out the buffers of a pass.
 #include "common/model/activations.h"
 
+#include "common/model/parallel.h"
 #include "common/model/sublayer.h"
 
 // Gives buffers of one number of rows, in the model's dtype.
@@ -137,6 +138,11 @@ struct activations activations_lay_out(struct arena *arena, const struct model *
     const struct model_shape *shape = &model->shape;
     struct row_arena rows = row_arena(arena, model, sizes.rows);
     struct activations all = {.sizes = sizes};
+    if (model->place.degree > 1) {
+        struct joined_bytes joined = parallel_joined_bytes(model);
+        int64_t share = larger(sizes.rows * joined.largest, sizes.logit_rows * joined.logits);
+        all.shares = arena_take(arena, model->place.degree * share);
+    }
     all.dequantized = arena_take(arena, layout_dequantized_bytes(&model->base));
     lay_out_embedding(&all, rows, shape);
     int64_t scratch_bytes = lay_out_layers(&all, rows, model);

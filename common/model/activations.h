@@ -59,6 +59,7 @@ struct activations {
     int64_t type_bytes[MAX_LAYER_TYPES]; // of the other buffers of one layer
     void *branch;                        // [T, H]: the newest sublayer's result
 
+    void *shares;      // every rank's, in one join of a slice
     void *dequantized; // one matrix at a time, of a model that has them in NF4
 
     void *selected, *normed, *features; // [O, ...]: the head's steps; one that is skipped aliases

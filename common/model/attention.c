@@ -1,4 +1,5 @@
 // Softmax attention as a token mixer: y = OUT * attend(QKV * x).
+#include "common/model/parallel.h"
 #include "common/model/positions.h"
 #include "common/model/sublayer.h"
 
@@ -30,9 +31,27 @@ static void list_tensors(struct tensor_list *list, const struct layer_shape *lay
         tensor_list_add_vector(list, TENSOR_Q_NORM, across ? query_width(shape) : shape->head_size);
         tensor_list_add_vector(list, TENSOR_K_NORM, across ? keys : shape->head_size);
     }
-    tensor_list_add_matrix(list, TENSOR_OUT, hidden, query_width(shape));
+    int32_t results = result_width(layer, hidden);
+    tensor_list_add_matrix(list, TENSOR_OUT, results,
+                           query_width(shape) * ways_of(layer->ways.mixer));
     if (shape->out_bias)
-        tensor_list_add_vector(list, TENSOR_OUT_BIAS, hidden);
+        tensor_list_add_vector(list, TENSOR_OUT_BIAS, results);
+}
+
+// A norm across the heads needs them all.
+static void divide(struct layer_shape *layer, int32_t degree) {
+    struct attention_shape *shape = &layer->attention;
+    int32_t ways =
+        shape->qk_norm_across_heads ? 1 : parallel_head_ways(degree, shape->heads, shape->kv_heads);
+    layer->ways.mixer = ways;
+    shape->heads /= ways;
+    shape->kv_heads = (int32_t)divide_up(shape->kv_heads, ways);
+}
+
+static void list_runs(struct runs *runs, const struct layer_shape *layer, enum tensor_id id) {
+    int32_t queries = projected_query_width(&layer->attention), keys = key_width(&layer->attention);
+    if (id == TENSOR_QKV)
+        *runs = (struct runs){3, {{0, queries}, {queries, keys}, {queries + keys, keys}}};
 }
 
 // As `struct attention` and `struct attention_backward` describe them.
@@ -44,13 +63,15 @@ struct buffers {
 };
 
 static struct buffers take_buffers(struct sublayer_memory *memory,
-                                   const struct attention_shape *shape) {
+                                   const struct layer_shape *layer) {
+    const struct attention_shape *shape = &layer->attention;
     int64_t queries = query_width(shape), keys = key_width(shape);
     int64_t projected = projected_query_width(shape) + 2 * keys;
     int64_t column_bytes = memory->column_bytes, head_rows = memory->rows * shape->heads;
     struct buffers buffers = {0};
     buffers.qkv = arena_take(&memory->saved, column_bytes * projected);
-    buffers.attended = arena_take(&memory->saved, column_bytes * queries);
+    buffers.attended =
+        arena_take(&memory->saved, column_bytes * queries * ways_of(layer->ways.mixer));
     if (!memory->backward)
         return buffers;
     if (shape->qk_norm)
@@ -64,12 +85,12 @@ static struct buffers take_buffers(struct sublayer_memory *memory,
 }
 
 static void measure(struct sublayer_memory *memory, const struct layer_shape *layer) {
-    take_buffers(memory, &layer->attention);
+    take_buffers(memory, layer);
 }
 
 static struct buffers buffers_of(const struct sublayer_pass *sublayer) {
     struct sublayer_memory memory = sublayer->memory;
-    return take_buffers(&memory, &sublayer->shape->attention);
+    return take_buffers(&memory, sublayer->shape);
 }
 
 static struct attention attention_call(const struct sublayer_pass *sublayer,
@@ -77,13 +98,14 @@ static struct attention attention_call(const struct sublayer_pass *sublayer,
     const struct pass *pass = sublayer->pass;
     const struct attention_shape *shape = &sublayer->shape->attention;
     bool alibi = pass->model->shape.position == POSITION_ALIBI;
+    int64_t share = parallel_share(pass->model->place, ways_of(sublayer->shape->ways.mixer));
     return (struct attention){.rows = pass->rows,
                               .heads = shape->heads,
                               .kv_heads = shape->kv_heads,
                               .head_size = shape->head_size,
                               .window = shape->window,
                               .scale = shape->score_scale,
-                              .slopes = alibi ? sublayer->table : NULL,
+                              .slopes = alibi ? sublayer->table + share * shape->heads : NULL,
                               .gated = shape->gated,
                               .q_norm = unit_weights(&sublayer->unit, TENSOR_Q_NORM),
                               .k_norm = unit_weights(&sublayer->unit, TENSOR_K_NORM),
@@ -114,6 +136,8 @@ static void forward(const struct sublayer_pass *sublayer, void *y) {
         unit->backend->attention(unit->backend, &call);
     else
         unit->backend->attention_decode(unit->backend, &call);
+    unit_join(unit, buffers.attended, unit->rows, query_width(&sublayer->shape->attention),
+              sublayer->shape->ways.mixer);
     unit_linear(unit, TENSOR_OUT, (struct linear){.x = buffers.attended, .y = y});
 }
 
@@ -145,8 +169,8 @@ static float *make_table(const struct model_shape *model, const struct layer_sha
                          int32_t positions, int64_t *count) {
     const struct attention_shape *shape = &layer->attention;
     if (model->position == POSITION_ALIBI) {
-        *count = shape->heads;
-        return alibi_slopes(shape->heads);
+        *count = (int64_t)shape->heads * ways_of(layer->ways.mixer);
+        return alibi_slopes((int32_t)*count);
     }
     if (shape->rotary_base == 0)
         return NULL;
@@ -155,7 +179,7 @@ static float *make_table(const struct model_shape *model, const struct layer_sha
 }
 
 const struct mixer attention_mixer = {
-    .sublayer = {list_tensors, measure, forward, backward},
+    .sublayer = {list_tensors, measure, forward, backward, divide, list_runs},
     .page_bytes = page_bytes,
     .make_table = make_table,
 };

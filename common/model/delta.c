@@ -1,4 +1,5 @@
 // Gated DeltaNet as a token mixer: y = DELTA_OUT * delta(DELTA_IN * x).
+#include "common/model/parallel.h"
 #include "common/model/sublayer.h"
 
 static int32_t value_width(const struct delta_shape *shape) {
@@ -19,7 +20,29 @@ static void list_tensors(struct tensor_list *list, const struct layer_shape *lay
     tensor_list_add_vector(list, TENSOR_DELTA_LOG_RATES, shape->value_heads);
     tensor_list_add_vector(list, TENSOR_DELTA_STEP_BIASES, shape->value_heads);
     tensor_list_add_vector(list, TENSOR_DELTA_NORM, shape->value_size);
-    tensor_list_add_matrix(list, TENSOR_DELTA_OUT, hidden, value_width(shape));
+    tensor_list_add_matrix(list, TENSOR_DELTA_OUT, result_width(layer, hidden),
+                           value_width(shape) * ways_of(layer->ways.mixer));
+}
+
+static void divide(struct layer_shape *layer, int32_t degree) {
+    struct delta_shape *shape = &layer->delta;
+    layer->ways.mixer = parallel_head_ways(degree, shape->value_heads, shape->key_heads);
+    shape->value_heads /= layer->ways.mixer;
+    shape->key_heads = (int32_t)divide_up(shape->key_heads, layer->ways.mixer);
+}
+
+// The convolution has the first three: q, k and v.
+static void list_runs(struct runs *runs, const struct layer_shape *layer, enum tensor_id id) {
+    struct delta_columns at = delta_columns_of(layer->delta);
+    int32_t values = value_width(&layer->delta), heads = layer->delta.value_heads;
+    if (id == TENSOR_DELTA_IN || id == TENSOR_DELTA_TAPS)
+        *runs = (struct runs){id == TENSOR_DELTA_IN ? 6 : 3,
+                              {{0, at.keys},
+                               {at.keys, at.keys},
+                               {at.values, values},
+                               {at.z, values},
+                               {at.b, heads},
+                               {at.a, heads}}};
 }
 
 // As `struct delta` and `struct delta_backward` describe them.
@@ -29,9 +52,10 @@ struct buffers {
 };
 
 static struct buffers take_buffers(struct sublayer_memory *memory,
-                                   const struct delta_shape *shape) {
+                                   const struct layer_shape *layer) {
+    const struct delta_shape *shape = &layer->delta;
     int64_t projected_bytes = memory->column_bytes * delta_columns_of(*shape).width;
-    int64_t gated_bytes = memory->column_bytes * value_width(shape);
+    int64_t gated_bytes = memory->column_bytes * value_width(shape) * ways_of(layer->ways.mixer);
     struct delta_scratch scratch =
         delta_scratch_of(*shape, memory->rows, memory->column_bytes / memory->rows);
     struct buffers buffers = {0};
@@ -48,12 +72,12 @@ static struct buffers take_buffers(struct sublayer_memory *memory,
 }
 
 static void measure(struct sublayer_memory *memory, const struct layer_shape *layer) {
-    take_buffers(memory, &layer->delta);
+    take_buffers(memory, layer);
 }
 
 static struct buffers buffers_of(const struct sublayer_pass *sublayer) {
     struct sublayer_memory memory = sublayer->memory;
-    return take_buffers(&memory, &sublayer->shape->delta);
+    return take_buffers(&memory, sublayer->shape);
 }
 
 static struct delta delta_call(const struct sublayer_pass *sublayer,
@@ -86,6 +110,8 @@ static void forward(const struct sublayer_pass *sublayer, void *y) {
         unit->backend->delta(unit->backend, &call);
     else
         unit->backend->delta_decode(unit->backend, &call);
+    unit_join(unit, buffers.gated, unit->rows, value_width(&call.shape),
+              sublayer->shape->ways.mixer);
     unit_linear(unit, TENSOR_DELTA_OUT, (struct linear){.x = buffers.gated, .y = y});
 }
 
@@ -115,6 +141,6 @@ static int64_t state_bytes(const struct layer_shape *layer, enum dtype dtype) {
 }
 
 const struct mixer delta_mixer = {
-    .sublayer = {list_tensors, measure, forward, backward},
+    .sublayer = {list_tensors, measure, forward, backward, divide, list_runs},
     .state_bytes = state_bytes,
 };

@@ -4,6 +4,7 @@
 //
 // The last term is the shared expert's, if there is one. Its gate is one more row of the router.
 #include "common/base/number.h"
+#include "common/model/parallel.h"
 #include "common/model/sublayer.h"
 
 static int32_t router_rows(const struct experts_shape *shape) {
@@ -15,7 +16,8 @@ static void list_tensors(struct tensor_list *list, const struct layer_shape *lay
     const struct experts_shape *shape = &layer->experts;
     tensor_list_add_matrix(list, TENSOR_ROUTER, router_rows(shape), hidden);
     tensor_list_add_stack(list, TENSOR_EXPERTS_UP, shape->count, 2 * shape->width, hidden);
-    tensor_list_add_stack(list, TENSOR_EXPERTS_DOWN, shape->count, hidden, shape->width);
+    tensor_list_add_stack(list, TENSOR_EXPERTS_DOWN, shape->count, result_width(layer, hidden),
+                          shape->width * ways_of(layer->ways.experts));
     list->parts[PART_ROUTER] = (struct row_range){0, shape->count};
     list->parts[PART_EXPERT_GATE] = (struct row_range){0, shape->width};
     list->parts[PART_EXPERT_UP] = (struct row_range){shape->width, shape->width};
@@ -23,6 +25,21 @@ static void list_tensors(struct tensor_list *list, const struct layer_shape *lay
         list->parts[PART_SHARED_GATE] = (struct row_range){shape->count, 1};
         mlp_feed_forward.list_tensors(list, layer, hidden);
     }
+}
+
+// Every rank has a share of every expert, so all have the same work whatever the rows choose.
+static void divide(struct layer_shape *layer, int32_t degree) {
+    layer->ways.experts = parallel_ways(degree, layer->experts.width, 8);
+    layer->experts.width /= layer->ways.experts;
+    if (layer->experts.shared)
+        mlp_feed_forward.divide(layer, degree);
+}
+
+static void list_runs(struct runs *runs, const struct layer_shape *layer, enum tensor_id id) {
+    int32_t width = layer->experts.width;
+    if (id == TENSOR_EXPERTS_UP)
+        *runs = (struct runs){2, {{0, width}, {width, width}}};
+    mlp_feed_forward.list_runs(runs, layer, id);
 }
 
 // P is the number of places, T * chosen.
@@ -51,13 +68,15 @@ static struct routing take_routing(struct sublayer_memory *memory,
 
 // The shared expert takes its own from what is left of `memory`.
 static struct buffers take_buffers(struct sublayer_memory *memory,
-                                   const struct experts_shape *shape) {
+                                   const struct layer_shape *layer) {
+    const struct experts_shape *shape = &layer->experts;
     struct arena *saved = &memory->saved, *scratch = &memory->scratch;
     int64_t place_bytes = memory->column_bytes * shape->chosen;
     int64_t shared_bytes = shape->shared ? memory->column_bytes * memory->hidden : 0;
     struct buffers buffers = {.routing = take_routing(memory, shape)};
     buffers.logits = ARENA_TAKE(saved, float, memory->rows *router_rows(shape));
-    buffers.activated = arena_take(saved, place_bytes * shape->width);
+    buffers.activated =
+        arena_take(saved, place_bytes * shape->width * ways_of(layer->ways.experts));
     buffers.up_low_rank = arena_take(saved, place_bytes * memory->adapter_rank);
     buffers.down_low_rank = arena_take(saved, place_bytes * memory->adapter_rank);
     buffers.shared = arena_take(saved, shared_bytes);
@@ -75,7 +94,7 @@ static struct buffers take_buffers(struct sublayer_memory *memory,
 }
 
 static void measure(struct sublayer_memory *memory, const struct layer_shape *layer) {
-    take_buffers(memory, &layer->experts);
+    take_buffers(memory, layer);
     if (layer->experts.shared)
         mlp_feed_forward.measure(memory, layer);
 }
@@ -90,7 +109,7 @@ struct mixture {
 
 static struct mixture mixture_of(const struct sublayer_pass *sublayer) {
     struct mixture mixture = {.shape = &sublayer->shape->experts, .shared = *sublayer};
-    mixture.buffers = take_buffers(&mixture.shared.memory, mixture.shape);
+    mixture.buffers = take_buffers(&mixture.shared.memory, sublayer->shape);
     mixture.buffers.routing.rows = sublayer->unit.rows;
     mixture.route = (struct route){.routing = mixture.buffers.routing,
                                    .logits = mixture.buffers.logits,
@@ -116,6 +135,8 @@ static void forward(const struct sublayer_pass *sublayer, void *y) {
                                                 .adapter.low_rank = buffers->up_low_rank,
                                                 .y = buffers->up,
                                                 .activated = buffers->activated});
+    unit_join(unit, buffers->activated, routing_places(&buffers->routing), mixture.shape->width,
+              sublayer->shape->ways.experts);
     unit_grouped_linear(unit, TENSOR_EXPERTS_DOWN,
                         (struct grouped_linear){.routing = buffers->routing,
                                                 .x = buffers->activated,
@@ -124,7 +145,7 @@ static void forward(const struct sublayer_pass *sublayer, void *y) {
     if (!y)
         return;
     struct combine sum = {.routing = buffers->routing,
-                          .width = sublayer->memory.hidden,
+                          .width = result_width(sublayer->shape, sublayer->memory.hidden),
                           .x = buffers->results,
                           .y = y,
                           .shared = mixture.shape->shared ? buffers->shared : NULL,
@@ -209,4 +230,5 @@ static void backward(const struct sublayer_pass *sublayer, struct sublayer_gradi
     unit->backend->combine(unit->backend, &sum);
 }
 
-const struct sublayer experts_feed_forward = {list_tensors, measure, forward, backward};
+const struct sublayer experts_feed_forward = {list_tensors, measure, forward,
+                                              backward,     divide,  list_runs};

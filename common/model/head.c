@@ -1,5 +1,6 @@
 // From the residual stream to logits or scalars, and back. Only the rows that are outputs come
 // here.
+#include "common/model/parallel.h"
 #include "common/model/unit_pass.h"
 
 struct output_matrix {
@@ -18,7 +19,9 @@ static struct output_matrix output_matrix(const struct model *model, const struc
     } else if (!tensor.rows) {
         weights = view->embedding.weights;
         gradients = view->embedding.gradients;
-        tensor = model->base.embedding.tensors[TENSOR_TOKENS];
+        int32_t ways = ways_of(model->shape.logit_ways);
+        tensor = tensor_share(model->base.embedding.tensors[TENSOR_TOKENS],
+                              parallel_share(model->place, ways), ways);
     }
     return (struct output_matrix){tensor_weights(tensor, weights),
                                   tensor_gradients(tensor, gradients)};
@@ -97,7 +100,7 @@ static void *chunk_of(const struct model *model, void *features, struct chunk ch
 
 void pass_logits(struct pass *pass, const struct head_view *view, struct chunk chunk) {
     const struct model *model = pass->model;
-    int32_t width = activations_output_width(model);
+    int32_t width = activations_output_width(model) / ways_of(model->shape.logit_ways);
     struct linear call = {.rows = chunk.count,
                           .inputs = model->shape.embedding_width,
                           .outputs = width,
@@ -108,6 +111,9 @@ void pass_logits(struct pass *pass, const struct head_view *view, struct chunk c
                           .y_stride = width,
                           .wide = true};
     model->backend->linear(model->backend, &call);
+    struct unit_pass unit = unit_pass_of(pass, model->shape.layers + 1, &view->head, chunk.count);
+    int32_t elements_in_a_logit = (int32_t)(sizeof(float) / dtype_bytes(model->dtype));
+    unit_join(&unit, call.y, chunk.count, width * elements_in_a_logit, model->shape.logit_ways);
 }
 
 void pass_logits_backward(struct pass *pass, const struct head_view *view, struct chunk chunk) {

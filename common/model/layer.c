@@ -60,6 +60,8 @@ static struct sublayer_pass feed_forward_pass(const struct layer *layer) {
 static void finish_branch(const struct layer *layer, enum tensor_id id,
                           struct unnormed_branch unnormed) {
     void *branch = layer->pass->activations.branch;
+    unit_join(&layer->unit, unnormed.result, layer->unit.rows,
+              result_width(layer->shape, layer->options->hidden), layer->shape->ways.results);
     if (layer->options->branch_norms)
         unit_norm(
             &layer->unit, id,

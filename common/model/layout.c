@@ -69,7 +69,8 @@ static struct tensor_list list_head(const struct model_shape *shape) {
     if (shape->head == HEAD_SCALAR)
         tensor_list_add_matrix(&list, TENSOR_OUTPUT, padded_rows(1), width);
     else if (!shape->tied)
-        tensor_list_add_matrix(&list, TENSOR_OUTPUT, padded_rows(shape->vocabulary), width);
+        tensor_list_add_matrix(&list, TENSOR_OUTPUT,
+                               padded_rows(shape->vocabulary) / ways_of(shape->logit_ways), width);
     if (shape->final_norm)
         list_norm(&list, shape, TENSOR_FINAL_NORM);
     return list;

@@ -1,4 +1,5 @@
 // The dense feed-forward: y = DOWN * activation(UP * x).
+#include "common/model/parallel.h"
 #include "common/model/sublayer.h"
 
 static bool is_gated(const struct mlp_shape *shape) {
@@ -13,15 +14,27 @@ static void list_tensors(struct tensor_list *list, const struct layer_shape *lay
                          int32_t hidden) {
     const struct mlp_shape *shape = &layer->mlp;
     tensor_list_add_matrix(list, TENSOR_UP, up_width(shape), hidden);
-    tensor_list_add_matrix(list, TENSOR_DOWN, hidden, shape->width);
+    int32_t results = result_width(layer, hidden);
+    tensor_list_add_matrix(list, TENSOR_DOWN, results, shape->width * ways_of(layer->ways.mlp));
     if (is_gated(shape)) {
         list->parts[PART_GATE] = (struct row_range){0, shape->width};
         list->parts[PART_UP] = (struct row_range){shape->width, shape->width};
     }
     if (shape->bias) {
         tensor_list_add_vector(list, TENSOR_UP_BIAS, up_width(shape));
-        tensor_list_add_vector(list, TENSOR_DOWN_BIAS, hidden);
+        tensor_list_add_vector(list, TENSOR_DOWN_BIAS, results);
     }
+}
+
+static void divide(struct layer_shape *layer, int32_t degree) {
+    layer->ways.mlp = parallel_ways(degree, layer->mlp.width, 8);
+    layer->mlp.width /= layer->ways.mlp;
+}
+
+static void list_runs(struct runs *runs, const struct layer_shape *layer, enum tensor_id id) {
+    int32_t width = layer->mlp.width;
+    if (id == TENSOR_UP && is_gated(&layer->mlp))
+        *runs = (struct runs){2, {{0, width}, {width, width}}};
 }
 
 // A pair is one buffer wherever the activation can work in place.
@@ -30,12 +43,14 @@ struct buffers {
     void *d_activated, *d_up;
 };
 
-static struct buffers take_buffers(struct sublayer_memory *memory, const struct mlp_shape *shape) {
+static struct buffers take_buffers(struct sublayer_memory *memory,
+                                   const struct layer_shape *layer) {
+    const struct mlp_shape *shape = &layer->mlp;
     int64_t up_bytes = memory->column_bytes * up_width(shape);
-    int64_t activated_bytes = memory->column_bytes * shape->width;
+    int64_t activated_bytes = memory->column_bytes * shape->width * ways_of(layer->ways.mlp);
     bool relu = shape->activation == ACTIVATION_RELU;
     struct buffers buffers = {0};
-    buffers.up = arena_take(&memory->saved, up_bytes);
+    buffers.up = arena_take(&memory->saved, relu ? activated_bytes : up_bytes);
     buffers.activated = relu ? buffers.up : arena_take(&memory->saved, activated_bytes);
     if (!memory->backward)
         return buffers;
@@ -45,12 +60,12 @@ static struct buffers take_buffers(struct sublayer_memory *memory, const struct 
 }
 
 static void measure(struct sublayer_memory *memory, const struct layer_shape *layer) {
-    take_buffers(memory, &layer->mlp);
+    take_buffers(memory, layer);
 }
 
 static struct buffers buffers_of(const struct sublayer_pass *sublayer) {
     struct sublayer_memory memory = sublayer->memory;
-    return take_buffers(&memory, &sublayer->shape->mlp);
+    return take_buffers(&memory, sublayer->shape);
 }
 
 static void forward(const struct sublayer_pass *sublayer, void *y) {
@@ -61,6 +76,8 @@ static void forward(const struct sublayer_pass *sublayer, void *y) {
                                 .activation = sublayer->shape->mlp.activation,
                                 .activated = buffers.activated,
                                 .y_is_scratch = !sublayer->memory.backward});
+    unit_join(&sublayer->unit, buffers.activated, sublayer->unit.rows, sublayer->shape->mlp.width,
+              sublayer->shape->ways.mlp);
     if (y)
         unit_linear(&sublayer->unit, TENSOR_DOWN, (struct linear){.x = buffers.activated, .y = y});
 }
@@ -82,4 +99,5 @@ static void backward(const struct sublayer_pass *sublayer, struct sublayer_gradi
                                                   .accumulate = gradients.accumulate});
 }
 
-const struct sublayer mlp_feed_forward = {list_tensors, measure, forward, backward};
+const struct sublayer mlp_feed_forward = {list_tensors, measure, forward,
+                                          backward,     divide,  list_runs};

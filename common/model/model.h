@@ -5,10 +5,17 @@
 #include "common/backend/backend.h"
 #include "common/model/layout.h"
 
+// A slice's place in its group. A whole model has rank 0 of 1.
+struct parallel_place {
+    int32_t rank, degree;
+};
+
 struct model {
     struct model_shape shape;
     enum dtype dtype;             // of the activations and the cache
     struct layout base, adapters; // `adapters` is all zeros without LoRA
+
+    struct parallel_place place;
 
     struct backend *backend;
     float *tables[MAX_LAYER_TYPES]; // each mixer's constants, on the device; NULL for none

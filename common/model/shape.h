@@ -62,6 +62,17 @@ struct experts_shape {
 enum mixer_kind { MIXER_ATTENTION, MIXER_DELTA, MIXER_KINDS };
 enum feed_forward_kind { FEED_FORWARD_MLP, FEED_FORWARD_EXPERTS, FEED_FORWARD_KINDS };
 
+// In a slice of a model, into how many shares each of these is cut: see parallel.h. The sizes of
+// heads and feed-forwards are then a share's. A whole model has zeros.
+struct ways {
+    int32_t mixer, mlp, experts;
+    int32_t results; // the hidden columns, as each sublayer ends
+};
+
+static inline int32_t ways_of(int32_t ways) {
+    return ways ? ways : 1;
+}
+
 struct layer_shape {
     enum mixer_kind mixer;
     struct attention_shape attention;
@@ -69,6 +80,7 @@ struct layer_shape {
     enum feed_forward_kind feed_forward;
     struct mlp_shape mlp;
     struct experts_shape experts;
+    struct ways ways;
 };
 
 struct model_shape {
@@ -96,7 +108,8 @@ struct model_shape {
     float embedding_scale, branch_scale, logits_divisor;
 
     enum head_kind head;
-    bool tied; // the logits' weights are the token embeddings
+    bool tied;          // the logits' weights are the token embeddings
+    int32_t logit_ways; // as in `struct ways`
     float initial_deviation;
 
     // Layers that are alike share a type, and whatever follows from a layer's description is worked

@@ -24,6 +24,11 @@ struct sublayer_gradients {
     bool accumulate;
 };
 
+struct runs {
+    int32_t count;
+    struct row_range items[6];
+};
+
 struct sublayer {
     void (*list_tensors)(struct tensor_list *, const struct layer_shape *, int32_t hidden);
     // Takes from `memory` all that the next two will.
@@ -31,7 +36,18 @@ struct sublayer {
     // A feed-forward is given a NULL `y` when it runs again only to refill its saved buffers.
     void (*forward)(const struct sublayer_pass *, void *y);
     void (*backward)(const struct sublayer_pass *, struct sublayer_gradients);
+
+    // For tensor parallelism. In a slice, `forward` gives the rank's share of the columns of y.
+    // The first makes the layer a slice's. The second lists, for a tensor of its own that has
+    // several, the runs of rows that each give the rank a share.
+    void (*divide)(struct layer_shape *, int32_t degree);
+    void (*list_runs)(struct runs *, const struct layer_shape *, enum tensor_id);
 };
+
+// The columns of y that a sublayer computes.
+static inline int32_t result_width(const struct layer_shape *layer, int32_t hidden) {
+    return hidden / ways_of(layer->ways.results);
+}
 
 // Each of its own functions may be NULL, if it has no such thing.
 struct mixer {

@@ -10,7 +10,8 @@ struct unit_pass unit_pass_of(const struct pass *pass, int32_t unit, const struc
                               .view = view,
                               .rows = rows,
                               .d_low_rank = pass->activations.d_low_rank,
-                              .dequantized = pass->activations.dequantized};
+                              .dequantized = pass->activations.dequantized,
+                              .shares = pass->activations.shares};
 }
 
 const void *unit_weights(const struct unit_pass *unit, enum tensor_id id) {
@@ -71,6 +72,22 @@ void unit_scale(const struct unit_pass *unit, float scale, const void *x, void *
                               .scale = scale,
                               .y = y};
     unit->backend->add_scaled(unit->backend, &call);
+}
+
+void unit_join(const struct unit_pass *unit, void *data, int64_t rows, int32_t width,
+               int32_t ways) {
+    if (ways < 2)
+        return;
+    int64_t bytes = width * dtype_bytes(unit->model->dtype);
+    int64_t repeats = unit->model->place.degree / ways;
+    unit->backend->all_gather(unit->backend, LANE_COMPUTE, unit->shares, data, rows * bytes);
+    struct copy_strided call = {.bytes = bytes,
+                                .counts = {rows, ways},
+                                .from = unit->shares,
+                                .from_strides = {bytes, repeats * rows * bytes},
+                                .to = data,
+                                .to_strides = {ways * bytes, bytes}};
+    unit->backend->copy_strided(unit->backend, &call);
 }
 
 static struct linear_adapters adapters_of(const struct unit_pass *unit, enum tensor_id id) {

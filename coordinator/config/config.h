@@ -129,10 +129,10 @@ struct config_model {
     const char *tokenizer; // likewise; NULL for the model's own
     enum config_init init;
     enum config_quantize quantize; // auto, which stays so: the model's files decide
-    const char *adapter;          // a PEFT folder or hub name
-    const char *chat_template;    // the template's text
-    json_t *chat_template_kwargs; // an object, or NULL
-    json_t *response_template;    // likewise
+    const char *adapter;           // a PEFT folder or hub name
+    const char *chat_template;     // the template's text
+    json_t *chat_template_kwargs;  // an object, or NULL
+    json_t *response_template;     // likewise
     const char *eos_token;
     struct config_lora lora;
     enum config_score_at score_at; // of a reward model; auto, which may stay so
@@ -241,6 +241,7 @@ struct config_generation {
     struct config_texts stop;
     bool ignore_eos;
     int64_t max_staleness;
+    int64_t tensor_parallel; // or CONFIG_AUTO
 };
 
 struct config_loss_scale {
@@ -369,7 +370,8 @@ struct config {
     const char *name; // in a pipeline; otherwise NULL
     json_t *given;    // the keys as the user has written them
     struct config_batch_rule batch_rule;
-    bool only_evaluates; // under --evaluate: nothing is trained, whatever the task
+    int64_t inference_tp_size; // DeepSpeed's, where generation.tensor_parallel is not given; or 0
+    bool only_evaluates;       // under --evaluate: nothing is trained, whatever the task
 };
 
 static inline bool config_has_agent(const struct config *config) {

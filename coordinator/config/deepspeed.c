@@ -100,7 +100,7 @@ static const struct foreign_key {
     {"hybrid_engine.enabled", PLANNED, NULL},
     {"hybrid_engine.pin_parameters", PLANNED, NULL},
     {"hybrid_engine.release_inference_cache", PLANNED, NULL},
-    {"hybrid_engine.inference_tp_size", PLANNED, NULL},
+    {"hybrid_engine.inference_tp_size", NUMBER, NULL},
     {"hybrid_engine.tp_gather_partition_size", PLANNED, NULL},
 
     {"amp", LACKED, NULL},
@@ -356,6 +356,13 @@ static bool translate_scheduler(struct translation *translation, struct error *e
            translate_floor(translation, kind == SCHEDULE_LINEAR, error);
 }
 
+// It has its effect once the ranks are known.
+static void note_inference_tp_size(const struct translation *translation) {
+    double size = json_number_value(given(translation->source, "hybrid_engine.inference_tp_size"));
+    if (size > 1 && !document_get(translation->document, "generation.tensor_parallel"))
+        translation->loader->config->inference_tp_size = (int64_t)fmin(size, 1 << 20);
+}
+
 static bool translate_batch(struct translation *translation, struct error *error) {
     const json_t *source = translation->source, *total = given(source, "train_batch_size");
     const json_t *native = given(translation->document, "training.batch_size");
@@ -394,6 +401,7 @@ bool deepspeed_translate(struct loader *loader, json_t *document, struct error *
               translate_offloads(&translation, error) && translate_precision(&translation, error) &&
               translate_optimizer(&translation, error) && translate_rate(&translation, error) &&
               translate_scheduler(&translation, error);
+    note_inference_tp_size(&translation);
     if (translation.planned.bytes)
         loader_notice(loader, "the planner takes over DeepSpeed's %s", translation.planned.data);
     if (translation.needless.bytes)
@@ -405,6 +413,9 @@ bool deepspeed_translate(struct loader *loader, json_t *document, struct error *
 
 // Only the product of the three sizes affects learning; the planner cuts the micro-batches.
 bool config_set_ranks(struct config *config, int64_t ranks, struct error *error) {
+    for (int64_t degree = 2; degree <= config->inference_tp_size && degree <= ranks; degree++)
+        if (ranks % degree == 0)
+            config->generation.tensor_parallel = degree;
     const struct config_batch_rule *rule = &config->batch_rule;
     int64_t *size = &config->training.batch_size;
     int64_t accumulation = rule->accumulation ? rule->accumulation : 1;

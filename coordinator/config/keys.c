@@ -312,6 +312,11 @@ static const struct key generation_keys[] = {
     {KEY(config_generation, max_staleness, INTEGER, "0",
          "Steps by which a sample may be begun before the one that trains on it."),
      .high = 16, .tasks = RL},
+    {KEY(config_generation, tensor_parallel, INTEGER, "1",
+         "Ranks that share one copy of the policy while generating. `auto` lets the planner "
+         "choose."),
+     .low = 1, .high = 1024, .takes_auto = true, .tasks = DECODING, FREE,
+     .aliases = "tensor_parallel_size tensor_model_parallel_size vllm_tensor_parallel_size"},
     {0},
 };
 

@@ -44,7 +44,7 @@ struct key {
     const char *name; // NULL ends a table
     enum key_type type;
     size_t offset;        // within its section's struct
-    const char *fallback; // the default, as `--set` would spell it; only "auto" admits "auto"
+    const char *fallback; // the default, as `--set` would spell it
     const char *help;
     const char *usual;   // the default in words, where `fallback` does not tell it
     const char *aliases; // other programs' names for it, between spaces: suggested, never accepted
@@ -52,7 +52,8 @@ struct key {
     double low, high; // a `high` of 0 is the type's own limit
     bool above_low, below_high;
     bool takes_all;
-    bool required; // where its section is given
+    bool takes_auto; // though that is not its default
+    bool required;   // where its section is given
     const char *const *choices;
     const struct key *keys;
 

@@ -19,7 +19,7 @@ char *key_join(const char *section, const char *name) {
 }
 
 bool key_takes_auto(const struct key *key) {
-    return key->fallback && strcmp(key->fallback, "auto") == 0;
+    return key->takes_auto || (key->fallback && strcmp(key->fallback, "auto") == 0);
 }
 
 // The limits are those of the 32-bit types that the values become in messages and kernels.

@@ -64,7 +64,7 @@ static int32_t copy_store(const struct job *job, int32_t index, struct job *repl
         return NONE;
     const struct store *store = &job->stores[index];
     replica->stores[replica->store_count] =
-        (struct store){.shape = store->shape, .lora = store->lora};
+        (struct store){.shape = store->shape, .lora = store->lora, .quantized = store->quantized};
     return replica->store_count++;
 }
 
@@ -74,6 +74,14 @@ bool admit_attachment(const struct job *job, const struct plan_request *request,
     if (job->generator == NONE) {
         error_set(error, "the job generates nothing");
         return error_hint(error, "attach to a job of reinforcement learning, or of task generate");
+    }
+    if (!job_holds_whole_generator(job)) {
+        error_set(error,
+                  "no rank has the whole policy to send, since generation.tensor_parallel is "
+                  "%d and the weights are sharded or offloaded",
+                  job_tensor_parallel(job));
+        return error_hint(error, "start the job with generation.tensor_parallel 1, or with "
+                                 "sharding.stage 2 and no offload_parameters");
     }
     bool lacks_gpu = !attachment->devices[DEVICE_CUDA].count && !attachment->gpu_trouble.message[0];
     enum device_kind kind = lacks_gpu ? DEVICE_CPU : job->device;

@@ -38,7 +38,7 @@ struct engine *engine_create(const struct engine_options *options, struct error 
         engine_destroy(engine, false);
         return NULL;
     }
-    machine_init(&engine->machine, job->ranks, job->versions);
+    machine_init(&engine->machine, job->ranks, job_tensor_parallel(job), job->versions);
     overview_show_job(&engine->board->overview, job, task_name(config->task), options->steps);
     engine->supervisor = (struct supervisor){.rendezvous = &engine->rendezvous,
                                              .board = engine->board,
@@ -197,8 +197,11 @@ void engine_set_fault_points(struct engine *engine, bool on) {
 
 void engine_send(const struct engine *engine, enum role role, int32_t rank,
                  const struct message *message) {
-    supervisor_send(&engine->supervisor, supervisor_process(&engine->supervisor, role, rank),
-                    message);
+    const struct job *job = engine->options.job;
+    int32_t count = role == ROLE_GEND && rank < job->ranks ? job_tensor_parallel(job) : 1;
+    for (int32_t each = rank; each < rank + count; each++)
+        supervisor_send(&engine->supervisor, supervisor_process(&engine->supervisor, role, each),
+                        message);
 }
 
 void engine_subscribe(struct engine *engine, enum message_type type,
@@ -209,9 +212,12 @@ void engine_subscribe(struct engine *engine, enum message_type type,
 struct gend_status engine_gend(const struct engine *engine, int32_t rank) {
     const struct job *job = engine->options.job;
     struct gend_status status = {NONE, true, job->plan.decode_rows};
-    bool leased;
+    bool leased = true;
     if (rank < job->ranks) {
-        leased = engine->machine.ranks[rank].leased;
+        if (rank % job_tensor_parallel(job))
+            return (struct gend_status){.holder = NONE};
+        for (int32_t each = rank; each < rank + job_tensor_parallel(job); each++)
+            leased &= engine->machine.ranks[each].leased;
     } else {
         const struct replica *replica = engine->replicas[rank - job->ranks];
         if (!replica || !replica->remote)

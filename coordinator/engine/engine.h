@@ -65,7 +65,7 @@ bool engine_cycle_is_aborted(const struct engine *engine);
 // While they are off, cycles are no fault points, and do not count in the numbers of later ones.
 void engine_set_fault_points(struct engine *engine, bool on);
 
-// Work. Replicas count as ranks after the job's own.
+// Work. Replicas count as ranks after the job's own. A group of gends counts as its first rank.
 
 void engine_send(const struct engine *engine, enum role role, int32_t rank,
                  const struct message *message);

@@ -3,8 +3,9 @@
 
 #include <string.h>
 
-void machine_init(struct machine *machine, int32_t ranks, const int64_t versions[MAX_MODELS]) {
-    *machine = (struct machine){.rank_count = ranks};
+void machine_init(struct machine *machine, int32_t ranks, int32_t degree,
+                  const int64_t versions[MAX_MODELS]) {
+    *machine = (struct machine){.rank_count = ranks, .degree = degree};
     memcpy(machine->cycle.versions, versions, sizeof machine->cycle.versions);
 }
 
@@ -30,9 +31,18 @@ static void ask_every_shardd(struct machine *machine, enum command_kind kind,
     }
 }
 
-static void grant(struct machine *machine, int32_t rank, struct commands *commands) {
-    machine->ranks[rank].leased = true;
-    command(commands, COMMAND_GRANT, machine_borrower(machine->cycle.purpose), rank);
+// Grants the leases of the borrower's group, if all of it is there and waiting. Each traind counts
+// as a group of its own.
+static void grant_group(struct machine *machine, int32_t rank, struct commands *commands) {
+    enum role borrower = machine_borrower(machine->cycle.purpose);
+    int32_t size = borrower == ROLE_GEND ? machine->degree : 1, first = rank - rank % size;
+    for (int32_t each = first; each < first + size; each++)
+        if (!machine->ranks[each].present[borrower] || machine->ranks[each].leased)
+            return;
+    for (int32_t each = first; each < first + size; each++) {
+        machine->ranks[each].leased = true;
+        command(commands, COMMAND_GRANT, borrower, each);
+    }
 }
 
 // What is done on entering each state.
@@ -46,7 +56,7 @@ static void enter(struct machine *machine, enum cycle_state state, struct comman
     case CYCLE_LENT:
         for (int32_t rank = 0; rank < machine->rank_count; rank++) {
             if (machine->ranks[rank].present[borrower])
-                grant(machine, rank, commands);
+                grant_group(machine, rank, commands);
             else
                 machine->aborted |= borrower == ROLE_TRAIND;
         }
@@ -121,8 +131,8 @@ void machine_step(struct machine *machine, struct event event, struct commands *
     case EVENT_JOINED:
         // Generation takes whoever comes. A traind cannot enter a cycle that its peers have begun.
         rank->present[event.role] = true;
-        if (state == CYCLE_LENT && from_borrower && !training && !rank->leased)
-            grant(machine, event.rank, commands);
+        if (state == CYCLE_LENT && from_borrower && !training)
+            grant_group(machine, event.rank, commands);
         break;
     case EVENT_REAPED:
         rank->present[event.role] = false;

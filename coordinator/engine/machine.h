@@ -16,7 +16,8 @@
 //   2. No shardd is told to close a cycle until each lease is back, or its holder dead and reaped.
 //   3. A gradient that a dying traind may have left unfinished is never applied.
 //   4. The models of an update go up a version together, and only once every rank has applied it.
-//   5. A reply that is repeated, late or from another cycle changes nothing.
+//   5. The gends of a group are granted their leases together, or not at all.
+//   6. A reply that is repeated, late or from another cycle changes nothing.
 #pragma once
 
 #include "common/control/process.h"
@@ -47,6 +48,7 @@ struct machine {
     bool aborted; // a traind was missing for part of this cycle
     bool lost;    // a shardd has died with its share of the weights, and nothing moves again
     int32_t rank_count;
+    int32_t degree; // neighbouring gends that form a group
     struct machine_rank ranks[MAX_RANKS];
 };
 
@@ -86,7 +88,8 @@ struct commands {
     struct command items[MAX_RANKS];
 };
 
-void machine_init(struct machine *machine, int32_t ranks, const int64_t versions[MAX_MODELS]);
+void machine_init(struct machine *machine, int32_t ranks, int32_t degree,
+                  const int64_t versions[MAX_MODELS]);
 void machine_step(struct machine *machine, struct event event, struct commands *commands);
 
 // The id of the cycle, if it is LENT for this purpose; else 0.

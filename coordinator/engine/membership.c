@@ -54,7 +54,9 @@ static bool accept_attachment(struct engine *engine, struct remote *remote, stru
     assign(engine, remote, replica_rank(engine, index), 1, "");
     replica->remote = remote;
     replica->name = remote->assignment;
-    machine_init(&replica->machine, 1, replica->job.versions);
+    if (remote->channel == &engine->channel) // it has come by the rendezvous, and so can read there
+        replica->ring = rendezvous_pieces(&engine->rendezvous, index);
+    machine_init(&replica->machine, 1, 1, replica->job.versions);
     worker_group_init(&replica->workers, &replica->job, replica_rank(engine, index), false,
                       &engine->supervisor);
     replica->workers.binding.device = remote->info.device;

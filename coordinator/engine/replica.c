@@ -1,6 +1,8 @@
 // Supplies a replica with weights, and takes it through its cycles.
 #include "coordinator/engine/replica.h"
 
+#include <string.h>
+
 #include "common/base/clock.h"
 
 enum { MOST_UNSTORED = 16 }; // enough to fill a link, and few for a ping to wait behind
@@ -38,11 +40,14 @@ static bool supply(struct replica *replica, const struct worker_group *leader, i
     int64_t count = pieces_count(&replica->job);
     pieces_set_version(&replica->job, &replica->asked, version);
     for (; replica->asked.count < count && replica->unstored < MOST_UNSTORED; replica->unstored++) {
-        struct piece_label label = {.version = version, .number = replica->asked.count++};
+        struct piece_label label = {.version = version,
+                                    .number = replica->asked.count++,
+                                    .slot = replica->sent++ % MOST_UNSTORED};
+        struct piece_body body = {
+            &label, .ring = {replica->ring.text, (int64_t)strlen(replica->ring.text)}};
         worker_group_send(
             leader, ROLE_SHARDD, replica->workers.first_rank % leader->job->node_ranks,
-            &(struct message){
-                .type = MESSAGE_READ, .request = replica->name, .piece.label = &label});
+            &(struct message){.type = MESSAGE_READ, .request = replica->name, .piece = body});
     }
     return replica->unstored == 0;
 }

@@ -15,7 +15,9 @@ struct replica {
     struct worker_group workers;
     struct machine machine;
     struct copied asked;
-    int32_t unstored; // pieces on their way
+    int32_t unstored;        // pieces on their way
+    struct pieces_path ring; // the file through which they go; empty if they go in messages
+    int64_t sent;            // of any version
 
     uint64_t followed;        // the id of the job's cycle of generation, or 0 outside one
     double opened, granted;   // when that was lent, and when the replica's lease followed

@@ -104,8 +104,9 @@ static bool route(struct engine *engine, struct process_id sender, const struct 
     if (message->type == MESSAGE_HELLO && !check_build(engine, sender, message, error))
         return reject(engine, sender, error);
     if (message->type == MESSAGE_PROGRESS) {
-        if (!is_attached(engine, sender))
-            engine->failures[worker_number(sender.role, sender.rank)] = 0;
+        int32_t degree = is_attached(engine, sender) ? 0 : engine->machine.degree;
+        for (int32_t i = 0; i < degree; i++)
+            engine->failures[worker_number(ROLE_GEND, sender.rank - sender.rank % degree + i)] = 0;
         return take_work(engine, sender, message, error);
     }
     if (is_attached(engine, sender))

@@ -4,8 +4,8 @@
 //          hello        configure          ready      join        joined
 //   STARTED --> GREETED ---------> CONFIGURED --> READY --> JOINING --> SERVING
 //
-// A worker is configured once its rank's shardd has greeted, and so is listening for it. The ranks
-// of a role that has collectives join when all are ready, and start again together when one dies.
+// A worker is configured once its rank's shardd has greeted, and so is listening for it. Ranks that
+// share collectives join when all are ready, and start again together when one dies.
 #pragma once
 
 #include "coordinator/engine/machine.h"
@@ -28,7 +28,7 @@ struct worker_group {
     struct device_binding binding; // of that rank
     struct supervisor *supervisor;
     enum worker_state *states; // by worker_number
-    struct group_id groups[ROLE_COUNT];
+    struct group_id *groups;   // likewise, at the first rank of each
 };
 
 void worker_group_init(struct worker_group *workers, const struct job *job, int32_t first_rank,

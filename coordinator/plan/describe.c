@@ -19,24 +19,28 @@ char *plan_summary(const struct job *job) {
     char nodes[32] = "";
     if (job->ranks > job->node_ranks)
         snprintf(nodes, sizeof nodes, " on %d nodes", job->ranks / job->node_ranks);
-    return text_format("%d %s rank%s%s, %s, stage %d%s%s%s, %.2f GiB each", job->ranks,
-                       job->device == DEVICE_CUDA ? "CUDA" : "CPU", job->ranks > 1 ? "s" : "",
-                       nodes, dtype_name(job->dtype), plan->stage,
-                       plan->offload_optimizer ? ", optimizer offloaded" : "",
-                       plan->offload_parameters ? ", parameters offloaded" : "",
-                       plan->recompute ? ", recomputing" : "", mib(plan_device_bytes(job)) / 1024);
+    char degree[32] = "";
+    if (job_tensor_parallel(job) > 1)
+        snprintf(degree, sizeof degree, ", tensor parallel %d", plan->tensor_parallel);
+    return text_format(
+        "%d %s rank%s%s, %s, stage %d%s%s%s%s, %.2f GiB each", job->ranks,
+        job->device == DEVICE_CUDA ? "CUDA" : "CPU", job->ranks > 1 ? "s" : "", nodes,
+        dtype_name(job->dtype), plan->stage, plan->offload_optimizer ? ", optimizer offloaded" : "",
+        plan->offload_parameters ? ", parameters offloaded" : "",
+        plan->recompute ? ", recomputing" : "", degree, mib(plan_device_bytes(job)) / 1024);
 }
 
 bool plan_warning(const struct job *job, const struct demand *demand, struct error *warning) {
     if (job->generator == NONE)
         return false;
     double held = cache_samples_in(demand, job->plan.cache_pages);
-    if (held >= FEW_SAMPLES || 2 * held > (double)demand->sequences)
+    int64_t sequences = demand_sequences(demand, job);
+    if (held >= FEW_SAMPLES || 2 * held > (double)sequences)
         return false;
     error_set(warning,
               "the KV cache holds only %.1f of a rank's %lld samples at their full length of %d "
               "tokens: long samples will be generated nearly alone, and slowly",
-              held, (long long)demand->sequences, demand->prompt_tokens + demand->new_tokens);
+              held, (long long)sequences, demand->prompt_tokens + demand->new_tokens);
     error_hint(warning, "lower generation.max_new_tokens or data.max_prompt_tokens, give the job "
                         "more memory, or share the samples among more ranks or attached workers");
     return true;
@@ -95,6 +99,14 @@ static void print_traffic(FILE *stream, const struct job *job, const struct dema
             print_row(stream, rows[i].name, rows[i].bytes, rows[i].note);
     if (job->generator == NONE)
         return;
+    if (job_tensor_parallel(job) > 1)
+        fprintf(
+            stream,
+            "\n  received by each rank of a group\n  %-16s %10lld bytes\n  %-16s %10lld bytes\n",
+            "prompt token", (long long)traffic_of_token(job, false), "new token",
+            (long long)traffic_of_token(job, true));
+    if (!job_holds_whole_generator(job))
+        return;
     fprintf(stream, "\n  received by each gend --attach\n");
     print_row(stream, "at first", traffic_of_attachment(job, true), "the whole policy");
     print_row(stream, "each step", traffic_of_attachment(job, false), "what is trained of it");
@@ -127,7 +139,7 @@ void plan_print(FILE *stream, const struct job *job, const struct plan_request *
     static const char *const notes[REGION_COUNT] = {
         [REGION_WEIGHTS] = "of every model",
         [REGION_HOST_WEIGHTS] = "of every model, in host memory",
-        [REGION_GATHER] = "the whole policy while generating; activations while training",
+        [REGION_GATHER] = "the policy while generating; activations while training",
         [REGION_SCRATCH] = "KV cache while generating; activations while training",
         [REGION_GRADIENTS] = "KV cache while generating",
         [REGION_OPTIMIZER] = "master weights and Adam's moments",

@@ -5,6 +5,7 @@
 
 #include "common/base/number.h"
 #include "common/job/partition.h"
+#include "common/model/parallel.h"
 #include "coordinator/plan/cache.h"
 #include "coordinator/plan/traffic.h"
 
@@ -17,9 +18,10 @@ static const struct rates {
     double offload_bytes; // to and from the host's memory
     double node_bytes;    // from the ranks of the same host
     double network_bytes; // from other hosts
+    double joins;         // of a few bytes each, within a group
 } device_rates[] = {
-    [DEVICE_CPU] = {200e9, 20e9, 50e3, 20e9, 5e9, 1e9},
-    [DEVICE_CUDA] = {550e12, 3.1e12, 60e3, 40e9, 450e9, 50e9},
+    [DEVICE_CPU] = {200e9, 20e9, 50e3, 20e9, 5e9, 1e9, 50e3},
+    [DEVICE_CUDA] = {550e12, 3.1e12, 60e3, 40e9, 450e9, 50e9, 80e3},
 };
 
 // What one forward pass of a model takes.
@@ -56,22 +58,23 @@ static double idle_weights(const struct model *model, int32_t layer, double rows
 }
 
 // `context` is the mean number of tokens before a row.
-static struct forward_cost forward_cost(const struct job *job, int32_t index, double context) {
+static struct forward_cost forward_cost(const struct job *job, int32_t index,
+                                        const struct model *model, double context) {
     const struct rates *rates = &device_rates[job->device];
-    struct model model = job_model(job, index);
-    const struct model_shape *shape = &model.shape;
+    const struct model_shape *shape = &model->shape;
     double weights = 0, weight_bytes = 0, idle = 0, attended = 0;
     for (int32_t layer = 0; layer < shape->layers; layer++) {
-        weights += (double)layout_unit(&model.base, 1 + layer)->elements;
-        weight_bytes += (double)layout_unit(&model.base, 1 + layer)->bytes;
-        idle += idle_weights(&model, layer, 1);
+        weights += (double)layout_unit(&model->base, 1 + layer)->elements;
+        weight_bytes += (double)layout_unit(&model->base, 1 + layer)->bytes;
+        idle += idle_weights(model, layer, 1);
         attended += mixer_products(shape_of_layer(shape, layer), context);
     }
     double head = shape->head == HEAD_LOGITS ? 1.0 * shape->vocabulary * shape->embedding_width : 0;
+    head /= ways_of(shape->logit_ways);
     double read_bytes = weight_bytes + head * dtype_bytes(job->dtype);
-    double held_bytes = (double)layout_bytes(&model.base);
-    if (job->stores[job->models[index].base].weights.sharded)
-        held_bytes /= job->ranks;
+    const struct store *base = &job->stores[job->models[index].base];
+    struct layout whole = store_layout(job, base);
+    double held_bytes = (double)layout_bytes(&whole) / (base->weights.sharded ? job->ranks : 1);
     return (struct forward_cost){
         .pass_seconds = read_bytes / rates->memory_bytes + shape->layers / rates->layers,
         .layer_seconds = 2 * (weights - idle + attended) / rates->flops,
@@ -81,10 +84,26 @@ static struct forward_cost forward_cost(const struct job *job, int32_t index, do
             job->plan.offload_parameters ? held_bytes / rates->offload_bytes : 0};
 }
 
+// What one rank does of a pass, with its group's joins.
+static struct forward_cost generation_cost(const struct job *job, const struct model *model,
+                                           double context) {
+    const struct rates *rates = &device_rates[job->device];
+    struct forward_cost cost = forward_cost(job, job->generator, model, context);
+    struct joined_bytes joined = parallel_joined_bytes(model);
+    int32_t degree = model->place.degree;
+    double link = job->node_ranks % degree ? rates->network_bytes : rates->node_bytes;
+    cost.pass_seconds += joined.count / rates->joins;
+    cost.layer_seconds += (degree - 1) * (double)joined.layers / link;
+    cost.head_seconds += (degree - 1) * (double)joined.logits / link;
+    return cost;
+}
+
 // Every prompt in flight is prefilled under each step's weights.
 static double prefill_seconds(const struct job *job, const struct demand *demand) {
-    struct forward_cost cost = forward_cost(job, job->generator, demand->prompt_tokens / 2.0);
-    double rows = (double)divide_up(demand->sequences, demand->group) * demand->prompt_tokens;
+    struct model model = job_generator(job, 0);
+    struct forward_cost cost = generation_cost(job, &model, demand->prompt_tokens / 2.0);
+    double rows =
+        (double)divide_up(demand_sequences(demand, job), demand->group) * demand->prompt_tokens;
     return cost.offloaded_weights_seconds + rows * cost.layer_seconds +
            ceil(rows / job->plan.prefill_rows) * cost.pass_seconds;
 }
@@ -92,8 +111,8 @@ static double prefill_seconds(const struct job *job, const struct demand *demand
 // A pass draws a token for each sample that the cache holds, and reads a group's prompt once. Of a
 // recurrent state it reads about half: the matrices, rounded to 16 bits.
 static double decode_seconds(const struct job *job, const struct demand *demand) {
-    struct forward_cost cost = forward_cost(job, job->generator, 0);
-    struct model model = job_model(job, job->generator);
+    struct model model = job_generator(job, 0);
+    struct forward_cost cost = generation_cost(job, &model, 0);
     double running = fmin(job->plan.decode_rows, cache_samples_in(demand, job->plan.cache_pages));
     double context =
         demand->prompt_tokens / fmin(demand->group, running) + demand->new_tokens / 2.0;
@@ -106,7 +125,7 @@ static double decode_seconds(const struct job *job, const struct demand *demand)
                              device_rates[job->device].memory_bytes;
     double token_seconds = cost.pass_seconds / running + cost.layer_seconds + cost.head_seconds +
                            cache_bytes / device_rates[job->device].memory_bytes;
-    double finished = (double)demand->sequences / (1 + demand->staleness);
+    double finished = (double)demand_sequences(demand, job) / (1 + demand->staleness);
     return finished * demand->new_tokens * token_seconds;
 }
 
@@ -162,7 +181,8 @@ static double update_seconds(const struct job *job, const struct store *trained)
 }
 
 static double model_seconds(const struct job *job, const struct demand *demand, int32_t model) {
-    struct forward_cost cost = forward_cost(job, model, demand->max_positions / 2.0);
+    struct model whole = job_model(job, model);
+    struct forward_cost cost = forward_cost(job, model, &whole, demand->max_positions / 2.0);
     const struct store *trained = job_trained_store(job, model);
     double seconds = 0;
     if (traffic_model_scores(job, model))

@@ -82,6 +82,7 @@ void footprint_size_scratch(struct job *job, const struct demand *demand) {
         struct arena generation = {0};
         generation_workspace(&generation, job);
         scratch = larger(scratch, generation.peak_bytes - bytes[REGION_GRADIENTS]);
+        scratch = larger(scratch, slicing_workspace_bytes(job) - bytes[REGION_GRADIENTS]);
     }
     bytes[REGION_SCRATCH] = round_up(larger(scratch, 1), REGION_ALIGNMENT);
 }
@@ -112,6 +113,7 @@ int64_t footprint_overhead_bytes(const struct job *job, const struct demand *dem
     bool generates = job->generator != NONE;
     int64_t bytes = (1 + demand->passes + generates) * overhead->process_bytes;
     bytes += job->ranks > 1 ? (1 + demand->passes) * overhead->group_bytes : 0;
+    bytes += job_tensor_parallel(job) > 1 ? overhead->group_bytes : 0;
     bytes += generates ? overhead->graph_bytes : 0;
     for (int32_t model = 0; model < job->model_count; model++)
         bytes += table_bytes(&job->stores[job->models[model].base].shape, demand->max_positions);

@@ -3,6 +3,7 @@
 #include "coordinator/plan/planner.h"
 
 #include <math.h>
+#include <stdio.h>
 
 #include "common/base/memory.h"
 #include "common/base/number.h"
@@ -88,7 +89,7 @@ static double try_generation(const struct search *search, int64_t rows) {
     struct job *job = search->job;
     struct plan *plan = &job->plan;
     // Most samples are short of the limit, so more may run than the cache holds at full length.
-    int64_t sequences = smaller(demand->sequences, limits[job->device].decode_rows);
+    int64_t sequences = smaller(demand_sequences(demand, job), limits[job->device].decode_rows);
     sequences = smaller(sequences, smaller(rows, larger(plan->micro_batch_tokens / 4, 1)));
     plan->decode_rows = (int32_t)sequences;
     plan->prefill_rows =
@@ -179,17 +180,33 @@ static double try_placement(const struct search *search, int number) {
     return estimate_step_seconds(search->job, &search->request->demand);
 }
 
+// Left free, a group keeps to one host.
+static bool set_degree(const struct search *search, int32_t degree) {
+    struct job *job = search->job;
+    int32_t asked = job->generator == NONE ? 1 : ways_of(search->request->tensor_parallel);
+    if (asked == PLAN_FREE ? job->node_ranks % degree != 0 : degree != asked)
+        return false;
+    job->plan.tensor_parallel = degree;
+    job->plan.overhead_bytes = footprint_overhead_bytes(job, &search->request->demand);
+    return true;
+}
+
 static bool find_plan(const struct search *search) {
     int best = 0;
+    int32_t best_degree = 0;
     double best_seconds = INFINITY;
-    for (int number = 0; number < PLACEMENTS; number++) {
-        double seconds = try_placement(search, number);
-        if (seconds * MARGIN < best_seconds) {
-            best = number;
-            best_seconds = seconds;
+    for (int32_t degree = 1; degree <= search->job->ranks; degree++) {
+        int placements = set_degree(search, degree) ? PLACEMENTS : 0;
+        for (int number = 0; number < placements; number++) {
+            double seconds = try_placement(search, number);
+            if (seconds * MARGIN < best_seconds) {
+                best = number;
+                best_degree = degree;
+                best_seconds = seconds;
+            }
         }
     }
-    return isfinite(try_placement(search, best));
+    return best_degree && set_degree(search, best_degree) && isfinite(try_placement(search, best));
 }
 
 // The figures are rounded so that adding what is missing is enough.
@@ -215,7 +232,7 @@ static int64_t try_smallest(const struct search *search, int number) {
            larger(0, plan_host_bytes(search->job) - request->host_bytes);
 }
 
-// Leaves the job with the allowed placement that comes nearest to fitting.
+// Leaves the job with the allowed placement that comes nearest to fitting, at the highest degree.
 static void find_nearest(const struct search *search) {
     int nearest = 0;
     int64_t least_missing = INT64_MAX;
@@ -235,6 +252,7 @@ static void suggest(const struct search *search, struct error *error) {
                                  .offload_optimizer = PLAN_FREE,
                                  .offload_parameters = PLAN_FREE,
                                  .recompute = PLAN_FREE,
+                                 .tensor_parallel = PLAN_FREE,
                                  .micro_batch_tokens = PLAN_FREE,
                                  .device_bytes = search->request->device_bytes,
                                  .host_bytes = search->request->host_bytes};
@@ -249,13 +267,16 @@ static void suggest(const struct search *search, struct error *error) {
             freed.host_bytes /= 2;
         if (job->device == DEVICE_CPU) // more ranks divide the same host's memory
             freed.device_bytes = smaller(freed.device_bytes, freed.host_bytes);
-        job->plan.overhead_bytes = footprint_overhead_bytes(job, &freed.demand);
         if (!find_plan(&(struct search){job, &freed}))
             continue;
+        char degree[48] = "";
+        if (plan->tensor_parallel > 1)
+            snprintf(degree, sizeof degree, "generation.tensor_parallel %d, ",
+                     plan->tensor_parallel);
         error_hint(error,
-                   "it would fit on %d rank%s with sharding.stage %d, offload_optimizer %s, "
+                   "it would fit on %d rank%s with %ssharding.stage %d, offload_optimizer %s, "
                    "offload_parameters %s, training.recompute %s and micro_batch_tokens %lld; %s",
-                   job->ranks, job->ranks > 1 ? "s" : "", plan->stage,
+                   job->ranks, job->ranks > 1 ? "s" : "", degree, plan->stage,
                    plan->offload_optimizer ? "true" : "false",
                    plan->offload_parameters ? "true" : "false", plan->recompute ? "true" : "false",
                    (long long)plan->micro_batch_tokens, others);
@@ -266,8 +287,13 @@ static void suggest(const struct search *search, struct error *error) {
 
 bool plan_job(struct job *job, const struct plan_request *request, struct error *error) {
     struct search search = {job, request};
-    job->plan = (struct plan){.max_positions = request->demand.max_positions,
-                              .overhead_bytes = footprint_overhead_bytes(job, &request->demand)};
+    job->plan = (struct plan){.max_positions = request->demand.max_positions};
+    if (job->generator != NONE && request->tensor_parallel > 1 &&
+        job->ranks % request->tensor_parallel) {
+        error_set(error, "generation.tensor_parallel is %d, which does not divide the %d rank%s",
+                  request->tensor_parallel, job->ranks, job->ranks > 1 ? "s" : "");
+        return error_hint(error, "change it or ranks_per_node, or set it to \"auto\"");
+    }
     if (find_plan(&search))
         return true;
 

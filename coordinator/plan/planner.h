@@ -21,11 +21,17 @@ struct demand {
     int32_t staleness;            // a step finishes one in 1 + staleness of the `sequences`
 };
 
+// Those that one `gend` is given, or one group of them.
+static inline int64_t demand_sequences(const struct demand *demand, const struct job *job) {
+    return demand->sequences * job_tensor_parallel(job);
+}
+
 enum { PLAN_FREE = -1 }; // a choice that the user has left to the planner
 
 struct plan_request {
     struct demand demand;
     int32_t stage, offload_optimizer, offload_parameters, recompute;
+    int32_t tensor_parallel; // 0 stands for 1
     int64_t micro_batch_tokens;
     int64_t logit_rows;   // of a stored plan; 0 leaves them to the planner
     int64_t device_bytes; // for each rank; on the CPU the host is the device

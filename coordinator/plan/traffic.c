@@ -3,6 +3,7 @@
 
 #include "common/base/number.h"
 #include "common/job/partition.h"
+#include "common/model/parallel.h"
 
 // Bytes of a store's weights that the other ranks hold.
 struct gathered {
@@ -58,6 +59,12 @@ struct traffic traffic_of_step(const struct job *job, const struct demand *deman
     for (int32_t model = 0; model < job->model_count; model++)
         add_model(&traffic, job, demand, model);
     return traffic;
+}
+
+int64_t traffic_of_token(const struct job *job, bool drawn) {
+    struct model slice = job_generator(job, 0);
+    struct joined_bytes joined = parallel_joined_bytes(&slice);
+    return (slice.place.degree - 1) * (joined.layers + (drawn ? joined.logits : 0));
 }
 
 static int64_t bytes_of(const struct job *job, const struct store *store) {

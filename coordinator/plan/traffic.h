@@ -13,6 +13,9 @@ struct traffic {
 
 struct traffic traffic_of_step(const struct job *job, const struct demand *demand);
 
+// What each rank of a group receives for a token of a prompt, or for one that is drawn.
+int64_t traffic_of_token(const struct job *job, bool drawn);
+
 // Whether a step takes its samples through the model in a pass that has no backward.
 bool traffic_model_scores(const struct job *job, int32_t model);
 

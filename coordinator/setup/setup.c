@@ -199,6 +199,7 @@ static bool make_plan(struct setup *setup, struct error *error) {
     request->offload_parameters = choice_of(config->sharding.offload_parameters);
     request->recompute = choice_of(config->training.recompute);
     request->micro_batch_tokens = config->training.micro_batch_tokens;
+    request->tensor_parallel = (int32_t)config->generation.tensor_parallel;
     if (!plan_as_before(setup) && !plan_job(&setup->job, request, error))
         return gpus_explain_shortage(&setup->gpus, error);
     if (!gpus_check_plan(&setup->gpus, &setup->job, error))
@@ -212,6 +213,8 @@ static bool make_plan(struct setup *setup, struct error *error) {
     config->sharding.offload_parameters = plan->offload_parameters ? SWITCH_ON : SWITCH_OFF;
     config->training.recompute = plan->recompute ? SWITCH_ON : SWITCH_OFF;
     config->training.micro_batch_tokens = plan->micro_batch_tokens;
+    if (setup->job.generator != NONE)
+        config->generation.tensor_parallel = plan->tensor_parallel;
     request->steps = extent_steps(config, setup->data.train);
     if (request->steps)
         config->training.steps = request->steps;

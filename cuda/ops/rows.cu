@@ -1,4 +1,4 @@
-// Picking rows out of a matrix, and adding rows back into one.
+// Picking rows out of a matrix, adding rows back into one, and copying runs of them.
 #include "cuda/ops/elementwise.cuh"
 #include "cuda/table.cuh"
 
@@ -18,6 +18,22 @@ template <typename T> __global__ void gather_kernel(const gather_rows op) {
             values[i] += old[i];
     }
     pack_store<T>(op.to, row * op.width + column, values);
+}
+
+constexpr int COPY_THREADS = 256;
+
+// A thread for each word of each run.
+template <typename Word> __global__ void copy_kernel(const copy_strided op) {
+    int64_t words = op.bytes / sizeof(Word),
+            word = int64_t{blockIdx.x} * COPY_THREADS + threadIdx.x;
+    int64_t run = word / words, i = run / op.counts[1], j = run % op.counts[1];
+    dependency_trigger();
+    if (i >= op.counts[0])
+        return;
+    const char *from =
+        static_cast<const char *>(op.from) + i * op.from_strides[0] + j * op.from_strides[1];
+    char *to = static_cast<char *>(op.to) + i * op.to_strides[0] + j * op.to_strides[1];
+    reinterpret_cast<Word *>(to)[word % words] = reinterpret_cast<const Word *>(from)[word % words];
 }
 
 // The end of the run of sorted rows that starts at `start` and has this index.
@@ -52,6 +68,16 @@ template <typename T, typename Sum> __global__ void scatter_kernel(const scatter
 }
 
 } // namespace
+
+void cuda_copy_strided(backend *base, const copy_strided *op) {
+    bool packed = (op->bytes | op->from_strides[0] | op->from_strides[1] | op->to_strides[0] |
+                   op->to_strides[1] | uintptr_t(op->from) | uintptr_t(op->to)) %
+                      sizeof(uint4) ==
+                  0;
+    int64_t words = op->counts[0] * op->counts[1] * op->bytes / (packed ? sizeof(uint4) : 2);
+    cuda_launch(cuda_of(base), packed ? copy_kernel<uint4> : copy_kernel<uint16_t>,
+                {blocks_for(words, COPY_THREADS), COPY_THREADS}, *op);
+}
 
 void cuda_gather_rows(backend *base, const gather_rows *op) {
     cuda_launch(cuda_of(base), FOR_DTYPE(base, gather_kernel),

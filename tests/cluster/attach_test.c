@@ -34,9 +34,24 @@ static void draws_each_version(const char *settings, const char *name) {
 TEST_WITH(draws_each_version, of_whole_weights, "", "gend.1")
 TEST_WITH(draws_each_version, of_adapters, "model.lora.rank=4 dtype=bf16", "gend.1")
 TEST_WITH(draws_each_version, of_a_wrapped_model, "model.path=models/gemma3", "gend.1")
+TEST_WITH(draws_each_version, beside_a_group, "ranks_per_node=2 generation.tensor_parallel=2",
+          "gend.2")
 TEST_WITH(draws_each_version, of_sharded_and_offloaded_weights,
           "ranks_per_node=3 sharding.stage=3 sharding.offload_parameters=true model.lora.rank=4",
           "gend.3")
+
+Test(attach, draws_from_a_base_in_nf4) {
+    model_copy_with("models/qwen2", "wide", "{'hidden_size': 64, 'intermediate_size': 64}");
+    draws_each_version("model={'path':'wide','init':'random','quantize':'nf4','lora':{'rank':4}}",
+                       "gend.1");
+}
+
+Test(attach, is_refused_where_no_rank_has_the_whole_policy) {
+    const char *settings = "ranks_per_node=2 sharding.stage=3 generation.tensor_parallel=2";
+    struct job *job = paced_start(paced_job("job", settings));
+    job_fails(attachment_new("attachment", "job", NULL), 2, "generation.tensor_parallel is 2");
+    paced_finish(job, settings);
+}
 
 Test(attach, one_that_is_killed_or_stopped_gives_up_its_place) {
     struct job *job = paced_start(paced_job("job", ""));

@@ -16,6 +16,7 @@ machine_mutations = {
   'ignores_cycle_ids': 's/event.cycle_id == machine->cycle_id/true/',
   'reuses_cycle_ids': 's/machine->cycle_id++;//',
   'waits_for_the_dead': 's/rank->leased &= !from_borrower;//',
+  'grants_to_part_of_a_group': 's/machine->degree : 1/1 : 1/',
   'outlives_a_shardd': 's/if (machine->lost)/if (false)/',
 }
 sed = find_program('sed')
@@ -30,7 +31,7 @@ endforeach
 
 test('core',
   executable('core_test', 'sample_jobs.c', 'test_dtype.c', 'test_loss.c', 'test_machine.c',
-    'test_message.c', 'test_packer.c', 'test_planner.c', 'test_scheduler.c', 'test_shardd.c',
-    'test_supervisor.c', 'world.c', '../../traind/batch.c', '../../traind/loss.c',
+    'test_message.c', 'test_packer.c', 'test_parallel.c', 'test_planner.c', 'test_scheduler.c',
+    'test_shardd.c', 'test_supervisor.c', 'world.c', '../../traind/batch.c', '../../traind/loss.c',
     dependencies: [support, tasks, scheduler, dl, libm, xxhash]),
   depends: [shardd, machine_mutants], timeout: 300)

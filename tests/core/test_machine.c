@@ -41,9 +41,9 @@ struct exploration {
     unsigned states; // a bit for each that the policy was seen in
 };
 
-static struct exploration explore(struct machine_functions functions) {
+static struct exploration explore(struct machine_functions functions, int32_t degree) {
     struct search search = {.table = NEW(uint32_t, TABLE_SIZE)};
-    struct trial trial = {.functions = functions};
+    struct trial trial = {.functions = functions, .degree = degree};
     unsigned states = 0;
     world_begin(&trial);
     remember(&search, &trial.world);
@@ -67,27 +67,34 @@ static struct exploration explore(struct machine_functions functions) {
 }
 
 Test(machine, keeps_every_rule_in_every_order_of_events) {
-    struct exploration found = explore((struct machine_functions){machine_step, machine_state});
-    cr_assert(!found.broken, "%s", found.broken);
-    cr_assert_eq(found.states, (2U << STATE_UPDATING) - 1);
-    cr_log_info("%zu worlds", found.worlds);
+    for (int32_t degree = 1; degree <= RANKS; degree++) {
+        struct exploration found =
+            explore((struct machine_functions){machine_step, machine_state}, degree);
+        cr_assert(!found.broken, "degree %d: %s", degree, found.broken);
+        cr_assert_eq(found.states, (2U << STATE_UPDATING) - 1);
+        cr_log_info("%zu worlds", found.worlds);
+    }
 }
 
-static void assert_caught(const char *mutant, const char *rule) {
+static void assert_caught(const char *mutant, const char *rule, int32_t degree) {
     void *module = dlopen(build_path(formatted("tests/core/mutant_%s.so", mutant)), RTLD_NOW);
     cr_assert(module, "%s", dlerror());
     struct machine_functions functions = {dlsym(module, "machine_step"),
                                           dlsym(module, "machine_state")};
-    const char *broken = explore(functions).broken;
+    const char *broken = explore(functions, degree).broken;
     cr_assert(broken, "it was not caught: does its line in meson.build still match machine.c?");
     cr_assert(strstr(broken, rule), "it was caught for another reason: %s", broken);
     dlclose(module);
 }
 
-#define MUTANT(name, rule)          \
-    Test(mutant, name) {            \
-        assert_caught(#name, rule); \
+#define MUTANT(name, rule)             \
+    Test(mutant, name) {               \
+        assert_caught(#name, rule, 1); \
     }
+
+Test(mutant, grants_to_part_of_a_group) {
+    assert_caught("grants_to_part_of_a_group", "part of a group", RANKS);
+}
 
 MUTANT(grants_early, "no cycle open")
 MUTANT(grants_at_any_state, "no cycle open")

@@ -80,6 +80,7 @@ static struct job *random_job(struct model_shape shape, uint64_t seed,
     request->offload_parameters = perhaps(&dice, 0, 1);
     request->recompute = perhaps(&dice, 0, 1);
     request->micro_batch_tokens = perhaps(&dice, request->demand.max_positions, 8192);
+    request->tensor_parallel = roll(&dice, 0, 2) ? 1 : roll(&dice, 0, 1) ? PLAN_FREE : job->ranks;
     return job;
 }
 
@@ -126,6 +127,7 @@ static void assert_scratch_is_sized_to_need(const struct job *job) {
     int64_t needed = larger(training.peak_bytes - bytes[REGION_GATHER],
                             generation.peak_bytes - bytes[REGION_GRADIENTS]);
     needed = larger(needed, staging.peak_bytes - bytes[REGION_GATHER] - bytes[REGION_GRADIENTS]);
+    needed = larger(needed, slicing_workspace_bytes(job) - bytes[REGION_GRADIENTS]);
     cr_assert_geq(bytes[REGION_SCRATCH], needed);
     cr_assert_leq(bytes[REGION_SCRATCH], larger(needed, 0) + REGION_ALIGNMENT);
 }
@@ -148,8 +150,9 @@ static void assert_sound(const struct job *job, const struct plan_request *reque
     if (job->generator == NONE)
         return;
     int64_t pages = divide_up(demand->max_positions, PAGE_TOKENS);
+    cr_assert(respects(request->tensor_parallel, plan->tensor_parallel));
     cr_assert(plan->prefill_rows >= 1 && plan->decode_rows >= 1 &&
-              plan->decode_rows <= demand->sequences);
+              plan->decode_rows <= demand->sequences * plan->tensor_parallel);
     cr_assert(plan->cache_pages >= pages && plan->cache_pages <= plan->decode_rows * pages);
     if (shape_of_layer(&job->stores[0].shape, 0)->mixer == MIXER_DELTA)
         cr_assert(plan->state_slots >= plan->decode_rows && plan->prefill_rows >= DELTA_CHUNK);
@@ -172,6 +175,8 @@ static void assert_suggestion_fits(struct job *job, struct plan_request request,
     if (job->device == DEVICE_CPU)
         request.device_bytes = smaller(request.device_bytes, request.host_bytes);
     job->ranks = job->node_ranks = ranks;
+    request.tensor_parallel =
+        strstr(hint, "tensor_parallel") ? (int32_t)number_after(hint, "tensor_parallel ") : 1;
     request.stage = (int32_t)number_after(hint, "sharding.stage ");
     request.offload_optimizer = (int32_t)number_after(hint, "offload_optimizer ");
     request.offload_parameters = (int32_t)number_after(hint, "offload_parameters ");
@@ -453,6 +458,46 @@ Test(planner, qwen3_30b_a3b_trains_with_lora_on_one_h100) {
     cr_assert_eq(outcome.running, 64);
     cr_assert(outcome.seconds > 22 && outcome.seconds < 29, "%.1f s", outcome.seconds);
     free(job);
+}
+
+static struct model_shape llama_70b(void) {
+    scratch_file("llama/config.json",
+                 "{\"model_type\": \"llama\", \"hidden_size\": 8192, \"num_hidden_layers\": 80,"
+                 " \"num_attention_heads\": 64, \"num_key_value_heads\": 8,"
+                 " \"intermediate_size\": 28672, \"vocab_size\": 128256}");
+    return shape_of(scratch_path("llama"));
+}
+
+// Returns the degree that the planner takes for eight H100s, or 0 if nothing fits.
+static int32_t planned_degree(struct model_shape shape, int32_t lora_rank, int32_t asked) {
+    struct job *job = gpu_job(shape, lora_rank, 8);
+    struct plan_request request = on_h100(rl_demand(4, 8, 512, 4096));
+    request.tensor_parallel = asked;
+    int32_t degree = outcome_of(job, request).plan.tensor_parallel;
+    struct layout whole = store_layout(job, &job->stores[0]);
+    if (degree > 1) // a rank has its share of all but the embeddings
+        cr_expect_lt(job_gather_bytes(job),
+                     1.02 * (double)layout_bytes(&whole) / degree + (double)whole.embedding.bytes);
+    free(job);
+    return degree;
+}
+
+Test(planner, a_policy_larger_than_a_gpu_is_divided_and_a_small_one_is_not) {
+    cr_expect_eq(planned_degree(llama_70b(), 16, 1), 0);
+    cr_expect_geq(planned_degree(llama_70b(), 16, PLAN_FREE), 4);
+    cr_expect_geq(planned_degree(qwen(QWEN_32B), 0, PLAN_FREE), 4);
+    cr_expect_eq(planned_degree(qwen(QWEN_1_5B), 0, PLAN_FREE), 1);
+}
+
+Test(planner, qlora_fits_a_32b_model_in_40_gib_and_an_8b_one_in_12) {
+    for (enum size size = QWEN_8B; size <= QWEN_32B; size++) {
+        struct job *job = gpu_job(qwen(size), 16, 1);
+        job->stores[job->models[0].base].quantized = true;
+        int64_t bytes = (size == QWEN_8B ? 12 : 40) * GIB;
+        struct outcome outcome = outcome_of(job, free_request(rl_demand(4, 8, 256, 768), bytes, 0));
+        cr_expect_geq(outcome.running, 8);
+        free(job);
+    }
 }
 
 Test(planner, long_samples_get_the_optimizers_memory_for_their_cache) {

@@ -172,8 +172,8 @@ Test(shardd, refuses_a_lease) {
 }
 
 static int read_piece(struct rig *rig, int64_t version, int64_t number) {
-    return ask(rig, (struct message){MESSAGE_READ,
-                                     .piece.label = &(struct piece_label){version, number, 0}});
+    return ask(rig, (struct message){MESSAGE_READ, .piece.label = &(struct piece_label){
+                                                       version, number, .digest = 0}});
 }
 
 Test(shardd, refuses_to_read_weights_that_are_not_gathered) {

@@ -25,7 +25,7 @@ static void save_machine(struct trial *trial) {
 
 void world_begin(struct trial *trial) {
     trial->world = (struct world){0};
-    machine_init(&trial->machine, RANKS, (const int64_t[MAX_MODELS]){0});
+    machine_init(&trial->machine, RANKS, trial->degree, (const int64_t[MAX_MODELS]){0});
     save_machine(trial);
     for (int32_t rank = 0; rank < RANKS; rank++)
         process_of(trial, ROLE_SHARDD, rank)->life = SERVING;
@@ -95,6 +95,11 @@ static void happen(struct trial *trial, struct event event) {
                 "a traind enters a cycle that its peers have begun");
         send_command(trial, command);
     }
+    int gend_grants = 0;
+    for (int32_t i = 0; i < trial->commands.count; i++)
+        gend_grants += trial->commands.items[i].kind == COMMAND_GRANT &&
+                       trial->commands.items[i].role == ROLE_GEND;
+    require(trial, gend_grants % trial->degree == 0, "a part of a group is granted its leases");
     bool training = machine->state == CYCLE_LENT && machine->cycle.purpose == PURPOSE_TRAIN;
     for (int32_t rank = 0; training && rank < RANKS; rank++)
         trial->world.abandoned |= process_of(trial, ROLE_TRAIND, rank)->life == ABSENT;
@@ -138,15 +143,38 @@ static void borrower_handles(struct trial *trial, struct process *borrower,
         borrower->replies[0] = IN_FLIGHT;
 }
 
-static bool read_command(struct trial *trial, struct process *process, struct process_id id) {
-    if (process->life != SERVING || !process->queued)
-        return false;
+// The other gend of its group, or NULL.
+static struct process *peer_of(struct trial *trial, struct process_id id) {
+    return id.role == ROLE_GEND && trial->degree > 1 ? process_of(trial, id.role, 1 - id.rank)
+                                                     : NULL;
+}
+
+static void handle_command(struct trial *trial, struct process *process, struct process_id id) {
     struct queued_command queued = process->inbox[0];
     memmove(process->inbox, process->inbox + 1, (INBOX - 1) * sizeof queued);
     process->inbox[INBOX - 1] = (struct queued_command){0};
     process->queued--;
     (id.role == ROLE_SHARDD ? shardd_handles : borrower_handles)(trial, process, queued);
+}
+
+// Under a lease, a group takes each command together, and waits until it can.
+static bool read_command(struct trial *trial, struct process *process, struct process_id id) {
+    struct process *peer = process->holds ? peer_of(trial, id) : NULL;
+    if (process->life != SERVING || !process->queued ||
+        (peer && (peer->life != SERVING || !peer->holds || !peer->queued)))
+        return false;
+    handle_command(trial, process, id);
+    if (peer)
+        handle_command(trial, peer, id);
     return true;
+}
+
+// As coordinator/engine/worker_group.c does.
+static void lose(struct trial *trial, struct process_id id) {
+    struct process *peer = peer_of(trial, id);
+    if (peer && peer->life == SERVING)
+        peer->life = DEAD;
+    happen(trial, (struct event){.kind = EVENT_REAPED, .role = id.role, .rank = id.rank});
 }
 
 static struct event reply_of(struct process_id id, int which, uint64_t cycle_id) {
@@ -180,7 +208,7 @@ static bool reap(struct trial *trial, struct process *process, struct process_id
         return false;
     *process = (struct process){.replies = {process->replies[0] ? DELIVERED : UNSENT},
                                 .cycle_id = process->replies[0] ? process->cycle_id : 0};
-    happen(trial, (struct event){.kind = EVENT_REAPED, .role = id.role, .rank = id.rank});
+    lose(trial, id);
     return true;
 }
 
@@ -195,12 +223,14 @@ static bool die(struct trial *trial, struct process *process, struct process_id 
 static bool die_while_starting(struct trial *trial, struct process *process, struct process_id id) {
     if (process->life != ABSENT)
         return false;
-    happen(trial, (struct event){.kind = EVENT_REAPED, .role = id.role, .rank = id.rank});
+    lose(trial, id);
     return true;
 }
 
 static bool join(struct trial *trial, struct process *process, struct process_id id) {
-    if (process->life != ABSENT)
+    // A group starts again only once all of it has been reaped.
+    const struct process *peer = peer_of(trial, id);
+    if (process->life != ABSENT || (peer && peer->life == DEAD))
         return false;
     process->life = SERVING;
     happen(trial, (struct event){.kind = EVENT_JOINED, .role = id.role, .rank = id.rank});
@@ -283,7 +313,9 @@ static void check_process(struct trial *trial, const struct process *process,
         return;
     require_no_effect(trial, (struct event){.kind = EVENT_JOINED, .role = id.role, .rank = id.rank},
                       repeated);
-    if (id.role == ROLE_GEND && trial->functions.state(machine, POLICY) == STATE_AVAILABLE)
+    const struct process *peer = peer_of(trial, id);
+    if (id.role == ROLE_GEND && trial->functions.state(machine, POLICY) == STATE_AVAILABLE &&
+        (!peer || peer->life == SERVING))
         require(trial, machine->state != CYCLE_LENT || lease_of(process),
                 "a gend stands idle through a cycle");
 }

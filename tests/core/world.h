@@ -46,6 +46,7 @@ struct world {
 
 struct trial {
     struct machine_functions functions;
+    int32_t degree; // of tensor parallelism
     struct world world;
     const char *broken; // the rule, or NULL
     struct machine machine;

@@ -40,10 +40,6 @@ Test(recurrent, a_shared_prefix_gives_the_gradient_of_separate_samples) {
 }
 
 Test(recurrent, a_model_needs_no_layer_of_attention) {
-    model_copy("models/qwen3_5_text", "linear");
-    const char *path = scratch_path("linear/config.json");
-    json_t *config = kept_json(json_load_file(path, 0, NULL));
-    json_object_set_new(config, "layer_types", json_pack("[s]", "linear_attention"));
-    cr_assert(json_dump_file(config, path, 0) == 0);
+    model_copy_with("models/qwen3_5_text", "linear", "{'layer_types': ['linear_attention']}");
     assert_on_policy(job_run(job_set(grouped_job("job", "linear"), "model.init=random")), 1);
 }

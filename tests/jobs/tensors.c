@@ -96,6 +96,17 @@ void model_copy(const char *from, const char *to) {
     globfree(&found);
 }
 
+void model_copy_with(const char *from, const char *to, const char *changes) {
+    model_copy(from, to);
+    char *text = kept(text_copy(changes));
+    for (char *quote; (quote = strchr(text, '\''));)
+        *quote = '"';
+    const char *path = scratch_path(formatted("%s/config.json", to));
+    json_t *config = kept_json(json_load_file(path, 0, NULL));
+    cr_assert(json_object_update(config, kept_json(json_loads(text, 0, NULL))) == 0 &&
+              json_dump_file(config, path, 0) == 0);
+}
+
 void tensors_rewrite(const char *folder, struct tensors tensors) {
     struct weight_file file = open_weights(folder);
     for (const struct tensor *each = tensors.items; each < tensors.items + tensors.count; each++) {

@@ -27,6 +27,8 @@ bool tensors_same(const struct tensor *one, const struct tensor *other); // bit 
 
 // Copies a model folder, and replaces the copy's weights by the same tensors with other values.
 void model_copy(const char *from, const char *to);
+// The copy's config.json gets these members, from JSON with ' for each ".
+void model_copy_with(const char *from, const char *to, const char *changes);
 void tensors_rewrite(const char *folder, struct tensors tensors);
 
 // Asserts that `actual` has moved from `start` as `expected` has, within rounding.

@@ -47,7 +47,7 @@ static struct backend *join_pair(int rank, const int pipe_ends[2], char **whole,
     *whole = b->allocate(b, 2L * SHARE_BYTES, PLACE_DEVICE, error);
     if (!*whole || !b->group_join(b, &id, rank, 2, error))
         return NULL;
-    b->all_gather(b, *whole, *whole + (int64_t)rank * SHARE_BYTES, SHARE_BYTES);
+    b->all_gather(b, LANE_TRANSFER, *whole, *whole + (int64_t)rank * SHARE_BYTES, SHARE_BYTES);
     return b->finish(b, error) ? b : NULL;
 }
 
@@ -70,7 +70,7 @@ static struct backend *strand(pid_t *peer) {
     }
     struct backend *b = join_pair(0, pipe_ends, &whole, &error);
     assert_ok(b);
-    b->all_gather(b, whole, whole, SHARE_BYTES);
+    b->all_gather(b, LANE_TRANSFER, whole, whole, SHARE_BYTES);
     return b;
 }
 

@@ -216,7 +216,7 @@ static void run_collectives(struct backend *b, int rank, int ranks, int64_t coun
     for (int pass = 0; pass < 2; pass++) {
         b->copy(b, LANE_TRANSFER, whole, values, total * 4);
         b->reduce_scatter(b, whole, count);
-        b->all_gather(b, pass ? apart : whole, whole + rank * count, count * 4);
+        b->all_gather(b, LANE_TRANSFER, pass ? apart : whole, whole + rank * count, count * 4);
         b->copy(b, LANE_TRANSFER, sums[pass], pass ? apart : whole, total * 4);
         REQUIRE(b->finish(b, &error));
     }

@@ -189,6 +189,34 @@ static void check_norm_invariance(struct rig *rig) {
     }
 }
 
+// Transposes runs that are whole packs, and runs that are not.
+static void check_strided_copy(struct rig *rig) {
+    const int64_t rows = 37, shares = 3;
+    for (int64_t bytes = 6; bytes < 1000; bytes *= 8) {
+        rig_label(rig, "runs of %d bytes", (int)bytes);
+        int64_t all = rows * shares * bytes;
+        char *from = rig_noise(rig, DTYPE_BF16, all / 2, 1), *expected = NEW(char, all);
+        for (int64_t i = 0; i < all; i++)
+            expected[i] =
+                from[(i / bytes % shares * rows + i / bytes / shares) * bytes + i % bytes];
+        struct copy_strided op = {bytes,
+                                  {rows, shares},
+                                  rig_upload(rig, from, all),
+                                  {bytes, rows * bytes},
+                                  rig_garbage(rig, DTYPE_BF16, all / 2),
+                                  {shares * bytes, bytes}};
+        rig->backend->copy_strided(rig->backend, &op);
+        expect_same(rig, "the copy", op.to, rig_upload(rig, expected, all), all);
+        rig_clear(rig);
+        free(from);
+        free(expected);
+    }
+}
+
+ON_EACH_DEVICE(strided_copy) {
+    check_each(kind, check_strided_copy);
+}
+
 ON_EACH_DEVICE(rows) {
     check_cases(kind, CASES(run_lookup, lookup_cases));
     check_cases(kind, CASES(run_norm, norm_cases));

@@ -297,7 +297,9 @@ def make_config(architecture, **overrides):
 
 
 @torch.no_grad()
-def write_model(folder, architecture, seed, reward=False, ends_often=True, **overrides):
+def write_model(
+    folder, architecture, seed, reward=False, ends_often=True, stacked=True, **overrides
+):
     """Saves a random model in bf16, whose values every data type that Baton has can hold."""
     config = make_config(architecture, **overrides)
     generator = torch.Generator().manual_seed(seed)
@@ -311,7 +313,7 @@ def write_model(folder, architecture, seed, reward=False, ends_often=True, **ove
         randomize(model, generator)
         if ends_often:
             favour_ending(model, generator)
-    stacked_experts = "_moe" in architecture and not architecture.endswith("-unstacked")
+    stacked_experts = stacked and "_moe" in architecture and not architecture.endswith("-unstacked")
     model.to(torch.bfloat16).save_pretrained(folder, save_original_format=not stacked_experts)
     make_tokenizer(architecture).save(str(folder / "tokenizer.json"), pretty=False)
     special = dict(tokenizer_class="PreTrainedTokenizerFast", bos_token=END, eos_token=END)

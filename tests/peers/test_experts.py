@@ -48,8 +48,7 @@ def test_either_form_trains_as_in_pytorch_and_is_exported_as_it_came(
     tmp_path, architecture, stacked
 ):
     start = tmp_path / "model"
-    write_model(start, architecture, seed=1, ends_often=False)
-    load(start).save_pretrained(start, save_original_format=not stacked)
+    write_model(start, architecture, seed=1, ends_often=False, stacked=stacked)
     assert any(name.endswith(UP) for name in tensor_names(start)) == stacked
 
     final = descend(tmp_path, start) / "final"

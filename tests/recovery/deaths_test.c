@@ -20,6 +20,23 @@ TEST_WITH(ends_the_job, silent_shardd, "shardd.1", SIGSTOP, "was silent for 2 se
 TEST_WITH(ends_the_job, silent_gend, "gend.1", SIGSTOP, "was silent for 2 seconds")
 TEST_WITH(ends_the_job, silent_traind, "traind.1", SIGSTOP, "was silent for 2 seconds")
 
+// Four ranks make two groups. The victim's peer waits for it in a collective, and is replaced too.
+static void a_group_of_gends_starts_again_together(const char *victim, int signal_number) {
+    const char *settings =
+        "ranks_per_node=4 generation.max_new_tokens=40 cluster.timeout_seconds=4";
+    struct job *whole = job_run(job_set(trial_job("whole", 4), "%s", settings));
+    struct job *job = job_set(trial_job("job", 4), "%s generation.tensor_parallel=2", settings);
+    arm("turn-5.grant", SIGKILL); // gend.0, in step 2
+    job_await_step(job_start(job), 1);
+    job_signal(job, victim, signal_number);
+    cr_assert_eq(job_wait(job), 0, "%s", job_stderr(job));
+    cr_assert(!is_armed("turn-5.grant") && count_events(job, "death") >= 2);
+    assert_same_result(whole, job);
+}
+
+TEST_WITH(a_group_of_gends_starts_again_together, after_a_death, "gend.3", SIGKILL)
+TEST_WITH(a_group_of_gends_starts_again_together, after_silence, "gend.3", SIGSTOP)
+
 static void a_lost_shardd_restarts_the_job(int signal_number, int every, const char *text) {
     struct job *whole = job_run(trial_job("whole", 4));
     arm("turn-14.open", signal_number); // a step has four cycles

@@ -1,4 +1,4 @@
-// Gathering and scattering rows.
+// Gathering, scattering and copying rows.
 #pragma once
 
 #include <stdbool.h>
@@ -13,6 +13,16 @@ struct gather_rows {
     const int32_t *index;
     void *to; // [rows, width]
     bool accumulate;
+};
+
+// Copies a run of `bytes` for each i < counts[0] and j < counts[1], at i * strides[0] +
+// j * strides[1] on either side. All these are in bytes, and need only be even.
+struct copy_strided {
+    int64_t bytes, counts[2];
+    const void *from;
+    int64_t from_strides[2];
+    void *to;
+    int64_t to_strides[2];
 };
 
 // to[index[r]] += from[r]. Rows with one index are summed in fp32, in the order given.

@@ -42,7 +42,17 @@ static void scatter_rows(struct backend *backend, const struct scatter_rows *op)
     for_rows(backend, scatter_task, op, op->rows, op->width);
 }
 
+static void copy_strided(struct backend *backend, const struct copy_strided *op) {
+    (void)backend;
+    for (int64_t i = 0; i < op->counts[0]; i++)
+        for (int64_t j = 0; j < op->counts[1]; j++)
+            memcpy((char *)op->to + i * op->to_strides[0] + j * op->to_strides[1],
+                   (const char *)op->from + i * op->from_strides[0] + j * op->from_strides[1],
+                   op->bytes);
+}
+
 void AT_LEVEL(install_rows)(struct backend *backend) {
+    backend->copy_strided = copy_strided;
     backend->gather_rows = gather_rows;
     backend->scatter_rows = scatter_rows;
 }
