@@ -42,6 +42,7 @@ struct plan_request free_request(struct demand demand, int64_t device_bytes, int
                                  .offload_parameters = PLAN_FREE,
                                  .recompute = PLAN_FREE,
                                  .micro_batch_tokens = PLAN_FREE,
+                                 .tensor_parallel = 1,
                                  .device_bytes = device_bytes,
                                  .host_bytes = host_bytes};
 }

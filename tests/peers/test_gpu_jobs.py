@@ -130,6 +130,51 @@ def test_sampler_and_trainer_agree_across_partitions_of_the_keys(tmp_path, archi
     assert all(line["grad_norm"] > 0 for line in metrics)
 
 
+# Sizes that two ranks can divide, and that NF4 takes. A model ignores the keys that it lacks.
+WIDE = dict(
+    hidden_size=64,
+    intermediate_size=128,
+    num_attention_heads=4,
+    head_dim=16,
+    moe_intermediate_size=64,
+    shared_expert_intermediate_size=64,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+)
+LORA, QLORA = dict(lora=dict(rank=8)), dict(lora=dict(rank=8), quantize="nf4")
+
+
+@pytest.mark.parametrize(
+    "architecture, stage, options",
+    [
+        ("qwen2", 0, {}),
+        ("llama", 3, LORA),
+        ("qwen3", 3, QLORA),
+        ("qwen3_moe", 3, {}),
+        ("qwen3_5_moe_text", 3, QLORA),
+    ],
+)
+def test_tensor_parallelism_changes_no_bit(tmp_path, architecture, stage, options):
+    job = tiny_ppo(tmp_path, architecture, [5, 130, 64, 600], **WIDE)
+    job |= dict(model=job["model"] | options, ranks_per_node=2, sharding=dict(stage=stage))
+    whole = run(tmp_path / "whole", **job)
+    job["generation"] |= dict(tensor_parallel=2)
+    divided = run(tmp_path / "divided", **job)
+    assert [line["logprob_gap"] for line in read_lines(divided / "metrics.jsonl")] == [0, 0]
+    assert first_samples(divided) == first_samples(whole)
+    weights = "final/model.safetensors"
+    assert (divided / weights).read_bytes() == (whole / weights).read_bytes()
+
+
+@pytest.mark.parametrize("prompts", [2, 12, 100])  # each decodes with another kernel
+def test_sampler_and_trainer_agree_on_a_base_in_nf4(tmp_path, prompts):
+    job = tiny_ppo(tmp_path, "qwen3", range(300, 300 + prompts), **WIDE)
+    job["model"] = job["model"] | QLORA
+    metrics = read_lines(run(tmp_path / "out", **job) / "metrics.jsonl")
+    assert [line["logprob_gap"] for line in metrics] == [0, 0]
+    assert all(line["grad_norm"] > 0 for line in metrics)
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_killing_each_kind_of_worker_changes_nothing(tmp_path, monkeypatch, ranks):
     job = tiny_ppo(tmp_path, "llama", [5, 130, 64, 200])
@@ -171,20 +216,22 @@ def test_every_placement_samples_the_same_and_has_the_same_gradient(tmp_path, ra
 
 
 @pytest.mark.parametrize(
-    "architecture, rank",
+    "architecture, options",
     [
-        ("bloom", 8),
-        ("qwen3", 0),
-        ("opt-350m", 0),
-        ("gemma3_text", 0),
-        ("olmo3", 8),
-        ("qwen3_moe", 8),
-        ("qwen3_5_moe_text", 0),
+        ("bloom", LORA),
+        ("qwen3", {}),
+        ("llama", QLORA),
+        ("opt-350m", {}),
+        ("gemma3_text", {}),
+        ("olmo3", LORA),
+        ("qwen3_moe", LORA),
+        ("qwen3_5_moe_text", {}),
     ],
 )
-def test_the_sanitizer_finds_nothing(tmp_path, architecture, rank):
-    job = tiny_ppo(tmp_path, architecture, [1, 63, 64, 65, 600, 7, 129])
-    job["model"] = job["model"] | dict(lora=dict(rank=rank))
+def test_the_sanitizer_finds_nothing(tmp_path, architecture, options):
+    shape = WIDE if "quantize" in options else {}
+    job = tiny_ppo(tmp_path, architecture, [1, 63, 64, 65, 600, 7, 129], **shape)
+    job["model"] = job["model"] | options
     job["training"] |= dict(batch_size=4)
     (tmp_path / "run.json").write_text(json.dumps(job | dict(output_dir="out"), default=str))
     command = [BUILD / "coordinator" / "coordinator", "--config", tmp_path / "run.json"]

@@ -5,11 +5,13 @@ These need the GPU to themselves, and 128 GiB of host memory. `pytest -s` shows 
 
 import json
 import re
+import signal
 import subprocess
 import sys
 
 import pytest
 from baton import BUILD, SOURCE, read_lines
+from benchmark.engine import run_coordinator
 from benchmark.shapes import random_model
 from gpu import needs_gpu, random_opt, shared_data, write_prompts
 
@@ -18,8 +20,11 @@ pytestmark = needs_gpu
 USED_MIB = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
 
 
-def run_within_plan(folder, **config):
-    """Runs the job, and returns its output folder and its peak in MiB."""
+def run_within_plan(folder, stop_after=None, **config):
+    """Runs the job, and returns its output folder and its peak in MiB.
+
+    A job that is stopped after a step exports nothing, which spares the disk.
+    """
     config = dict(device="cuda", ranks_per_node=1, output_dir=folder / "out") | config
     (folder / "run.json").write_text(json.dumps(config, default=str))
     command = [BUILD / "coordinator" / "coordinator", "--config", folder / "run.json"]
@@ -31,18 +36,18 @@ def run_within_plan(folder, **config):
     idle = int(subprocess.check_output(USED_MIB))
     with subprocess.Popen([*USED_MIB, "--loop-ms=100"], stdout=subprocess.PIPE) as watcher:
         try:
-            result = subprocess.run(command, capture_output=True, text=True, timeout=600)
+            status, terminal = run_coordinator(command, stop_after)
         finally:
             watcher.terminate()
         peak = max(map(int, watcher.stdout.read().split())) - idle
     print(f"\n{plan.stdout.splitlines()[0]}: planned {planned} MiB, peak {peak} MiB")
-    assert result.returncode == 0, result.stderr
+    assert status == (128 + signal.SIGTERM if stop_after else 0), terminal
     assert 0.9 * planned <= peak <= planned
     return folder / "out", peak
 
 
 def assert_trained_exactly(output_dir, steps):
-    metrics = read_lines(output_dir / "metrics.jsonl")
+    metrics = read_lines(output_dir / "metrics.jsonl")[:steps]
     print("seconds a step:", [round(line["seconds"]["total"], 2) for line in metrics])
     assert [line["logprob_gap"] for line in metrics] == [0] * steps
     assert all(line["grad_norm"] > 0 for line in metrics)
@@ -155,3 +160,29 @@ def test_qwen_7b_trains_by_rl(tmp_path, lora, budget):
     )
     assert peak <= budget.get("memory_gb", 80) * 1024
     assert_trained_exactly(output_dir, steps=2)
+
+
+@pytest.mark.parametrize(
+    "shape, options, budget",
+    [
+        ("qwen3-32b", dict(lora=dict(rank=16), quantize="nf4"), dict(memory_gb=40)),
+        ("qwen3-8b", dict(lora=dict(rank=16), quantize="nf4"), dict(memory_gb=12)),
+        ("qwen3.5-4b", {}, {}),
+        ("qwen3-30b-a3b", dict(lora=dict(rank=8)), {}),
+    ],
+)
+def test_current_models_train_by_rl(tmp_path, shape, options, budget):
+    output_dir, peak = run_within_plan(
+        tmp_path,
+        stop_after=1,
+        task="grpo",
+        model=random_model(tmp_path, shape) | options,
+        rewards=[dict(builtin="regex", pattern="[0-4]$")],
+        data=dict(train=write_prompts(tmp_path / "rows.jsonl", [256] * 8)),
+        generation=dict(max_new_tokens=64),
+        training=dict(batch_size=2),
+        checkpoint=dict(every=0),
+        **budget,
+    )
+    assert peak <= budget.get("memory_gb", 80) * 1024
+    assert_trained_exactly(output_dir, steps=1)

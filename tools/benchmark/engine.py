@@ -79,21 +79,25 @@ def check_experts_touched(terminal: str) -> None:
             sys.exit(f"error: the workload must read at least {LEAST_PERCENT_OF_EXPERTS}%")
 
 
+def run_coordinator(command: list[str], stop_after: int | None) -> tuple[int, str]:
+    """Returns the exit status, and what was written to the terminal."""
+    terminal = ""
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as coordinator:
+        for line in coordinator.stderr or []:
+            terminal += line
+            if stop_after and re.match(rf"step +{stop_after}/", line):
+                coordinator.terminate()
+    return coordinator.returncode, terminal
+
+
 def run_job(
     job: Config, output_dir: Path, command: list[str], stop_after: int | None = None
 ) -> list[Config]:
     """Returns the metrics of the whole job, or of the steps that it is stopped after."""
     path, metrics = output_dir.with_suffix(".json"), output_dir / "metrics.jsonl"
     path.write_text(json.dumps(job | {"output_dir": str(output_dir)}))
-    command = [*command, "--config", str(path)]
-    terminal, status = "", 0
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as coordinator:
-        for line in coordinator.stderr or []:
-            terminal += line
-            if stop_after and re.match(rf"step +{stop_after}/", line):
-                coordinator.terminate()
-                status = 128 + signal.SIGTERM
-    if coordinator.returncode not in (0, status):
+    status, terminal = run_coordinator([*command, "--config", str(path)], stop_after)
+    if status and not (stop_after and status == 128 + signal.SIGTERM):
         sys.exit(terminal)
     check_experts_touched(terminal)
     return read_lines(metrics)[:stop_after]
@@ -106,7 +110,7 @@ def run_steps(workload: Workload, steps: int, folder: Path, command: list[str]) 
         lines = [run_job(job, folder / f"job-{step}", command)[0] for step in range(steps)]
     elif not workload.stop:  # a job that ended would export its model, of up to 61 GB
         lines = run_job(job_for(workload, folder, steps + 1), folder / "job", command, steps)
-    else:
+    else:  # a further step's samples would be begun, and not counted
         lines = run_job(job_for(workload, folder, steps), folder / "job", command)
     if any(line.get("logprob_gap") for line in lines):
         sys.exit("error: the sampler and the trainer disagree")

@@ -67,6 +67,7 @@ SHAPES: dict[str, Config] = {
     "qwen2.5-7b": qwen2(3584, 28, 28, 4, 18944, vocab_size=152064, tie_word_embeddings=False),
     "qwen3-4b": qwen3(2560, 36, 32, 8, 9728),
     "qwen3-8b": qwen3(4096, 36, 32, 8, 12288, tie_word_embeddings=False),
+    "qwen3-32b": qwen3(5120, 64, 64, 8, 25600, tie_word_embeddings=False),
     # With the usual range, the layers' outputs swamp the embeddings, all tokens of a sequence come
     # to look alike, and they choose the same few experts. This one leaves the choice to the token.
     "qwen3-30b-a3b": qwen3(2048, 48, 32, 4, 6144, tie_word_embeddings=False)

@@ -41,6 +41,7 @@ class Workload:
 
 WORKLOADS = {
     "decode-6.7b": Workload("generate", "opt-6.7b", None, 2, 1, 12, 500, 2.19),
+    "decode-8b": Workload("generate", "qwen3-8b", None, 1, 8, 12, 500, 2.49),
     "ppo-350m": Workload("ppo", "opt-350m", "opt-125m", 8, 1, 256, 256, 0.11),
     "ppo-1.3b": Workload("ppo", "opt-1.3b", "opt-350m", 64, 1, 256, 256, 1.24),
     "grpo-1.5b": Workload("grpo", "qwen2.5-1.5b", None, 32, 8, 256, 768, 4.0),
