@@ -25,11 +25,8 @@ static glob_t find(const char *folder, const char *pattern) {
     return found;
 }
 
-static struct weight_file open_weights(const char *folder) {
-    glob_t found = find(folder, "*.safetensors");
-    cr_assert(found.gl_pathc == 1, "%s is sharded", folder);
-    struct weight_file file = {.path = formatted("%s", found.gl_pathv[0])};
-    globfree(&found);
+static struct weight_file open_weights(const char *path) {
+    struct weight_file file = {.path = formatted("%s", path)};
     struct error error;
     assert_ok(file_read(file.path, SIZE_MAX, &file.contents, &error));
     uint64_t header_bytes;
@@ -54,9 +51,9 @@ static enum dtype dtype_of(const json_t *entry) {
     return dtype;
 }
 
-struct tensors tensors_read(const char *folder) {
-    struct weight_file file = open_weights(folder);
-    struct tensors tensors = {.items = kept(NEW(struct tensor, json_object_size(file.header)))};
+static void append_tensors(struct tensors *tensors, struct weight_file file) {
+    size_t total = tensors->count + json_object_size(file.header);
+    tensors->items = reallocarray(tensors->items, total, sizeof *tensors->items);
     const char *name;
     json_t *entry;
     json_object_foreach(file.header, name, entry) {
@@ -64,9 +61,18 @@ struct tensors tensors_read(const char *folder) {
         int64_t count = (end - start) / dtype_bytes(dtype_of(entry));
         float *values = kept(NEW(float, count));
         dtype_convert(values, DTYPE_FP32, file.data + start, dtype_of(entry), count);
-        tensors.items[tensors.count++] =
+        tensors->items[tensors->count++] =
             (struct tensor){name, element(entry, "shape", 0), count, values};
     }
+}
+
+struct tensors tensors_read(const char *folder) {
+    struct tensors tensors = {0};
+    glob_t found = find(folder, "*.safetensors");
+    for (size_t i = 0; i < found.gl_pathc; i++)
+        append_tensors(&tensors, open_weights(found.gl_pathv[i]));
+    globfree(&found);
+    tensors.items = kept(tensors.items);
     return tensors;
 }
 
@@ -108,7 +114,10 @@ void model_copy_with(const char *from, const char *to, const char *changes) {
 }
 
 void tensors_rewrite(const char *folder, struct tensors tensors) {
-    struct weight_file file = open_weights(folder);
+    glob_t found = find(folder, "*.safetensors");
+    cr_assert(found.gl_pathc == 1, "%s is sharded", folder);
+    struct weight_file file = open_weights(found.gl_pathv[0]);
+    globfree(&found);
     for (const struct tensor *each = tensors.items; each < tensors.items + tensors.count; each++) {
         const json_t *entry = json_object_get(file.header, each->name);
         dtype_convert(file.data + element(entry, "data_offsets", 0), dtype_of(entry), each->values,
