@@ -43,14 +43,31 @@ void cuda_launch_untyped(cuda_context *context, const void *kernel, const launch
                                         static_cast<int>(shape.shared_bytes)),
                    "reserving shared memory");
 
-    // Kernels overlap on a multiprocessor only if they divide its cache alike.
     cudaLaunchAttribute attributes[3] = {};
-    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[0].val.programmaticStreamSerializationAllowed = 1;
-    attributes[1].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
-    attributes[1].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
-    attributes[2].id = cudaLaunchAttributeClusterDimension;
-    attributes[2].val.clusterDim = {1, shape.cluster, 1};
+    unsigned count = 0;
+    bool dependent = shape.dependent && context->hopper;
+    if (dependent && !context->wrote_weights) {
+        attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    context->wrote_weights = false;
+    if (dependent && shape.cluster > 1) {
+        attributes[count].id = cudaLaunchAttributeClusterDimension;
+        attributes[count++].val.clusterDim = {1, shape.cluster, 1};
+    }
+    // Kernels overlap on a multiprocessor only if they divide its cache alike.
+    auto carveout = dependent ? cudaSharedmemCarveoutMaxShared : cudaSharedmemCarveoutDefault;
+#if CUDART_VERSION >= 12050
+    if (dependent) {
+        attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+        attributes[count++].val.sharedMemCarveout = carveout;
+    }
+#else
+    cuda_check(
+        context,
+        cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, carveout),
+        "dividing the cache");
+#endif
 
     cudaLaunchConfig_t launch = {};
     launch.gridDim = shape.grid;
@@ -58,6 +75,6 @@ void cuda_launch_untyped(cuda_context *context, const void *kernel, const launch
     launch.dynamicSmemBytes = shape.shared_bytes;
     launch.stream = context->streams[LANE_COMPUTE];
     launch.attrs = attributes;
-    launch.numAttrs = shape.dependent && context->hopper ? 2 + (shape.cluster > 1) : 0;
+    launch.numAttrs = count;
     cuda_check(context, cudaLaunchKernelExC(&launch, kernel, arguments), "launching a kernel");
 }

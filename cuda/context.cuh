@@ -53,6 +53,9 @@ struct cuda_context : backend {
     void *workspace;    // WORKSPACE_BYTES
     unsigned *counters; // COUNTER_COUNT
 
+    // A dependent launch reads weights without waiting, so none follows a kernel that wrote some.
+    bool wrote_weights;
+
     struct cuda_blas *blas;
     struct cuda_group *group; // NULL until one is joined
 

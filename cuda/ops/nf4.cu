@@ -20,7 +20,6 @@ __global__ void __launch_bounds__(THREADS) quantize_kernel(const quantize op) {
         reinterpret_cast<uint4 *>(op.to.codes)[2 * block + i] = reinterpret_cast<uint4 *>(codes)[i];
 }
 
-// It lets nothing start before it ends, since a product reads its weights without waiting.
 template <typename T>
 __global__ void __launch_bounds__(THREADS) dequantize_kernel(const dequantize op) {
     nf4_levels levels;
@@ -41,7 +40,6 @@ __global__ void __launch_bounds__(THREADS) dequantize_kernel(const dequantize op
         if (first + i * THREADS < packs)
             static_cast<uint4 *>(op.to)[first + i * THREADS] = values;
     }
-    __threadfence();
 }
 
 } // namespace
@@ -54,4 +52,5 @@ void cuda_quantize(backend *base, const quantize *op) {
 void cuda_dequantize(backend *base, const dequantize *op) {
     cuda_launch(cuda_of(base), FOR_DTYPE(base, dequantize_kernel),
                 {blocks_for(op->count, THREADS * THREAD_PACKS * PACK), THREADS}, *op);
+    cuda_of(base)->wrote_weights = true;
 }
