@@ -40,6 +40,8 @@ void configure(const cuda_context *context) {
     // A ring sums in one order.
     setenv("NCCL_ALGO", "Ring", 1);
     setenv("NCCL_NVLS_ENABLE", "0", 1);
+    // In a graph it would register the buffers with its peers, but they are imported memory.
+    setenv("NCCL_GRAPH_REGISTER", "0", 0);
     // It has no authentication, so it listens to this host alone if the job is on one.
     if (!context->options.networked)
         setenv("NCCL_SOCKET_IFNAME", "lo", 0);
