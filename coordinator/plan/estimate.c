@@ -119,10 +119,13 @@ static double decode_seconds(const struct job *job, const struct demand *demand)
     double cache_bytes =
         context * (double)model_page_bytes(&model, model.shape.layers) / PAGE_TOKENS +
         (double)model_state_bytes(&model, model.shape.layers) / 2;
-    bool skips_experts = !job->stores[job->models[job->generator].base].quantized;
-    for (int32_t layer = 0; skips_experts && layer < model.shape.layers; layer++)
-        cost.pass_seconds -= idle_weights(&model, layer, running) * dtype_bytes(job->dtype) /
-                             device_rates[job->device].memory_bytes;
+    // Experts in NF4 are all written in 16 bits, and then read as any others.
+    bool quantized = job->stores[job->models[job->generator].base].quantized;
+    for (int32_t layer = 0; layer < model.shape.layers; layer++) {
+        double rewritten = quantized ? 2 * idle_weights(&model, layer, 0) : 0;
+        cost.pass_seconds += (rewritten - idle_weights(&model, layer, running)) *
+                             dtype_bytes(job->dtype) / device_rates[job->device].memory_bytes;
+    }
     double token_seconds = cost.pass_seconds / running + cost.layer_seconds + cost.head_seconds +
                            cache_bytes / device_rates[job->device].memory_bytes;
     double finished = (double)demand_sequences(demand, job) / (1 + demand->staleness);

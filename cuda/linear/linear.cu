@@ -12,7 +12,7 @@ constexpr int HOPPER_ROWS = 64, PORTABLE_ROWS = 32;
 constexpr int ADAPTED_HOPPER_ROWS = 128, SIDE_BY_SIDE_ROWS = 256;
 
 // Beyond this, a matrix in NF4 is better dequantised once than once for each tile of rows.
-constexpr int NF4_ROWS = 128;
+constexpr int NF4_ROWS = 64;
 
 static bool suits_hopper(const cuda_context *context, const linear &op) {
     return context->hopper && op.inputs > 0 && op.inputs % SLAB == 0;

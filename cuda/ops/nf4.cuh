@@ -12,9 +12,14 @@ struct nf4_levels {
         own = LEVELS[threadIdx.x % NF4_LEVEL_COUNT];
     }
 
-    // The two values of the lowest byte of `codes`. The whole warp calls it.
+    // These take the lowest byte of `codes`, and the whole warp calls them.
+    DEVICE float2 of_byte(uint32_t codes) const {
+        return {level(codes >> 4), level(codes)};
+    }
+
     template <typename T> DEVICE uint32_t pair(uint32_t codes, float scale) const {
-        return pair_round<T>(level(codes >> 4) * scale, level(codes) * scale);
+        float2 levels = of_byte(codes);
+        return pair_round<T>(levels.x * scale, levels.y * scale);
     }
 
   private:

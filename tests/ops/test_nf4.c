@@ -65,12 +65,12 @@ struct product_case {
     int rank;
 };
 
-static void check_product(struct rig *rig, const struct product_case *c, int64_t rows) {
+static void check_product(struct rig *rig, const struct product_case *c, struct nf4 nf4,
+                          int64_t rows) {
     rig_label(rig, "%d rows, %d to %d, activation %d, rank %d", (int)rows, c->inputs, c->outputs,
               c->activation, c->rank);
     enum dtype dtype = rig->dtype;
     int64_t count = (int64_t)c->outputs * c->inputs, bytes = rows * c->outputs * dtype_bytes(dtype);
-    struct nf4 nf4 = quantized(rig, rig_random(rig, DTYPE_FP32, count, 0.05F), count);
     struct linear_adapters adapters = {1, c->rank, 2, {{.outputs = c->outputs}}, NULL, NULL};
     adapters.items[0].a = rig_random(rig, dtype, (int64_t)c->rank * c->inputs, 0.05F);
     adapters.items[0].b = rig_random(rig, dtype, (int64_t)c->outputs * c->rank, 0.05F);
@@ -95,19 +95,24 @@ static void check_product(struct rig *rig, const struct product_case *c, int64_t
     }
     expect_same(rig, "y", direct.y, plain.y, bytes);
     expect_same(rig, "activated", direct.activated, plain.activated, bytes);
-    rig_clear(rig);
 }
 
 static void check_products(struct rig *rig) {
     static const struct product_case cases[] = {
         {64, 8, ACTIVATION_NONE, false, 0},      {192, 104, ACTIVATION_GELU, true, 0},
         {320, 80, ACTIVATION_SWIGLU, true, 8},   {1344, 208, ACTIVATION_SWIGLU, false, 0},
-        {2048, 2056, ACTIVATION_NONE, true, 16},
+        {2624, 2056, ACTIVATION_NONE, true, 16}, {320, 9224, ACTIVATION_NONE, true, 0},
+        {64, 26384, ACTIVATION_SWIGLU, true, 0},
     };
-    static const int rows[] = {1, 8, 9, 32, 47, 128, 129};
-    size_t count = COUNT_OF(cases) - (rig->backend->kind == DEVICE_CPU ? 2 : 0);
-    for (size_t i = 0; i < count * COUNT_OF(rows); i++)
-        check_product(rig, &cases[i / COUNT_OF(rows)], rows[i % COUNT_OF(rows)]);
+    static const int rows[] = {1, 8, 9, 32, 47, 64, 65};
+    size_t count = COUNT_OF(cases) - (rig->backend->kind == DEVICE_CPU ? 4 : 0);
+    for (const struct product_case *c = cases; c < cases + count; c++) {
+        int64_t values = (int64_t)c->outputs * c->inputs;
+        struct nf4 nf4 = quantized(rig, rig_random(rig, DTYPE_FP32, values, 0.05F), values);
+        for (size_t i = 0; i < COUNT_OF(rows); i++)
+            check_product(rig, c, nf4, rows[i]);
+        rig_clear(rig);
+    }
 }
 
 ON_EACH_DEVICE(nf4_products_have_the_bits_of_the_dequantized_matrix) {

@@ -166,7 +166,7 @@ def test_tensor_parallelism_changes_no_bit(tmp_path, architecture, stage, option
     assert (divided / weights).read_bytes() == (whole / weights).read_bytes()
 
 
-@pytest.mark.parametrize("prompts", [2, 12, 100])  # each decodes with another kernel
+@pytest.mark.parametrize("prompts", [2, 6, 12, 100])  # each decodes with another kernel
 def test_sampler_and_trainer_agree_on_a_base_in_nf4(tmp_path, prompts):
     job = tiny_ppo(tmp_path, "qwen3", range(300, 300 + prompts), **WIDE)
     job["model"] = job["model"] | QLORA

@@ -167,8 +167,8 @@ def test_qwen_7b_trains_by_rl(tmp_path, lora, budget):
     [
         ("qwen3-32b", dict(lora=dict(rank=16), quantize="nf4"), dict(memory_gb=40)),
         ("qwen3-8b", dict(lora=dict(rank=16), quantize="nf4"), dict(memory_gb=12)),
-        ("qwen3.5-4b", {}, {}),
-        ("qwen3-30b-a3b", dict(lora=dict(rank=8)), {}),
+        ("qwen3.5-4b", {}, dict(memory_gb=78)),
+        ("qwen3-30b-a3b", dict(lora=dict(rank=8)), dict(memory_gb=78)),
     ],
 )
 def test_current_models_train_by_rl(tmp_path, shape, options, budget):
@@ -184,5 +184,5 @@ def test_current_models_train_by_rl(tmp_path, shape, options, budget):
         checkpoint=dict(every=0),
         **budget,
     )
-    assert peak <= budget.get("memory_gb", 80) * 1024
+    assert peak <= budget["memory_gb"] * 1024
     assert_trained_exactly(output_dir, steps=1)
