@@ -1,6 +1,8 @@
 // Quantises and dequantises a unit, a tensor at a time.
 #include "shardd/quantize.h"
 
+#include "common/base/number.h"
+
 void unit_quantize(struct backend *backend, struct laid_unit to, struct laid_unit from) {
     for (enum tensor_id id = 0; id < TENSOR_COUNT; id++) {
         struct tensor tensor = to.layout->tensors[id];
@@ -11,7 +13,7 @@ void unit_quantize(struct backend *backend, struct laid_unit to, struct laid_uni
                               &(struct quantize){count, values, tensor_nf4(tensor, to.data)});
         else if (count)
             backend->convert(backend, to.data + tensor.offset, tensor.format, values, DTYPE_FP32,
-                             count);
+                             round_up(count, TENSOR_ALIGNMENT));
     }
 }
 

@@ -56,6 +56,7 @@ static void convert_task(const struct task *task) {
 
 static void convert(struct backend *backend, void *to, enum dtype to_dtype, const void *from,
                     enum dtype from_dtype, int64_t count) {
+    INVARIANT(count % 8 == 0); // a GPU would leave the rest
     struct conversion op = {to, from, to_dtype, from_dtype};
     pool_run(cpu_of(backend)->pool, convert_task, &op, count, FLAT_GRAIN);
 }
