@@ -2,6 +2,7 @@
 #include "coordinator/job/evaluated_model.h"
 
 #include <libgen.h>
+#include <string.h>
 
 #include "common/base/file.h"
 #include "common/checkpoint/checkpoint.h"
@@ -19,10 +20,13 @@ static bool find_asked(const char *asked, char **name, struct error *error) {
                              "RUN/checkpoints/best");
 }
 
-static bool find_newest(const char *output_dir, char **name, struct error *error) {
+// Where the base was held in NF4, the merged model may not fit.
+static bool find_newest(const struct config *config, char **name, struct error *error) {
+    const char *output_dir = config->output_dir;
+    const char *result = config->model.quantize == QUANTIZE_NF4 ? "final-adapter" : "final";
     step_list steps = checkpoint_list(output_dir, "");
     *name = steps.count ? checkpoint_path(output_dir, steps.items[0], "")
-                        : path_join(output_dir, "final");
+                        : path_join(output_dir, result);
     bool found = steps.count || path_exists(*name);
     ARRAY_FREE(&steps);
     if (found)
@@ -62,7 +66,7 @@ static bool open_once(struct evaluated_model *model, const struct config *config
                       const char *scratch, struct error *error) {
     *model = (struct evaluated_model){0};
     if (!(asked ? find_asked(asked, &model->name, error)
-                : find_newest(config->output_dir, &model->name, error)))
+                : find_newest(config, &model->name, error)))
         return false;
     bool is_local = model->name[0] == '/';
     if (is_local && (checkpoint_is_in(model->name) || !path_exists(model->name))) {
@@ -95,14 +99,22 @@ void evaluated_model_close(struct evaluated_model *model) {
     free(model->path);
 }
 
+static bool is_job_base(const struct evaluated_model *model, const struct config *config) {
+    char *real = realpath(config->model.path, NULL);
+    bool same = strcmp(model->name, real ? real : config->model.path) == 0;
+    free(real);
+    return same;
+}
+
 void evaluated_model_substitute(const struct evaluated_model *model, struct config *config) {
     if (!config->reference.path)
         config->reference = config->model;
     config->model.lora = (struct config_lora){0};
     config->model.adapter = model->needs_job_base ? model->path : NULL;
     if (!model->needs_job_base) {
+        if (!is_job_base(model, config))
+            config->model.quantize = QUANTIZE_AUTO;
         config->model.path = model->path;
         config->model.init = INIT_PRETRAINED;
-        config->model.quantize = QUANTIZE_AUTO;
     }
 }

@@ -313,6 +313,7 @@ static bool unfold_checkpoint(const struct model_search *search,
         return true;
     const char *base = json_string_value(json_object_get(saved->lora, "base"));
     const json_t *seed = json_object_get(saved->lora, "base_seed");
+    bool was_quantized = json_object_get(saved->lora, "base_quantize");
     if (spec->model.adapter) {
         error_set(error, "%s holds an adapter already", checkpoint->folder);
         return error_hint(error, "merge that one first, with the task \"export\"");
@@ -320,7 +321,8 @@ static bool unfold_checkpoint(const struct model_search *search,
     if (!base || !path_is_folder(base)) {
         error_set(error, "%s holds adapters for %s, which is not there", checkpoint->folder,
                   base ? base : "a model");
-        return error_hint(error, "give the base model as path, and the checkpoint as adapter");
+        return error_hint(error, "give the base model as path, and the checkpoint as adapter%s",
+                          was_quantized ? ", with \"quantize\": \"nf4\"" : "");
     }
     if (seed && json_integer_value(seed) != search->config->seed) {
         error_set(error, "%s holds adapters for random weights of another seed",
@@ -328,8 +330,7 @@ static bool unfold_checkpoint(const struct model_search *search,
         return error_hint(error, "set seed to %lld", json_integer_value(seed));
     }
     if (spec->model.quantize == QUANTIZE_AUTO)
-        spec->model.quantize =
-            json_object_get(saved->lora, "base_quantize") ? QUANTIZE_NF4 : QUANTIZE_NONE;
+        spec->model.quantize = was_quantized ? QUANTIZE_NF4 : QUANTIZE_NONE;
     spec->model.adapter = spec->model.path;
     spec->model.path = base;
     spec->model.init = seed ? INIT_RANDOM : INIT_PRETRAINED;

@@ -1,10 +1,11 @@
 """4-bit bases, against bitsandbytes, transformers and PEFT."""
 
 import json
+import subprocess
 
 import pytest
 import torch
-from baton import read_lines, run
+from baton import BUILD, read_lines, run
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from bitsandbytes.nn import Linear4bit
 from models import END_ID, make_tokenizer, policy_class, write_model
@@ -129,6 +130,23 @@ def test_matrices_left_in_16_bits_are_named_or_kept(tmp_path, base, data, archit
     )
 
 
+@pytest.mark.parametrize("architecture", ["qwen2"])
+def test_an_evaluation_holds_the_jobs_base_in_nf4(tmp_path, base, data, architecture):
+    out = run(
+        tmp_path / "out",
+        task="sft",
+        model=dict(path=base, quantize="nf4", lora=dict(rank=4)),
+        data=data | dict(eval=data["train"]),
+        training=dict(steps=1, batch_size=1, learning_rate=0.01),
+        checkpoint=dict(every=0),
+    )
+    command = [BUILD / "coordinator" / "coordinator", "--config", out / "run.json", "--evaluate"]
+    lines = [json.loads(subprocess.check_output(command + model)) for model in ([base], [])]
+    assert [line["loss"] for line in lines] == [
+        line["loss"] for line in read_lines(out / "eval.jsonl")
+    ]
+
+
 @pytest.mark.parametrize("architecture", ["qwen2", "qwen3_5_text"])
 def test_qlora_trains_as_in_peft_and_exports_what_it_trained(tmp_path, base, data, architecture):
     torch.manual_seed(0)
@@ -146,12 +164,13 @@ def test_qlora_trains_as_in_peft_and_exports_what_it_trained(tmp_path, base, dat
     def assert_same(actual, right):
         torch.testing.assert_close(actual.state_dict(), right.state_dict(), rtol=0, atol=1e-4)
 
-    assert_same(PeftModel.from_pretrained(load_rounded(base), out / "final-adapter"), expected)
+    trained = PeftModel.from_pretrained(load_rounded(base), out / "final-adapter")
+    assert_same(trained, expected)
     in_4_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     quantized = load(base, quantization_config=in_4_bits, device_map="cpu")
     adapted = PeftModel.from_pretrained(quantized, out / "final-adapter")
     logits = adapted.train()(ids).logits  # for inference on a CPU, bitsandbytes rounds to bf16
-    torch.testing.assert_close(logits, expected(ids).logits, rtol=0, atol=1e-4)
+    torch.testing.assert_close(logits, trained(ids).logits, rtol=0, atol=1e-4)
     assert_same(load(out / "final"), expected.merge_and_unload())
     merged = run(tmp_path / "merged", task="export", model=out / "checkpoints/step-1") / "final"
     assert_same(load(merged), load(out / "final"))
