@@ -11,6 +11,7 @@ static const char *const sampling_keys[] = {"generation", "seed", "data.shuffle"
                                             "training.batch_size", "algorithm.drop_flat_groups"};
 static const char *const loss_scale_keys[] = {"dtype", "training.loss_scale"};
 static const char *const kl_keys[] = {"algorithm.kl_coef"};
+static const char *const order_keys[] = {"seed", "data.shuffle"}; // among the sampling keys
 
 static void copy_keys(json_t *to, const json_t *resolved, const char *const *keys, size_t count) {
     for (size_t i = 0; i < count; i++)
@@ -170,6 +171,15 @@ static void adapt_cursor(struct resumption *resumption, const struct checkpoint 
     free(rows);
 }
 
+static void warn_of_new_order(struct resumption *resumption, const struct checkpoint *parent) {
+    const struct config *config = &resumption->setup->config;
+    size_t first = !config->data.shuffle; // the seed orders only rows that are shuffled
+    if (resumption->at.rows.position &&
+        any_key_changed(config, parent, order_keys + first, COUNT_OF(order_keys) - first))
+        warn(resumption, json_string("seed or data.shuffle has changed the rows' order, so the "
+                                     "rest of this epoch repeats some and leaves out others"));
+}
+
 static void warn_of_replaced_weights(struct resumption *resumption,
                                      const struct checkpoint *parent) {
     static const char *const names[] = {"model.path", "model.adapter", "critic.path",
@@ -187,6 +197,7 @@ void fork_adapt(struct resumption *resumption, const struct checkpoint *parent) 
     struct position *at = &resumption->at;
     adapt_cursor(resumption, parent, "data.train", &at->rows);
     adapt_cursor(resumption, parent, "data.pretrain", &at->pretrain_rows);
+    warn_of_new_order(resumption, parent);
     resumption->drops_lookahead =
         any_key_changed(config, parent, sampling_keys, COUNT_OF(sampling_keys)) ||
         input_changed(resumption, parent, "data.train");

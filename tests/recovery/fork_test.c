@@ -81,6 +81,11 @@ Test(fork, other_rows_are_taken_from_their_start) {
     cr_assert_str_eq(text_at(job_line(fork, "samples", -1), "prompt"), "Water");
 }
 
+Test(fork, another_order_of_the_rows_is_named) {
+    run_parent(quick_job("parent", 3), "");
+    assert_said(job_run(fork_of(quick_job("fork", 3), "seed=5")), "changed the rows' order");
+}
+
 Test(fork, changed_keys_replace_the_state_that_they_began) {
     struct job *parent = run_parent(trial_job("parent", 4), STALE);
     cr_assert(path_exists(job_path(parent, "checkpoints/step-2/lookahead.json")));
