@@ -26,9 +26,17 @@ def train(config: Mapping[str, Any]) -> Run:
     A job that fails raises `Error`. An interrupt writes a checkpoint, and then raises
     `Interrupted`.
     """
-    with Inputs(output_dir_of(config) / "python") as inputs:
-        run_coordinator(translate(config, inputs))
-        inputs.remove_unused()
+    output_dir = output_dir_of(config)
+    before = _sizes_of_journals(output_dir)
+    with Inputs(output_dir / "python") as inputs:
+        try:
+            run_coordinator(translate(config, inputs))
+        finally:
+            has_started = _sizes_of_journals(output_dir) != before
+            if not has_started:  # it was refused, or was finished already
+                inputs.restore()
+        if has_started:
+            inputs.remove_unused()
     return Run(results_dir_of(config))
 
 
@@ -40,6 +48,11 @@ def preview(config: Mapping[str, Any], rows: int = 3) -> None:
 def plan(config: Mapping[str, Any]) -> None:
     """Checks the job, and prints its steps and the memory that it needs."""
     _describe(config, "--plan")
+
+
+def _sizes_of_journals(output_dir: Path) -> dict[Path, int]:
+    paths = [*output_dir.glob("events.jsonl"), *output_dir.glob("*/events.jsonl")]
+    return {path: path.stat().st_size for path in paths}
 
 
 def _describe(config: Mapping[str, Any], option: str) -> None:

@@ -9,6 +9,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable
+from operator import methodcaller
 from pathlib import Path
 from typing import IO
 
@@ -27,6 +28,7 @@ class Inputs:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.used: set[Path] = set()
+        self.replaced: dict[str, bytes] = {}  # of the files that have fixed names
         self.lock: IO[bytes] | None = None
 
     def __enter__(self) -> Inputs:
@@ -62,6 +64,8 @@ class Inputs:
                     while block := file.read(1 << 20):
                         digest.update(block)
                 path = self.folder / name.format(digest=digest.hexdigest()[:DIGEST_DIGITS])
+                if path.name == name and path.exists():
+                    self.replaced.setdefault(name, path.read_bytes())
                 os.replace(partial, path)
             finally:
                 Path(partial).unlink(missing_ok=True)
@@ -69,6 +73,11 @@ class Inputs:
             raise Error(f"output_dir: cannot write to {self.folder}: {failure}") from None
         self.used.add(path)
         return path
+
+    def restore(self) -> None:
+        """Puts back what this call has replaced."""
+        for name, contents in self.replaced.items():
+            self.store(name, methodcaller("write", contents))
 
     def remove_unused(self) -> None:
         for path in self.folder.iterdir() if self.lock else []:

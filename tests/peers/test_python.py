@@ -224,6 +224,31 @@ def test_mistakes_are_named_and_a_mended_reward_resumes(tmp_path):
         assert part in message and "/dev/stdin" not in message
 
 
+def test_a_call_that_trains_nothing_leaves_the_runs_functions(tmp_path):
+    run(
+        tmp_path,
+        """
+        def score(completions): return [VALUE] * len(completions)
+        VALUE = 1
+        baton.train(job(rewards=[score]))
+        VALUE = 5
+        assert refusal(job(rewards=[score], training=dict(steps=3, batch_size=2)))
+        baton.train(job(rewards=[score]))
+        """,
+    )
+    out = tmp_path / "out"
+    command = [BUILD / "coordinator" / "coordinator", "--config", out / "run.json"]
+    subprocess.run([*command, "--set=training.steps=3"], check=True)
+    assert [line["reward"] for line in read_lines(out / "metrics.jsonl")] == [1, 1, 1]
+
+
+def test_runs_differ_in_their_keys_and_not_in_their_folders(tmp_path):
+    run(tmp_path, 'for seed in (1, 2): baton.train(job(output_dir=f"out{seed}", seed=seed))')
+    command = [BUILD / "tools" / "inspect", tmp_path / "out1", tmp_path / "out2"]
+    table = subprocess.check_output(command, text=True)
+    assert "seed" in table and "data.train" not in table
+
+
 def is_locked(path):
     with open(path, "r+") as file:
         try:

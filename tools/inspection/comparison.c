@@ -33,6 +33,21 @@ static void set_cell(struct column column, const char *name, json_t *value) {
     json_array_set_new(row, column.index, value);
 }
 
+// baton.train keeps rows and functions in the run's own folder, which is no difference of runs.
+static void shorten_paths(json_t *value, const char *own_folder) {
+    const char *text = json_string_value(value), *name;
+    size_t bytes = strlen(own_folder), index;
+    if (text && strncmp(text, own_folder, bytes) == 0 && text[bytes] == '/')
+        json_string_set(value, text + bytes + 1);
+    json_t *member;
+    json_object_foreach(value, name, member) {
+        shorten_paths(member, own_folder);
+    }
+    json_array_foreach(value, index, member) {
+        shorten_paths(member, own_folder);
+    }
+}
+
 // Names each value as --set does. A list of anything but objects is one value.
 static void add_keys(struct column column, const char *key, json_t *value) {
     bool has_items = json_is_object(json_array_get(value, 0));
@@ -63,7 +78,11 @@ static bool read_keys(struct column column, const char *folder, struct error *er
     if (!keys)
         return false;
     json_object_del(keys, "resume");
+    json_t *output_dir = json_incref(json_object_get(keys, "output_dir"));
     json_object_del(keys, "output_dir");
+    if (json_is_string(output_dir))
+        shorten_paths(keys, json_string_value(output_dir));
+    json_decref(output_dir);
     add_keys(column, "", keys);
     json_decref(keys);
     return true;
