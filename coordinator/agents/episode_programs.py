@@ -149,6 +149,14 @@ class BuiltIn(Program):
     def reset(self, episode: Episode, instance: Any) -> None:
         sample = episode.sample
         row = {**dict.fromkeys(sample["columns"]), **sample["row"]}
+        try:
+            inspect.signature(instance.reset).bind(**row)
+        except TypeError as failure:
+            raise UserError(
+                f"the environment's reset {failure}: TRL's form is given every column by name, and "
+                "OpenRLHF's has an async reset",
+                "",
+            ) from None
         observation = episode.caller.call(functools.partial(instance.reset, **row), self.seconds)
         if observation is not None:
             last = sample["prompt"][-1]

@@ -12,7 +12,7 @@ import http.client
 import json
 import urllib.parse
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -199,11 +199,19 @@ class ToolLoop:
             )
 
 
+def field_of(result: Any, name: str, method: str) -> Any:
+    if isinstance(result, Mapping) and name in result:
+        return result[name]
+    given = f"the keys {list(result)}" if isinstance(result, Mapping) else type(result).__name__
+    raise UserError(f"the environment's {method} returned no {name!r}, but {given}", "")
+
+
 def run_feedback_loop(episode: Episode, instance: Any, seconds: float) -> None:
     """MultiTurnAgentExecutor.execute. Its texts, like vLLM's, lack the token that ends a turn."""
     label, call = episode.sample["label"], episode.caller.call
     first = {"observation": episode.sample["full_prompt"], "label": label}
-    prompt = observation = call(functools.partial(instance.reset, first), seconds)["observation"]
+    start = call(functools.partial(instance.reset, first), seconds)
+    prompt = observation = field_of(start, "observation", "reset")
     settings = SimpleNamespace(**episode.task["sampling"], stop=None)
     total, logs, completion, feedback = 0.0, {}, "", ""
     while choice := episode.ask(
@@ -223,13 +231,13 @@ def run_feedback_loop(episode: Episode, instance: Any, seconds: float) -> None:
         state = {"observation_text": observation, "action_text": action, "label": label}
         step = functools.partial(instance.step, {**state, "sampling_params": settings})
         result = call(step, seconds)
-        reward = to_number(result["rewards"])
+        reward = to_number(field_of(result, "rewards", "step"))
         total += float("nan") if reward is None else reward
         logs = {"scores": plain(result.get("scores", total)), **(result.get("extra_logs") or {})}
         settings = result.get("sampling_params") or settings
-        if result["done"]:
+        if field_of(result, "done", "step"):
             break
-        feedback = result_text(result["environment_feedback"])
+        feedback = result_text(field_of(result, "environment_feedback", "step"))
         observation += action + feedback
         prompt += choice["text"] + feedback
     episode.sample["completion"] = completion

@@ -50,6 +50,18 @@ static void choose_sampling(struct running *running, const struct exchange_reque
         (struct config_texts){(const char *const *)running->stop.items, running->stop.count};
 }
 
+// A row's prompt is checked as the data is read, but tools and agents add to it.
+static void warn_of_long_prompt(struct episodes *episodes, long long length, long long limit) {
+    long long room = episodes->options.max_positions - length;
+    if (room >= limit || episodes->has_shortened)
+        return;
+    episodes->has_shortened = true;
+    journal_warning(episodes->options.journal,
+                    "an episode's first prompt has %lld tokens, with its tools and instructions, "
+                    "which leaves %lld of its %lld new tokens; raise data.max_prompt_tokens",
+                    length, room > 0 ? room : 0, limit);
+}
+
 // In a recorded episode a caller's limit only shortens the turn. Elsewhere it is a promise.
 static bool choose_length(struct running *running, struct error *error) {
     struct exchange *exchange = &running->exchange;
@@ -59,6 +71,8 @@ static bool choose_length(struct running *running, struct error *error) {
     long long limit = running->episode->options.settings->max_new_tokens;
     long long used = parent ? length - parent->prompt_tokens : 0;
     long long needed = exchange->recorded || !asked ? !running->request.only_scores : asked;
+    if (exchange->recorded && !parent)
+        warn_of_long_prompt(running->episodes, length, limit);
     if (length + needed > positions)
         return error_set(error,
                          "this model's maximum context length is %lld tokens, and the prompt has "

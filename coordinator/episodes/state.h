@@ -90,7 +90,7 @@ struct episodes {
     int64_t submitted; // requests, in all
 
     // Warnings that have been given.
-    bool has_overruled, has_omitted[CHAT_PARTS];
+    bool has_overruled, has_shortened, has_omitted[CHAT_PARTS];
 };
 
 // episodes.c

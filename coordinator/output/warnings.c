@@ -136,6 +136,14 @@ static json_t *samples_have_no_reward(const struct watch *watch) {
     return json_sprintf("%.0f%% of samples have no reward, and are left out", 100 * share);
 }
 
+static json_t *tools_keep_failing(const struct watch *watch) {
+    double errors = mean(watch->recent, "tool_errors"), calls = mean(watch->recent, "tool_calls");
+    if (!(calls > 0 && errors > calls / 2))
+        return NULL;
+    return json_sprintf("tools keep failing: an episode has %.2g errors for %.2g calls", errors,
+                        calls);
+}
+
 static const struct rule {
     const char *kind;
     int64_t steps; // it waits for this many, WINDOW at most, or for the job's last
@@ -170,6 +178,9 @@ static const struct rule {
     {"no_reward", 3, samples_have_no_reward,
      "every reward gave them null or a value that is not finite: see those whose \"reward\" is "
      "null in samples.jsonl"},
+    {"tool_errors", 3, tools_keep_failing,
+     "each error is in samples.jsonl as a tool's result: see whether the tool or the model's call "
+     "is at fault"},
 };
 
 static void add(json_t *warnings, const char *kind, int64_t step, json_t *message,

@@ -10,6 +10,7 @@ import importlib.util
 import inspect
 import os
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -88,13 +89,19 @@ def load_function(target: str) -> Callable[..., Any]:
     return function
 
 
+def is_pythons(file: str) -> bool:
+    """Packages may be installed within the standard library's folder."""
+    is_standard = file.startswith(sysconfig.get_path("stdlib")) and "-packages/" not in file
+    return is_standard or file.startswith("<")
+
+
 def summarise(failure: BaseException) -> str:
     """One line, with the place in the user's code."""
     if isinstance(failure, UserError):
         return str(failure.args[0]).encode(errors="replace").decode()
     message = f"{type(failure).__name__}: {failure!s:.600}"
     frames = traceback.extract_tb(failure.__traceback__)
-    theirs = [frame for frame in frames if not frame.filename.startswith("<")]
+    theirs = [frame for frame in frames if not is_pythons(frame.filename)]
     if theirs and not isinstance(failure, SyntaxError):  # which names its own place
         message = f"{theirs[-1].filename}, line {theirs[-1].lineno}: {message}"
     return message.encode(errors="replace").decode()

@@ -74,6 +74,8 @@ Test(warnings, each_fault_gets_its_own_once) {
         {"skipped_updates ", 100, "{\"skipped_updates\": 1, \"loss_scale\": 8}"},
         {"skipped_updates ", 0, "{\"skipped_updates\": 1, \"loss_scale\": null}"},
         {"no_reward ", 0, "{\"unrewarded\": 64, \"reward\": null, \"entropy\": null}"},
+        {"tool_errors ", 0, "{\"tool_calls\": 2, \"tool_errors\": 1.5}"},
+        {"", 0, "{\"tool_calls\": 2, \"tool_errors\": 0.5}"},
         {"", 0, "{\"entropy\": 0.01}"}, // sure of itself from the start
         {"", 0, "{\"kl\": 400}"},       // a reference that is another model
         {"", 0, "{\"kl\": -0.001}"},    // rounding

@@ -267,6 +267,31 @@ def faulty_job(folder, pieces, **timeouts):
     )
 
 
+def test_schemas_that_leave_the_reply_too_little_room_are_named(tmp_path):
+    job = faulty_job(tmp_path, [call("leave")], leave=100)
+    assert "raise data.max_prompt_tokens" not in job.run().stderr
+    job.run("data.max_prompt_tokens=300", "generation.max_new_tokens=1000", "output_dir=short")
+    assert job.stderr.count("raise data.max_prompt_tokens") == 1
+
+
+@pytest.mark.parametrize(
+    "methods, cause",
+    [
+        ("def reset(self): pass", "reset got an unexpected keyword argument"),
+        (
+            "async def reset(self, states): return states\n"
+            "    async def step(self, states): return {'reward': 1}",
+            "step returned no 'rewards', but the keys ['reward']",
+        ),
+    ],
+)
+def test_an_environment_of_the_wrong_form_is_named(tmp_path, methods, cause):
+    write_model(tmp_path / "model", ["Hello."])
+    (tmp_path / "room.py").write_text(f"class Room:\n    {methods}\n")
+    job = Job(tmp_path, environment={"python": "room.py:Room"}, rewards=LENGTH)
+    assert cause in job.run(status=1).stderr
+
+
 def test_a_faulty_tool_or_call_is_told_to_the_model(tmp_path):
     malformed = '<tool_call>\n{"name": "hang", "arguments": \n</tool_call>'
     pieces = [call("hang"), call("flood"), call("leave"), malformed]
