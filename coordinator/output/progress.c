@@ -85,11 +85,13 @@ static void append_figure(struct buffer *text, const json_t *line, const char *k
 
 // In RL the loss says nothing of how the job is going, and its reward everything.
 static void append_figures(struct buffer *text, const struct config *config, const json_t *line) {
-    static const char *const keys[] = {"perplexity", "accuracy", "reward", "kl", "teacher_kl"};
+    static const char *const keys[] = {"perplexity", "accuracy", "reward", "teacher_kl"};
     if (task_trains(config->task) && !task_is_rl(config->task))
         append_figure(text, line, "loss");
     for (size_t i = 0; i < COUNT_OF(keys); i++)
         append_figure(text, line, keys[i]);
+    if (line_number(line, "kl_coef") != 0) // a job with no reference writes 0 for both
+        append_figure(text, line, "kl");
 }
 
 // "2.3 s: generate 61%, train 39%"

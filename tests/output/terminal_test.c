@@ -46,7 +46,8 @@ Test(terminal, a_terminal_gets_a_bar_and_none_of_the_users_control_codes) {
                                     " 'generation': {'max_new_tokens': 4},"
                                     " 'training': {'steps': 2, 'batch_size': 1}}");
     const char *text = console_run(CONSOLE_TERMINAL, job->arguments, 0);
-    assert_has(text, "██████████░░░░░░░░░░ step 1/2  reward 0  kl 0  ");
+    assert_has(text, "██████████░░░░░░░░░░ step 1/2  reward 0  ");
+    cr_assert(!strstr(text, "  kl "), "the job has no reference");
     assert_has(text, "████████████████████ step 2/2");
     assert_has(text, "the step took ");
     assert_has(text, "warning: the reward \"\\x1b]0;title\\x07\" never varies");
