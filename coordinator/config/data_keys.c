@@ -1,4 +1,6 @@
 // Relates the keys that say where the rows come from.
+#include <string.h>
+
 #include "common/base/file.h"
 #include "coordinator/config/loader.h"
 #include "coordinator/hub/data_set.h"
@@ -63,6 +65,33 @@ static void notice_unused(struct loader *loader, const char *name, bool used) {
                       name, usual ? ", or a DatasetDict's folder" : "");
 }
 
+static bool same_text(const char *a, const char *b) {
+    return a && b ? strcmp(a, b) == 0 : a == b;
+}
+
+// The first file that both parts read the same rows of, or NULL.
+static const char *shared_file(struct config_part a, struct config_part b) {
+    if (has_splits(a.path) && !(same_text(a.split, b.split) && same_text(a.config, b.config)))
+        return NULL;
+    for (size_t i = 0; i < a.path.count; i++)
+        for (size_t j = 0; j < b.path.count; j++)
+            if (strcmp(a.path.items[i], b.path.items[j]) == 0)
+                return a.path.items[i];
+    return NULL;
+}
+
+static void notice_trained_sets(struct loader *loader, const struct config_data *data) {
+    for (size_t set = 0; set < config_eval_count(data); set++) {
+        for (size_t part = 0; part < (data->mixture.count ? data->mixture.count : 1); part++) {
+            const char *file =
+                shared_file(config_train_part(data, part), config_eval_part(data, set));
+            if (file)
+                loader_notice(
+                    loader, "data.eval is not held out: the same rows of %s are trained on", file);
+        }
+    }
+}
+
 bool settle_data(struct loader *loader, struct error *error) {
     const struct config *config = loader->config;
     const struct config_data *data = &config->data;
@@ -84,6 +113,8 @@ bool settle_data(struct loader *loader, struct error *error) {
                           "data.eval.%s names no data set, so its config and split have no effect",
                           set->name);
     }
+    if (task_trains(config->task))
+        notice_trained_sets(loader, data);
     if (data->mixture.count && !task_trains(config->task))
         loader_notice(loader, "the weights in data.train have no effect in the task %s",
                       task_name(config->task));

@@ -121,11 +121,34 @@ static bool load_pipeline(struct loader *loader, json_t *document, const json_t 
     return true;
 }
 
+// LaTeX's \boxed, \frac, \alpha and \vec begin with escapes, in JSON or in YAML's double quotes.
+static void notice_escapes(struct loader *loader, const char *name, json_t *value) {
+    static const char characters[] = "\a\b\f\v", letters[] = "abfv";
+    const char *found =
+        json_is_string(value) ? strpbrk(json_string_value(value), characters) : NULL;
+    if (found)
+        loader_notice(
+            loader,
+            "%s has the control character \\%c; for a backslash, write two between double "
+            "quotes",
+            name, letters[strchr(characters, *found) - characters]);
+    const char *key;
+    size_t index;
+    json_t *member;
+    json_object_foreach(value, key, member) {
+        notice_escapes(loader, key, member);
+    }
+    json_array_foreach(value, index, member) {
+        notice_escapes(loader, name, member);
+    }
+}
+
 static bool load(struct loader *loader, const char *path, const char *const *settings,
                  size_t setting_count, struct error *error) {
     json_t *document = loader_keep_json(loader, document_read(path, &loader->lines, error));
     if (!document)
         return false;
+    notice_escapes(loader, "", document);
     loader->folder = real_folder(loader, folder_of(loader, path), error);
     if (!loader->folder)
         return false;

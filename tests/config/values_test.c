@@ -266,6 +266,19 @@ Test(values, a_split_or_weight_that_has_no_effect_is_noticed) {
                      "the weights in data.train have no effect"));
 }
 
+Test(values, an_evaluation_on_the_training_rows_is_noticed) {
+    cr_assert(strstr(load_jobs("{" SFT "}", SETTINGS("data.train=a", "data.eval=a"))->notices.data,
+                     "data.eval is not held out"));
+    cr_assert_null(load_jobs("{" SFT "}", SETTINGS("data.train=hf://datasets/a/b",
+                                                   "data.eval=hf://datasets/a/b"))
+                       ->notices.data);
+}
+
+Test(values, a_latex_command_that_became_a_control_character_is_noticed) {
+    const char *job = "{'task': 'generate', " BASE ", 'generation': {'stop': ['\\boxed{']}}";
+    cr_assert(strstr(load_jobs(job, NULL)->notices.data, "stop has the control character \\b"));
+}
+
 Test(values, pass_at_over_several_rewards_says_what_decides) {
     const char *job = "{'task': 'generate', " BASE ", 'eval': {'pass_at': [2]}, 'rewards':"
                       " [{'builtin': 'number'}, {'python': 'r.py:format', 'weight': 0.1}]}";
