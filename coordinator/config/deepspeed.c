@@ -359,7 +359,8 @@ static bool translate_scheduler(struct translation *translation, struct error *e
 // It has its effect once the ranks are known.
 static void note_inference_tp_size(const struct translation *translation) {
     double size = json_number_value(given(translation->source, "hybrid_engine.inference_tp_size"));
-    if (size > 1 && !document_get(translation->document, "generation.tensor_parallel"))
+    bool is_off = json_is_false(given(translation->source, "hybrid_engine.enabled"));
+    if (size > 1 && !is_off && !document_get(translation->document, "generation.tensor_parallel"))
         translation->loader->config->inference_tp_size = (int64_t)fmin(size, 1 << 20);
 }
 

@@ -71,6 +71,8 @@ Test(parallel, deepspeeds_size_holds_as_far_as_the_ranks_allow) {
     cr_assert(strstr(job_plan(job_on_four_ranks("four", deepspeed)), "tensor parallel 4"));
     const char *plan = job_plan(job_set(job_on_four_ranks("one", deepspeed), "ranks_per_node=1"));
     cr_assert(!strstr(plan, "tensor parallel"), "%s", plan);
+    deepspeed = "deepspeed={'hybrid_engine':{'enabled':false,'inference_tp_size':8}}";
+    cr_assert(!strstr(job_plan(job_on_four_ranks("off", deepspeed)), "tensor parallel"));
     job_fails(job_on_four_ranks("three", "generation.tensor_parallel=3"), 2,
               "generation.tensor_parallel is 3, which does not divide the 4 ranks");
 }
