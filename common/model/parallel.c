@@ -69,6 +69,7 @@ struct plane {
 
 static void copy_run(const struct slicing *slicing, struct plane from, struct row_range whole,
                      struct plane to, struct row_range own) {
+    INVARIANT(own.count > 0);
     int32_t share = parallel_share(slicing->slice->place, whole.count / own.count);
     struct copy_strided call = {.bytes = own.count * to.line_bytes,
                                 .counts = {to.matrices, 1},

@@ -273,6 +273,7 @@ static bool complete_sizes(const json_t *config, struct model_shape *shape, stru
     if (!check_sizes(config, shape, common_size_rules, error) ||
         !check_sizes(config, shape, architecture_of(shape)->size_rules, error))
         return false;
+    INVARIANT(attention->kv_heads > 0);
     if (attention->heads % attention->kv_heads)
         return error_set(error, "num_key_value_heads is %d, which does not divide the %d heads",
                          attention->kv_heads, attention->heads);

@@ -110,7 +110,7 @@ bool stored_is_zero(const struct stored_tensor *tensor, bool *zero, struct error
     *zero = tensor->dtype != DTYPE_COUNT && tensor->order != STORED_SCATTERED;
     int64_t elements = stored_elements(tensor);
     for (int64_t first = 0; *zero && first < elements; first += COMPARED_VALUES) {
-        float values[COMPARED_VALUES];
+        float values[COMPARED_VALUES] = {0};
         int64_t count = smaller(COMPARED_VALUES, elements - first);
         if (!read_floats(tensor, first, count, values, error))
             return false;

@@ -46,11 +46,10 @@ DEVICE void copies_to_wgmma_fence() {
 #define WIDE_TEN(tens)                                                                      \
     "%" #tens "0, %" #tens "1, %" #tens "2, %" #tens "3, %" #tens "4, %" #tens "5, %" #tens \
     "6, %" #tens "7, %" #tens "8, %" #tens "9, "
-#define WIDE_NAMES                                                                      \
-    WIDE_TEN()                                                                          \
-    WIDE_TEN(1) WIDE_TEN(2) WIDE_TEN(3) WIDE_TEN(4) WIDE_TEN(5) WIDE_TEN(6) WIDE_TEN(7) \
-        WIDE_TEN(8) WIDE_TEN(9) WIDE_TEN(10)                                            \
-            WIDE_TEN(11) "%120, %121, %122, %123, %124, %125, %126, %127"
+#define WIDE_THIRTY(a, b, c) WIDE_TEN(a) WIDE_TEN(b) WIDE_TEN(c)
+#define WIDE_SIXTY(a, b, c, d, e, f) WIDE_THIRTY(a, b, c) WIDE_THIRTY(d, e, f)
+#define WIDE_LAST "%120, %121, %122, %123, %124, %125, %126, %127"
+#define WIDE_NAMES WIDE_SIXTY(, 1, 2, 3, 4, 5) WIDE_SIXTY(6, 7, 8, 9, 10, 11) WIDE_LAST
 #define WIDE_WGMMA(type)                                                                          \
     asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type " {" WIDE_NAMES     \
                  "}, %128, %129, 1, 1, 1, %130, %131;"                                            \

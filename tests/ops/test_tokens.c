@@ -123,7 +123,7 @@ static bool is_the_draw(const struct sample_case *c, const float *logits, int to
         free(sorted);
     }
     if (c->min_p > 0) {
-        double least = logits[first_largest] + log(c->min_p) / c->inverse_temperature;
+        double least = logits[first_largest] + log((double)c->min_p) / c->inverse_temperature;
         fewest = fmaxf(fewest, (float)fmin(least + slack, logits[first_largest]));
         most = fmaxf(most, (float)(least - slack));
     }

@@ -69,6 +69,7 @@ def assert_same_rewards(folder, final):
 
 @each_architecture
 def test_a_saved_policy_gives_batons_greedy_tokens(tmp_path, architecture):
+    AutoModelForCausalLM.from_pretrained(MODELS / architecture)  # for what it says once, of phi3
     assert_same_greedy_tokens(tmp_path, train(tmp_path, "sft", MODELS / architecture) / "final")
 
 

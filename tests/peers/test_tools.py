@@ -270,7 +270,8 @@ def faulty_job(folder, pieces, **timeouts):
 def test_schemas_that_leave_the_reply_too_little_room_are_named(tmp_path):
     job = faulty_job(tmp_path, [call("leave")], leave=100)
     assert "raise data.max_prompt_tokens" not in job.run().stderr
-    job.run("data.max_prompt_tokens=300", "generation.max_new_tokens=1000", "output_dir=short")
+    limits = "data.max_prompt_tokens=300", "generation.max_new_tokens=1000"
+    job.run(*limits, f"output_dir={tmp_path / 'short'}")
     assert job.stderr.count("raise data.max_prompt_tokens") == 1
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import dpo
 import grpo
 from chart import draw
-from runs import Runs
+from training import Runs
 
 TASKS = ["grpo", "dpo"]
 

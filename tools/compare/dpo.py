@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import mean
 
 from chart import Panel
-from runs import COLOURS, HERE, Row, Runs, write_lines
+from training import COLOURS, HERE, Row, Runs, write_lines
 from transformers import AutoTokenizer
 
 ANSWER = "\n\nAssistant:"

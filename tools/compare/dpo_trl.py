@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from datasets import Dataset  # type: ignore[import-untyped]
-from runs import HERE, read_lines, write_lines
+from training import HERE, read_lines, write_lines
 from trl.trainer.dpo_config import DPOConfig
 from trl.trainer.dpo_trainer import DPOTrainer
 

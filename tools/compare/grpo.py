@@ -3,7 +3,7 @@
 from statistics import mean
 
 from chart import Panel
-from runs import COLOURS, Row, Runs, write_lines
+from training import COLOURS, Row, Runs, write_lines
 
 LAST_STEPS = 5
 

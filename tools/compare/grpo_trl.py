@@ -6,7 +6,7 @@ from pathlib import Path
 
 from datasets import Dataset  # type: ignore[import-untyped]
 from reward import short_and_right
-from runs import HERE, read_lines, write_lines
+from training import HERE, read_lines, write_lines
 from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 
