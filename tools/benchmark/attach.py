@@ -27,7 +27,8 @@ def main() -> None:
     coordinator += [f"--set={setting}" for setting in arguments.set]
 
     def generation_seconds(folder: Path) -> float:
-        lines = engine.run_steps(WORKLOAD, arguments.steps, folder, coordinator)
+        job = engine.job_for(WORKLOAD, folder, arguments.steps)
+        lines = engine.run_job(job, folder / "job", coordinator)
         return statistics.median(float(line["seconds"]["generate"]) for line in lines[1:])
 
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
