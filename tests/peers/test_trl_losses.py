@@ -138,8 +138,7 @@ POLICY_CASES = {
 }
 
 
-@pytest.mark.parametrize(("task", "algorithm", "settings"), POLICY_CASES.values(), ids=POLICY_CASES)
-def test_policy_loss(tmp_path, reference, task, algorithm, settings):
+def compare_policy_loss(tmp_path, reference, task, algorithm, settings, trainer_class):
     passes = settings.get("num_iterations", 1)
     step_size = 1 if passes == 1 else 0.1
     config = trl.GRPOConfig(
@@ -176,11 +175,38 @@ def test_policy_loss(tmp_path, reference, task, algorithm, settings):
         return {key: [sample[key] for sample in samples] for key in keys}
 
     dataset = datasets.Dataset.from_list(rows)
-    trainer = trl.GRPOTrainer(load(MODEL), vowels, config, dataset, rollout_func=replay)
+    trainer = trainer_class(load(MODEL), vowels, config, dataset, rollout_func=replay)
     if config.beta:
         trainer.ref_model.load_state_dict(load(reference).state_dict())
     metrics = assert_same_training(output, trainer)
     assert (metrics["clip_fraction"] > 0) == (passes > 1)
+
+
+@pytest.mark.parametrize(("task", "algorithm", "settings"), POLICY_CASES.values(), ids=POLICY_CASES)
+def test_policy_loss(tmp_path, reference, task, algorithm, settings):
+    compare_policy_loss(tmp_path, reference, task, algorithm, settings, trl.GRPOTrainer)
+
+
+@pytest.mark.parametrize("cap", [20, 1.1])
+def test_dppo_is_verls(tmp_path, reference, cap):
+    """TRL has no DPPO, so its trainer is given verl's loss."""
+    verl = pytest.importorskip("verl.trainer.ppo.core_algos")
+    limits = dict(clip_ratio=0, clip_ratio_low=0.002, clip_ratio_high=0.003, clip_ratio_c=cap)
+    actor = SimpleNamespace(**limits, get=limits.get, global_batch_info={})
+
+    class Trainer(trl.GRPOTrainer):
+        def _compute_loss(self, model, inputs):
+            mask = inputs["completion_mask"]
+            ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1)
+            seen = torch.cat([inputs["prompt_mask"], mask], dim=1)
+            logprobs, *_ = self._get_per_token_logps_and_entropies(model, ids, seen, mask.size(1))
+            old, advantages = inputs["old_per_token_logps"], inputs["advantages"][:, None]
+            return verl.compute_policy_loss_dppo_tv(old, logprobs, advantages, mask, config=actor)[
+                0
+            ]
+
+    algorithm = dict(loss="dppo", clip_low=0.002, clip_high=0.003, dual_clip=cap)
+    compare_policy_loss(tmp_path, reference, "grpo", algorithm, dict(num_iterations=2), Trainer)
 
 
 DPO_CASES = {
