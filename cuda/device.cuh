@@ -34,11 +34,6 @@ template <typename T> DEVICE float2 pair_widen(uint32_t pair) {
         return __half22float2(*reinterpret_cast<const __half2 *>(&pair));
 }
 
-// The value as it would be read back after being stored as T.
-template <typename T> DEVICE float as_stored(float value) {
-    return static_cast<float>(static_cast<T>(value));
-}
-
 // Eight consecutive elements, in fp32.
 struct pack {
     float values[PACK];

@@ -6,6 +6,7 @@
 #include "cuda/attention/fused_memory.cuh"
 #include "cuda/attention/kernels.cuh"
 #include "cuda/attention/softmax.cuh"
+#include "cuda/tensor_map.cuh"
 
 namespace {
 
@@ -189,16 +190,11 @@ bool map_heads(cuda_context *context, CUtensorMap *map, const void *array, int64
                int heads) {
     constexpr int HEAD_PANELS = FUSED_WIDTH / TILE;
     cuuint64_t panels = heads * HEAD_PANELS;
-    cuuint64_t sizes[] = {TILE, static_cast<cuuint64_t>(rows), panels};
-    cuuint64_t strides[] = {panels * PANEL_ROW_BYTES, PANEL_ROW_BYTES};
-    cuuint32_t box[] = {TILE, TILE, HEAD_PANELS}, steps[] = {1, 1, 1};
-    return cuda_check(context,
-                      context->driver.cuTensorMapEncodeTiled(
-                          map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void *>(array), sizes,
-                          strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                          CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-                      "describing the heads of attention");
+    return map_tensor(context, map, array,
+                      {.dimensions = 3,
+                       .sizes = {TILE, cuuint64_t(rows), panels},
+                       .stride_bytes = {panels * PANEL_ROW_BYTES, PANEL_ROW_BYTES},
+                       .box = {TILE, TILE, HEAD_PANELS}});
 }
 
 } // namespace

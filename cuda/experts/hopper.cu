@@ -6,6 +6,7 @@
 // rows.
 #include "cuda/experts/output.cuh"
 #include "cuda/experts/wide_wgmma.cuh"
+#include "cuda/tensor_map.cuh"
 
 namespace {
 
@@ -270,16 +271,11 @@ bool map_matrices(cuda_context *context, CUtensorMap *map, const grouped_product
                   const grouped_product::term &term) {
     cuuint64_t lines = product.transposed ? term.x.width : product.columns;
     cuuint64_t elements = product.transposed ? product.columns : term.x.width;
-    cuuint64_t sizes[] = {elements, lines, cuuint64_t(product.routing.experts)};
-    cuuint64_t strides[] = {2 * elements, 2 * elements * lines};
-    cuuint32_t box[] = {BOX, BOX, 1}, steps[] = {1, 1, 1};
-    return cuda_check(context,
-                      context->driver.cuTensorMapEncodeTiled(
-                          map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void *>(term.matrices),
-                          sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                          CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-                      "describing the experts' matrices");
+    return map_tensor(context, map, term.matrices,
+                      {.dimensions = 3,
+                       .sizes = {elements, lines, cuuint64_t(product.routing.experts)},
+                       .stride_bytes = {2 * elements, 2 * elements * lines},
+                       .box = {BOX, BOX, 1}});
 }
 
 launch_shape shape_for(const cuda_context *context, int64_t tiles) {

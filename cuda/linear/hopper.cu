@@ -14,6 +14,7 @@
 
 #include "cuda/linear/hopper_adapters.cuh"
 #include "cuda/linear/hopper_plan.cuh"
+#include "cuda/tensor_map.cuh"
 
 namespace {
 
@@ -312,21 +313,15 @@ const variant &variant_of(const tile_plan &plan) {
 }
 
 // Views [rows, inputs] as [slab, part, row, input in the slab], so that one copy fills a stage.
-// What a box holds beyond the matrix reads as zero.
 bool map_matrix(cuda_context *context, CUtensorMap *map, const void *matrix, int64_t rows,
                 int inputs, int parts, int tile_rows, int depth) {
     cuuint64_t part_rows = rows / parts, row_bytes = 2ULL * inputs;
-    cuuint64_t sizes[] = {SLAB, part_rows, cuuint64_t(parts), cuuint64_t(inputs / SLAB)};
-    cuuint64_t strides[] = {row_bytes, part_rows * row_bytes, LINE_BYTES};
-    cuuint32_t box[] = {SLAB, cuuint32_t(tile_rows / parts), cuuint32_t(parts), cuuint32_t(depth)};
-    cuuint32_t steps[] = {1, 1, 1, 1};
-    return cuda_check(context,
-                      context->driver.cuTensorMapEncodeTiled(
-                          map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void *>(matrix), sizes,
-                          strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                          CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-                      "describing a matrix");
+    return map_tensor(
+        context, map, matrix,
+        {.dimensions = 4,
+         .sizes = {SLAB, part_rows, cuuint64_t(parts), cuuint64_t(inputs / SLAB)},
+         .stride_bytes = {row_bytes, part_rows * row_bytes, LINE_BYTES},
+         .box = {SLAB, cuuint32_t(tile_rows / parts), cuuint32_t(parts), cuuint32_t(depth)}});
 }
 
 bool describe_adapters(cuda_context *context, const linear &op, const tile_plan &plan,

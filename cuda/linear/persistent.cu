@@ -13,6 +13,7 @@
 #include "cuda/linear/adapters.cuh"
 #include "cuda/linear/persistent_epilogue.cuh"
 #include "cuda/linear/persistent_instructions.cuh"
+#include "cuda/tensor_map.cuh"
 
 using namespace persistent;
 
@@ -282,15 +283,11 @@ struct matrix {
 
 // A box is a slab of each of its rows.
 bool map_matrix(cuda_context *context, CUtensorMap *map, matrix m, int box_rows) {
-    cuuint64_t sizes[] = {cuuint64_t(m.columns), cuuint64_t(m.rows)}, row_bytes = 2 * m.stride;
-    cuuint32_t box[] = {SLAB, cuuint32_t(box_rows)}, steps[] = {1, 1};
-    return cuda_check(context,
-                      context->driver.cuTensorMapEncodeTiled(
-                          map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void *>(m.data), sizes,
-                          &row_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                          CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-                      "describing a matrix");
+    return map_tensor(context, map, m.data,
+                      {.dimensions = 2,
+                       .sizes = {cuuint64_t(m.columns), cuuint64_t(m.rows)},
+                       .stride_bytes = {cuuint64_t(2 * m.stride)},
+                       .box = {SLAB, cuuint32_t(box_rows)}});
 }
 
 // A half that has no adapter is given the first's b, at ranks that `low_rank` does not reach.
