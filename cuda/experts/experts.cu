@@ -6,11 +6,12 @@
 namespace {
 
 void multiply(cuda_context *context, const grouped_product &product) {
-    bool decoding = has_few_places(product.routing) && !product.transposed;
-    if (context->hopper && !decoding && product.columns > NARROW_WIDTH && product.terms[0].x.width)
-        product_hopper(context, product);
-    else
+    if (!context->hopper || product.columns <= NARROW_WIDTH || product.terms[0].x.width == 0)
         product_portable(context, product);
+    else if (has_few_places(product.routing) && !product.transposed)
+        product_decode_hopper(context, product);
+    else
+        product_hopper(context, product);
 }
 
 // Makes the x of the product's second term from that of its first, and then the product.

@@ -6,7 +6,6 @@
 // rows.
 #include "cuda/experts/output.cuh"
 #include "cuda/experts/wide_wgmma.cuh"
-#include "cuda/tensor_map.cuh"
 
 namespace {
 
@@ -16,11 +15,6 @@ constexpr int STAGE_BYTES = (LEFT_BOXES + RIGHT_BOXES) * BOX_BYTES;
 constexpr int CONSUMERS = LEFT_BOXES * WARPGROUP, THREADS = CONSUMERS + WARPGROUP;
 constexpr int SWIZZLE_BYTES = 8 * BOX_LINE_BYTES,
               SHARED_BYTES = SWIZZLE_BYTES + STAGES * STAGE_BYTES;
-
-struct arguments {
-    CUtensorMap matrices[2];
-    grouped_product product;
-};
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
@@ -137,7 +131,7 @@ template <typename Visit> DEVICE void for_each_tile(const grouped_product &produ
 }
 
 template <bool TRANSPOSED>
-DEVICE void fetch_matrix(const arguments &in, int term, ring at, int expert, int column,
+DEVICE void fetch_matrix(const mapped_product &in, int term, ring at, int expert, int column,
                          int depth) {
     const grouped_product &product = in.product;
     barrier_expect(at.full(), RIGHT_BOXES * BOX_BYTES);
@@ -146,13 +140,14 @@ DEVICE void fetch_matrix(const arguments &in, int term, ring at, int expert, int
         int half = product.activated ? product.columns / 2 : COLUMNS / 2;
         int first = column + box / 2 * half + box % 2 * BOX;
         box_copy(at.right() + box * BOX_BYTES, in.matrices[term], expert,
-                 TRANSPOSED ? depth : first, TRANSPOSED ? first : depth, at.full());
+                 TRANSPOSED ? depth : first, TRANSPOSED ? first : depth, at.full(),
+                 cache_policy(false));
     }
 }
 
 // Lines past the tile's places repeat its last.
 template <typename T, bool TRANSPOSED>
-DEVICE void fetch_term(const arguments &in, int term, ring &at, place_tile tile, int column) {
+DEVICE void fetch_term(const mapped_product &in, int term, ring &at, place_tile tile, int column) {
     const place_array &x = in.product.terms[term].x;
     int line = (threadIdx.x - CONSUMERS) / LINE_PACKS, pack = threadIdx.x % LINE_PACKS;
     const T *sources[ROWS / LINES_AT_ONCE];
@@ -224,7 +219,8 @@ struct place_lines {
 #endif
 
 template <typename T, bool TRANSPOSED>
-__global__ void __launch_bounds__(THREADS, 1) product_kernel(const __grid_constant__ arguments in) {
+__global__ void __launch_bounds__(THREADS, 1)
+    product_kernel(const __grid_constant__ mapped_product in) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     const grouped_product &product = in.product;
     ring at = open_ring(WARPGROUP + 1);
@@ -267,17 +263,6 @@ __global__ void __launch_bounds__(THREADS, 1)
 #endif
 }
 
-bool map_matrices(cuda_context *context, CUtensorMap *map, const grouped_product &product,
-                  const grouped_product::term &term) {
-    cuuint64_t lines = product.transposed ? term.x.width : product.columns;
-    cuuint64_t elements = product.transposed ? product.columns : term.x.width;
-    return map_tensor(context, map, term.matrices,
-                      {.dimensions = 3,
-                       .sizes = {elements, lines, cuuint64_t(product.routing.experts)},
-                       .stride_bytes = {2 * elements, 2 * elements * lines},
-                       .box = {BOX, BOX, 1}});
-}
-
 launch_shape shape_for(const cuda_context *context, int64_t tiles) {
     return {unsigned(smaller(tiles, context->processors)), THREADS, SHARED_BYTES, true};
 }
@@ -285,11 +270,9 @@ launch_shape shape_for(const cuda_context *context, int64_t tiles) {
 } // namespace
 
 void product_hopper(cuda_context *context, const grouped_product &product) {
-    arguments in = {.product = product};
-    for (int i = 0; i < 2; i++)
-        if (product.terms[i].x.width &&
-            !map_matrices(context, &in.matrices[i], product, product.terms[i]))
-            return;
+    mapped_product in;
+    if (!map_product(context, &in, product, BOX))
+        return;
     int64_t tiles = most_tiles(product.routing, ROWS) * divide_up(product.columns, COLUMNS);
     cuda_launch(context,
                 product.transposed ? FOR_DTYPE(context, product_kernel, true)

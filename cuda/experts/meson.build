@@ -1,1 +1,1 @@
-experts_sources = files('experts.cu', 'hopper.cu', 'portable.cu', 'route.cu', 'rows.cu')
+experts_sources = files('decode_hopper.cu', 'experts.cu', 'hopper.cu', 'portable.cu', 'route.cu', 'rows.cu')

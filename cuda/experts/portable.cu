@@ -1,5 +1,5 @@
 // The grouped products by mma.sync, for any shape on any supported device. Hopper runs them too
-// where the time goes in reading memory: in decoding, and for LoRA's narrow products.
+// for LoRA's narrow products.
 #include "cuda/experts/output.cuh"
 #include "cuda/experts/warp_tiles.cuh"
 

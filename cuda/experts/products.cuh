@@ -34,6 +34,7 @@ struct grouped_outer_product {
 
 // With a second term, the launch before must be the `product_portable` that makes its x.
 void product_portable(cuda_context *context, const grouped_product &product);
+void product_decode_hopper(cuda_context *context, const grouped_product &product);
 void product_hopper(cuda_context *context, const grouped_product &product);
 
 void outer_product_portable(cuda_context *context, const grouped_outer_product &product);

@@ -1,15 +1,9 @@
-// The widest wgmma, with either operand stored either way round, and the copies that feed it.
+// The widest wgmma, with either operand stored either way round.
 #pragma once
 
-#include "cuda/linear/hopper.cuh"
+#include "cuda/experts/tensor_copies.cuh"
 
-// Operands lie in boxes of 64 lines, each of 64 elements, swizzled.
-constexpr int BOX = 64, BOX_LINE_BYTES = 2 * BOX, BOX_BYTES = BOX * BOX_LINE_BYTES;
 constexpr int WIDE_GROUPS = 32; // of 8 columns
-
-DEVICE uint32_t box_pack(uint32_t box, int line, int pack) {
-    return box + line * BOX_LINE_BYTES + (pack ^ line % 8) * 16;
-}
 
 // Describes the 16 of depth at `step` of an operand whose boxes follow one another. If it is
 // BY_DEPTH, a line is a step of depth, and otherwise a row or column.
@@ -19,20 +13,6 @@ template <bool BY_DEPTH> DEVICE uint64_t operand_descriptor(uint32_t boxes, int 
         return tile_descriptor(boxes + step * 16 * BOX_LINE_BYTES) | NEXT_BOX;
     else
         return tile_descriptor(boxes + step * 32);
-}
-
-// The map has the dimensions [expert, line, element]. What lies beyond them reads as zero.
-DEVICE void box_copy(uint32_t to, const CUtensorMap &map, int expert, int line, int element,
-                     uint32_t barrier) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
-                 "l"(&map), "r"(element), "r"(line), "r"(expert), "r"(barrier)
-                 : "memory");
-}
-
-// Arrives once this thread's `async_copy`s so far have landed.
-DEVICE void barrier_arrive_after_copies(uint32_t barrier) {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 // Shows wgmma what `async_copy` wrote.

@@ -211,6 +211,8 @@ ON_EACH_DEVICE(grouped_linear) {
 Test(cuda, grouped_linear_at_size) {
     static const struct experts_case cases[] = {
         {16, 8, 3, 2048, 1536, 8, BY_ROW | ACTIVATE | NO_Y | FROZEN},
+        {60, 128, 8, 328, 400, 8, SKEWED | BY_ROW | ACTIVATE | NO_Y | FROZEN},
+        {100, 96, 4, 392, 648, 0, FROZEN},
         {700, 5, 2, 2048, 1536, 8, SKEWED | BY_ROW | ACTIVATE},
         {1300, 4, 2, 768, 2048, 8, NORMALIZE},
         {2500, 256, 8, 136, 272, 72, SKEWED | BY_ROW | ACTIVATE},
@@ -355,8 +357,7 @@ static void check_batches(struct rig *rig) {
     }
 }
 
-// On a GPU the fewest rows take the same kernel with either choice of kernels, so this also holds
-// Hopper's to the bits of the portable ones.
+// On Hopper few rows are multiplied by mma.sync and many by wgmma, so this holds one to the other.
 ON_EACH_DEVICE(experts_in_any_batch) {
     check_each(kind, check_batches);
 }
