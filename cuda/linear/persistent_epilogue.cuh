@@ -40,16 +40,19 @@ DEVICE void activate_tile(const arguments &in, const staged_tile<HALF> &sums, co
     }
 }
 
-// A warp takes a row at a time, with the loads of its next few rows in flight.
-template <typename T, int HALF>
+// Three warps must keep up with the product, so a batch of rows has no branch: those past the last
+// repeat it. A warp works on one batch while the loads of another are in flight.
+template <typename T, int HALF, activation KIND>
 DEVICE void activate_tile_backward(const arguments &in, const staged_tile<HALF> &sums, corner tile,
                                    int thread, int threads) {
     static_assert(2 * HALF == WARP * PACK);
     constexpr int BATCH = 4;
-    bool gated = activation_is_gated(in.kind);
-    int index = thread % WARP, column = tile.column + index * PACK, warps = threads / WARP;
-    int64_t stride = gated ? 2 * in.width : in.width, start = tile.row * stride + column;
+    bool gated = activation_is_gated(KIND);
+    int index = thread % WARP, column = tile.column + index * PACK, step = threads / WARP * BATCH;
+    int stride = gated ? 2 * in.width : in.width;
     int rows = column < in.width ? min(ROWS, in.rows - tile.row) : 0;
+    int64_t start = int64_t{tile.row} * stride + column;
+    uint4 *from = pack_at(in.unactivated, start), *to = pack_at(in.result, start);
 
     struct batch {
         uint4 x[BATCH], up[BATCH];
@@ -58,32 +61,51 @@ DEVICE void activate_tile_backward(const arguments &in, const staged_tile<HALF> 
         batch loaded = {};
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
-            int line = first + i * warps;
-            if (line < rows)
-                loaded.x[i] = __ldcs(pack_at(in.unactivated, start + line * stride));
-            if (line < rows && gated)
-                loaded.up[i] = __ldcs(pack_at(in.unactivated, start + line * stride + in.width));
+            int offset = min(first + i, rows - 1) * stride;
+            if (first < rows)
+                loaded.x[i] = __ldcs(pack_at(from, offset));
+            if (first < rows && gated)
+                loaded.up[i] = __ldcs(pack_at(from, offset + in.width));
         }
         return loaded;
     };
 
-    batch next = load(thread / WARP);
-    for (int first = thread / WARP; first < rows; first += BATCH * warps) {
-        batch now = next;
-        next = load(first + BATCH * warps);
+    auto store = [&](int first, const batch &now) {
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
-            int line = first + i * warps;
-            if (line >= rows)
-                break;
+            int line = min(first + i, rows - 1);
             pack d = pack_widen<T>(sums[line][index]), d_up = {};
-            pack_activate_backward(in.kind, pack_widen<T>(now.x[i]), pack_widen<T>(now.up[i]), d,
+            pack_activate_backward(KIND, pack_widen<T>(now.x[i]), pack_widen<T>(now.up[i]), d,
                                    d_up);
-            __stcs(pack_at(in.result, start + line * stride), pack_round<T>(d));
+            __stcs(pack_at(to, line * stride), pack_round<T>(d));
             if (gated)
-                __stcs(pack_at(in.result, start + line * stride + in.width), pack_round<T>(d_up));
+                __stcs(pack_at(to, line * stride + in.width), pack_round<T>(d_up));
         }
+    };
+
+    int first = thread / WARP * BATCH;
+    batch even = load(first), odd = load(first + step);
+    for (; first < rows; first += 2 * step) {
+        store(first, even);
+        even = load(first + 2 * step);
+        if (first + step >= rows)
+            break;
+        store(first + step, odd);
+        odd = load(first + 3 * step);
     }
+}
+
+template <typename T, int HALF>
+DEVICE void activate_tile_backward(const arguments &in, const staged_tile<HALF> &sums, corner tile,
+                                   int thread, int threads) {
+    if (in.kind == ACTIVATION_SWIGLU)
+        activate_tile_backward<T, HALF, ACTIVATION_SWIGLU>(in, sums, tile, thread, threads);
+    else if (in.kind == ACTIVATION_GEGLU)
+        activate_tile_backward<T, HALF, ACTIVATION_GEGLU>(in, sums, tile, thread, threads);
+    else if (in.kind == ACTIVATION_GELU)
+        activate_tile_backward<T, HALF, ACTIVATION_GELU>(in, sums, tile, thread, threads);
+    else
+        activate_tile_backward<T, HALF, ACTIVATION_RELU>(in, sums, tile, thread, threads);
 }
 
 } // namespace persistent

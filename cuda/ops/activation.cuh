@@ -1,13 +1,19 @@
 // The activation functions, for `activate` and for the products that fuse it.
 #pragma once
 
+#include <cmath>
+
 #include "cuda/context.cuh"
 
 constexpr float GELU_LINEAR = 1.5957691216F; // 2 * sqrt(2 / pi)
 constexpr float GELU_CUBIC = 0.044715F * GELU_LINEAR;
 
 DEVICE float sigmoid(float x) {
-    return __fdividef(1, 1 + __expf(-x));
+    // The intrinsics spend more than half of their instructions on subnormals, which 1 + e loses.
+    float e, inverse;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(e) : "f"(x * -static_cast<float>(M_LOG2E)));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1 + e));
+    return inverse;
 }
 
 DEVICE float relu(float x) {
