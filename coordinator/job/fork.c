@@ -5,10 +5,13 @@
 #include <string.h>
 
 #include "coordinator/config/document.h"
+#include "coordinator/job/lookahead_file.h"
 
 // The samples of a lookahead were drawn under these, for the rows that were to come next.
 static const char *const sampling_keys[] = {"generation", "seed", "data.shuffle",
                                             "training.batch_size", "algorithm.drop_flat_groups"};
+// Of `generation`, these change no sample. The total acts through the limits that are fitted to it.
+static const char *const neutral_keys[] = {"tensor_parallel", "max_total_tokens"};
 static const char *const loss_scale_keys[] = {"dtype", "training.loss_scale"};
 static const char *const kl_keys[] = {"algorithm.kl_coef"};
 static const char *const order_keys[] = {"seed", "data.shuffle"}; // among the sampling keys
@@ -43,10 +46,13 @@ static bool differs(json_t *recorded, const json_t *now) {
 static bool any_key_changed(const struct config *config, const struct checkpoint *parent,
                             const char *const *keys, size_t count) {
     json_t *resolved = config_to_json(config);
-    const json_t *recorded = json_object_get(parent->manifest, "keys");
+    json_t *recorded = json_deep_copy(json_object_get(parent->manifest, "keys"));
+    for (size_t i = 0; i < COUNT_OF(neutral_keys); i++)
+        json_object_del(json_object_get(recorded, "generation"), neutral_keys[i]);
     bool changed = false;
     for (size_t i = 0; i < count; i++)
         changed |= differs(json_object_get(recorded, keys[i]), document_get(resolved, keys[i]));
+    json_decref(recorded);
     json_decref(resolved);
     return changed;
 }
@@ -201,6 +207,9 @@ void fork_adapt(struct resumption *resumption, const struct checkpoint *parent) 
     resumption->drops_lookahead =
         any_key_changed(config, parent, sampling_keys, COUNT_OF(sampling_keys)) ||
         input_changed(resumption, parent, "data.train");
+    if (resumption->drops_lookahead && lookahead_file_exists(parent))
+        warn(resumption, json_string("generation or the rows that come next have changed, so the "
+                                     "samples begun for later steps are drawn again"));
 
     bool adapts_scale = config->dtype == DTYPE_FP16 && config->training.loss_scale.dynamic;
     struct loss_scale initial = loss_scale_initial(config);

@@ -65,6 +65,10 @@ bool lookahead_file_write(const char *folder, const struct trajectories *lookahe
     return ok;
 }
 
+bool lookahead_file_exists(const struct checkpoint *checkpoint) {
+    return json_object_get(checkpoint->manifest, DIGEST_KEY) != NULL;
+}
+
 bool lookahead_file_verify(const struct checkpoint *checkpoint, struct error *error) {
     const json_t *expected = json_object_get(checkpoint->manifest, DIGEST_KEY);
     if (!expected)

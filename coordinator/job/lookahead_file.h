@@ -9,6 +9,7 @@
 bool lookahead_file_write(const char *folder, const struct trajectories *lookahead,
                           json_t *manifest, struct error *error);
 
+bool lookahead_file_exists(const struct checkpoint *checkpoint);
 bool lookahead_file_verify(const struct checkpoint *checkpoint, struct error *error);
 
 // Adds the samples of the checkpoint in `folder` to `lookahead`, whose data set and group are set.

@@ -41,6 +41,13 @@ TEST_WITH(it_ends_as_its_parent, with_adapters, "model.lora.rank=2 critic.lora.r
 TEST_WITH(it_ends_as_its_parent, with_begun_samples, STALE)
 TEST_WITH(it_ends_as_its_parent, in_fp16, "dtype=fp16 training.loss_scale.window=1")
 
+Test(fork, keys_that_change_no_sample_keep_those_that_were_begun) {
+    run_parent(trial_job("parent", 4), STALE);
+    job_run(fork_of(trial_job("fork", 4),
+                    STALE " generation.tensor_parallel=2 generation.max_total_tokens=200"));
+    assert_same_weights("parent/final", "fork/final");
+}
+
 Test(fork, it_keeps_its_parents_plan_and_clock_unless_it_asks_for_another_plan) {
     struct job *parent = run_parent(quick_job("parent", 4), "training.recompute=true");
     json_t *record = kept_json(json_load_file(job_path(parent, "resume.json"), 0, NULL));
@@ -93,6 +100,7 @@ Test(fork, changed_keys_replace_the_state_that_they_began) {
                                        " generation.samples_per_prompt=3 algorithm.kl_coef=0.5 "
                                        "generation.max_new_tokens=4 dtype=fp16"));
     const json_t *first = job_line(fork, "metrics", 0);
+    assert_said(fork, "the samples begun for later steps are drawn again");
     cr_assert(number_at(first, "kl_coef") == 0.5 && number_at(first, "stale_fraction") == 0);
     cr_assert(number_at(first, "loss_scale") > 1 && number_at(first, "completion_tokens") <= 4);
 }
