@@ -49,7 +49,7 @@ bool batch_read(const struct message *message, const struct job *job, struct bat
     for (int64_t i = 0; i < batch->sequences; i++)
         outputs += batch->sequence_outputs[i];
     int32_t vocabulary = job->stores[job->models[request->model].base].shape.vocabulary;
-    return larger(batch->rows, batch->outputs) <= job->plan.micro_batch_tokens &&
+    return larger(batch->rows, batch->outputs) <= plan_pass_tokens(&job->plan, request->backward) &&
            outputs == batch->outputs && body->targets.count == outputs &&
            body->terms.count == outputs &&
            all_below(batch->sequence_outputs, batch->sequences, outputs + 1) &&

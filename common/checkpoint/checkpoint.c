@@ -129,13 +129,13 @@ bool checkpoint_write_manifest(const char *folder, json_t *manifest, const struc
             json_object_set_new(frozen, job->models[i].name,
                                 json_string(job->stores[job->models[i].base].folder));
     }
-    json_t *whole =
-        json_pack("{si ss si s{ss si sb sb sb sI sI} so so}", "format", CHECKPOINT_FORMAT, "baton",
-                  BATON_VERSION, "ranks", job->ranks, "plan", "device", device_name(job), "stage",
-                  plan->stage, "offload_optimizer", plan->offload_optimizer, "offload_parameters",
-                  plan->offload_parameters, "recompute", plan->recompute, "micro_batch_tokens",
-                  (json_int_t)plan->micro_batch_tokens, "logit_rows", (json_int_t)plan->logit_rows,
-                  "models", models, "frozen", frozen);
+    json_t *whole = json_pack(
+        "{si ss si s{ss si sb sb sb sI sI si} so so}", "format", CHECKPOINT_FORMAT, "baton",
+        BATON_VERSION, "ranks", job->ranks, "plan", "device", device_name(job), "stage",
+        plan->stage, "offload_optimizer", plan->offload_optimizer, "offload_parameters",
+        plan->offload_parameters, "recompute", plan->recompute, "micro_batch_tokens",
+        (json_int_t)plan->micro_batch_tokens, "logit_rows", (json_int_t)plan->logit_rows,
+        "max_positions", plan->max_positions, "models", models, "frozen", frozen);
     json_object_update(whole, manifest);
     char *text = json_dumps(whole, JSON_INDENT(2) | JSON_REAL_PRECISION(17)); // loses no bit
     char *path = path_join(folder, MANIFEST);
@@ -278,11 +278,11 @@ bool checkpoint_verify(const struct checkpoint *checkpoint, int32_t rank, struct
 bool checkpoint_plan(const struct checkpoint *checkpoint, const struct job *job,
                      struct plan *plan) {
     const char *device;
-    int stage, optimizer, parameters, recompute, tokens, logit_rows = 0;
-    if (json_unpack(checkpoint->manifest, "{s{ss si sb sb sb si s?i}}", "plan", "device", &device,
-                    "stage", &stage, "offload_optimizer", &optimizer, "offload_parameters",
+    int stage, optimizer, parameters, recompute, tokens, logit_rows = 0, positions = 0;
+    if (json_unpack(checkpoint->manifest, "{s{ss si sb sb sb si s?i s?i}}", "plan", "device",
+                    &device, "stage", &stage, "offload_optimizer", &optimizer, "offload_parameters",
                     &parameters, "recompute", &recompute, "micro_batch_tokens", &tokens,
-                    "logit_rows", &logit_rows) != 0)
+                    "logit_rows", &logit_rows, "max_positions", &positions) != 0)
         return false;
     if (logit_rows < 1) // a checkpoint that does not say had a quarter of its micro-batch
         logit_rows = (int)smaller(tokens, round_up(divide_up(tokens, 4), 64));
@@ -291,7 +291,8 @@ bool checkpoint_plan(const struct checkpoint *checkpoint, const struct job *job,
                           .offload_parameters = parameters,
                           .recompute = recompute,
                           .micro_batch_tokens = tokens,
-                          .logit_rows = logit_rows};
+                          .logit_rows = logit_rows,
+                          .max_positions = positions};
     return checkpoint->ranks == job->ranks && strcmp(device, device_name(job)) == 0;
 }
 

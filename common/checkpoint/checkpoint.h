@@ -66,8 +66,8 @@ struct shard checkpoint_shard(const struct checkpoint *checkpoint, const struct 
 // Checks every digest in one rank's shards.
 bool checkpoint_verify(const struct checkpoint *checkpoint, int32_t rank, struct error *error);
 
-// Fills in the choices of the plan, but not the sizes that follow from them. Returns false if they
-// were made for another kind of device or number of ranks than the job's.
+// Fills in the choices of the plan, and `max_positions` if that was stored, but not the sizes that
+// follow from them. Returns false if they were made for another kind of device or number of ranks.
 bool checkpoint_plan(const struct checkpoint *checkpoint, const struct job *job, struct plan *plan);
 
 // The saved state of one of the job's trained models. Fails if it is missing or of another form.

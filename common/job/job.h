@@ -58,6 +58,7 @@ struct plan {
     int32_t stage;
     bool offload_optimizer, offload_parameters, recompute;
     int64_t micro_batch_tokens; // the most rows, and the most outputs, of a pass in `traind`
+    int64_t scored_tokens;      // a pass with no backward may have this many, if that is more
     int64_t logit_rows;
     int32_t max_positions;   // of any sequence
     int32_t tensor_parallel; // neighbouring ranks that generate as one; 0 stands for 1
@@ -66,6 +67,11 @@ struct plan {
     int64_t region_bytes[REGION_COUNT];
     int64_t overhead_bytes; // on the device, outside the regions: contexts, libraries, graphs
 };
+
+static inline int64_t plan_pass_tokens(const struct plan *plan, bool backward) {
+    return backward || plan->scored_tokens < plan->micro_batch_tokens ? plan->micro_batch_tokens
+                                                                      : plan->scored_tokens;
+}
 
 struct job {
     enum device_kind device;

@@ -46,7 +46,7 @@ static struct slots lay_out_slots(struct arena *arena, const struct job *job, in
 struct training_workspace training_workspace(struct arena *arena, const struct job *job,
                                              int32_t model, bool backward) {
     const struct plan *plan = &job->plan;
-    int64_t rows = plan->micro_batch_tokens;
+    int64_t rows = plan_pass_tokens(plan, backward);
     struct model described = job_model(job, model);
     struct activation_sizes sizes = {RETAIN_NOTHING, rows, rows, plan->logit_rows};
     if (backward)

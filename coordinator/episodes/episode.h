@@ -61,7 +61,8 @@ struct episode_options {
     json_t *variables;
     // Nothing is recorded and turns have no limit, and `settings` are only a request's defaults.
     bool unrecorded;
-    const char *api_key; // of an episode that has been freed; NULL for a new one
+    const char *api_key;   // of an episode that has been freed; NULL for a new one
+    int32_t max_positions; // if it has fewer than the `episodes_options` give; else 0
 };
 
 struct episode;

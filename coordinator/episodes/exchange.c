@@ -51,8 +51,9 @@ static void choose_sampling(struct running *running, const struct exchange_reque
 }
 
 // A row's prompt is checked as the data is read, but tools and agents add to it.
-static void warn_of_long_prompt(struct episodes *episodes, long long length, long long limit) {
-    long long room = episodes->options.max_positions - length;
+static void warn_of_long_prompt(struct episodes *episodes, long long length, long long positions,
+                                long long limit) {
+    long long room = positions - length;
     if (room >= limit || episodes->has_shortened)
         return;
     episodes->has_shortened = true;
@@ -67,12 +68,14 @@ static bool choose_length(struct running *running, struct error *error) {
     struct exchange *exchange = &running->exchange;
     const struct record *parent = running->prompt.parent;
     long long length = (long long)exchange->prompt.count, asked = running->request.max_tokens;
-    long long positions = running->episodes->options.max_positions;
+    long long positions = running->episode->options.max_positions;
+    if (!positions)
+        positions = running->episodes->options.max_positions;
     long long limit = running->episode->options.settings->max_new_tokens;
     long long used = parent ? length - parent->prompt_tokens : 0;
     long long needed = exchange->recorded || !asked ? !running->request.only_scores : asked;
     if (exchange->recorded && !parent)
-        warn_of_long_prompt(running->episodes, length, limit);
+        warn_of_long_prompt(running->episodes, length, positions, limit);
     if (length + needed > positions)
         return error_set(error,
                          "this model's maximum context length is %lld tokens, and the prompt has "

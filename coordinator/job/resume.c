@@ -6,6 +6,7 @@
 
 #include "common/base/file.h"
 #include "common/checkpoint/checkpoint.h"
+#include "common/model/positions.h"
 #include "common/terminal/terminal.h"
 #include "coordinator/events/signals.h"
 #include "coordinator/job/changed_rows.h"
@@ -181,6 +182,31 @@ static bool check_inputs(struct resumption *resumption, const struct checkpoint 
     return ok;
 }
 
+// The longest sequence that the job allows chooses LongRoPE's factors, which are part of the model.
+static bool check_rope(struct resumption *resumption, const struct checkpoint *checkpoint,
+                       struct error *error) {
+    const struct job *job = &resumption->job;
+    struct plan stored = {0};
+    checkpoint_plan(checkpoint, job, &stored);
+    for (int32_t model = 0; stored.max_positions && model < job->model_count; model++) {
+        const struct model_shape *shape = &job->stores[job->models[model].base].shape;
+        const struct attention_shape *attention = &shape_of_layer(shape, 0)->attention;
+        bool is_long = rotary_uses_long_factors(attention, job->plan.max_positions);
+        if (is_long == rotary_uses_long_factors(attention, stored.max_positions))
+            continue;
+        error_set(error,
+                  "sequences had up to %d tokens and now have up to %d, which changes the %s to "
+                  "its rope's %s_factor",
+                  stored.max_positions, job->plan.max_positions, job->models[model].name,
+                  is_long ? "long" : "short");
+        if (!resumption->forks)
+            return error_hint(error, "restore %sdata.eval to resume, or fork with resume_from",
+                              job->generator == NONE ? "" : "eval.generation.max_new_tokens and ");
+        json_array_append_new(resumption->warnings, json_string(error->message));
+    }
+    return true;
+}
+
 static bool adopt(struct resumption *resumption, const struct checkpoint *checkpoint,
                   struct error *error) {
     const struct config *config = &resumption->setup->config;
@@ -200,7 +226,7 @@ static bool adopt(struct resumption *resumption, const struct checkpoint *checkp
     snprintf(job->checkpoint, sizeof job->checkpoint, "%s", checkpoint->folder);
     keep_within(&resumption->at.rows, resumption->setup->data.train);
     keep_within(&resumption->at.pretrain_rows, resumption->setup->data.pretrain);
-    return true;
+    return check_rope(resumption, checkpoint, error);
 }
 
 static bool adopt_parent(struct resumption *resumption, struct error *error) {

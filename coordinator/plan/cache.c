@@ -31,28 +31,34 @@ double cache_samples_in(const struct demand *demand, int64_t pages) {
     return (double)in_whole_groups + (double)spare_pages / (double)own_pages(demand);
 }
 
+int64_t cache_least_pages(const struct demand *demand) {
+    struct demand evaluation = demand_of_evaluation(demand);
+    return larger(cache_pages_for(demand, 1), cache_pages_for(&evaluation, 1));
+}
+
 // Short of room, states and pages get it in proportion to what the samples want of each.
-static int64_t count_slots(const struct demand *demand, struct cache_room room, int64_t samples) {
+static int64_t count_slots(const struct demand *demand, struct cache_room room,
+                           struct cache_sizes least, int64_t samples) {
     int64_t state_bytes = samples * room.slot_bytes;
     int64_t page_bytes = cache_pages_for(demand, samples) * room.page_bytes;
     double share =
         fmax((double)state_bytes / (double)(state_bytes + page_bytes), LEAST_STATE_SHARE);
     int64_t bytes = larger((int64_t)(share * (double)room.bytes), room.bytes - page_bytes);
-    bytes = smaller(bytes, room.bytes - cache_pages_for(demand, 1) * room.page_bytes);
+    bytes = smaller(bytes, room.bytes - least.pages * room.page_bytes);
     int64_t useful = (demand->conversations ? 2 : 1) * samples + PROMPT_SNAPSHOTS;
-    return smaller(larger(bytes / room.slot_bytes, 1), useful);
+    return larger(smaller(bytes / room.slot_bytes, useful), least.slots);
 }
 
 struct cache_sizes cache_divide(const struct demand *demand, struct cache_room room,
-                                int64_t samples) {
-    if (room.bytes < room.slot_bytes + cache_pages_for(demand, 1) * room.page_bytes)
+                                struct cache_sizes least, int64_t samples) {
+    if (room.bytes < least.slots * room.slot_bytes + least.pages * room.page_bytes)
         return (struct cache_sizes){0};
     struct cache_sizes sizes = {.samples = samples};
     if (room.slot_bytes) {
-        sizes.slots = count_slots(demand, room, samples);
+        sizes.slots = count_slots(demand, room, least, samples);
         sizes.samples = smaller(samples, sizes.slots);
     }
     int64_t pages = (room.bytes - sizes.slots * room.slot_bytes) / room.page_bytes;
-    sizes.pages = smaller(pages, cache_pages_for(demand, sizes.samples));
+    sizes.pages = larger(smaller(pages, cache_pages_for(demand, sizes.samples)), least.pages);
     return sizes;
 }

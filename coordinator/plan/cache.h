@@ -16,10 +16,14 @@ struct cache_room {
 };
 
 struct cache_sizes {
-    int64_t samples; // that may run at once; 0 if none of full length fits
+    int64_t samples; // that may run at once; 0 if the least does not fit
     int64_t pages, slots;
 };
 
-// Takes as much of the room as that many samples could use.
+// What one sample of full length needs, be it a step's or an evaluation's.
+int64_t cache_least_pages(const struct demand *demand);
+
+// Takes the pages and slots of `least`, and as much more of the room as that many samples could
+// use.
 struct cache_sizes cache_divide(const struct demand *demand, struct cache_room room,
-                                int64_t samples);
+                                struct cache_sizes least, int64_t samples);

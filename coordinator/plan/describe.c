@@ -1,6 +1,8 @@
 // Prints plans.
 #include "coordinator/plan/describe.h"
 
+#include <math.h>
+
 #include "common/base/memory.h"
 #include "common/base/number.h"
 #include "common/weights/architecture.h"
@@ -30,20 +32,32 @@ char *plan_summary(const struct job *job) {
         plan->recompute ? ", recomputing" : "", degree, mib(plan_device_bytes(job)) / 1024);
 }
 
-bool plan_warning(const struct job *job, const struct demand *demand, struct error *warning) {
-    if (job->generator == NONE)
-        return false;
-    double held = cache_samples_in(demand, job->plan.cache_pages);
+// `what` names samples that are as long as `keys` allow.
+static bool warn_of_cache(const struct job *job, const struct demand *demand, const char *what,
+                          const char *keys, struct error *warning) {
+    double held = fmin(cache_samples_in(demand, job->plan.cache_pages), job->plan.decode_rows);
     int64_t sequences = demand_sequences(demand, job);
     if (held >= FEW_SAMPLES || 2 * held > (double)sequences)
         return false;
     error_set(warning,
-              "the KV cache holds only %.1f of a rank's %lld samples at their full length of %d "
+              "the KV cache holds only %.1f of a rank's %lld %s at their full length of %d "
               "tokens: long samples will be generated nearly alone, and slowly",
-              held, (long long)sequences, demand->prompt_tokens + demand->new_tokens);
-    error_hint(warning, "lower generation.max_new_tokens or data.max_prompt_tokens, give the job "
-                        "more memory, or share the samples among more ranks or attached workers");
+              held, (long long)sequences, what, demand->prompt_tokens + demand->new_tokens);
+    error_hint(warning, "%slower %s, %sor give the job more memory",
+               job_tensor_parallel(job) < job->ranks ? "raise generation.tensor_parallel, " : "",
+               keys, job_holds_whole_generator(job) ? "attach workers, " : "");
     return true;
+}
+
+bool plan_warning(const struct job *job, const struct demand *demand, struct error *warning) {
+    if (job->generator == NONE)
+        return false;
+    struct demand evaluation = demand_of_evaluation(demand);
+    const char *keys = demand->serves ? "generation.max_total_tokens"
+                                      : "generation.max_new_tokens or data.max_prompt_tokens";
+    return warn_of_cache(job, demand, "samples", keys, warning) ||
+           warn_of_cache(job, &evaluation, "evaluation samples",
+                         "eval.generation.max_new_tokens or data.max_prompt_tokens", warning);
 }
 
 static void print_models(FILE *stream, const struct job *job) {

@@ -74,9 +74,11 @@ void footprint_size_scratch(struct job *job, const struct demand *demand) {
     staging_workspace(&staging, job);
     int64_t scratch = staging.peak_bytes - bytes[REGION_GATHER] - bytes[REGION_GRADIENTS];
     for (int32_t model = 0; demand->passes && model < job->model_count; model++) {
-        struct arena training = {0};
-        training_workspace(&training, job, model, job_trained_store(job, model) != NULL);
-        scratch = larger(scratch, training.peak_bytes - bytes[REGION_GATHER]);
+        for (int backward = 0; backward <= (job_trained_store(job, model) != NULL); backward++) {
+            struct arena training = {0};
+            training_workspace(&training, job, model, backward);
+            scratch = larger(scratch, training.peak_bytes - bytes[REGION_GATHER]);
+        }
     }
     if (job->generator != NONE) {
         struct arena generation = {0};
@@ -116,6 +118,6 @@ int64_t footprint_overhead_bytes(const struct job *job, const struct demand *dem
     bytes += job_tensor_parallel(job) > 1 ? overhead->group_bytes : 0;
     bytes += generates ? overhead->graph_bytes : 0;
     for (int32_t model = 0; model < job->model_count; model++)
-        bytes += table_bytes(&job->stores[job->models[model].base].shape, demand->max_positions);
+        bytes += table_bytes(&job->stores[job->models[model].base].shape, job->plan.max_positions);
     return bytes;
 }

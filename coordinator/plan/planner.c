@@ -24,6 +24,22 @@ enum { MAX_LOGIT_ROWS = 4096 };
 // A candidate displaces one that is preferred only if its estimate is better by this ratio.
 static const double MARGIN = 1.05;
 
+// Most samples are short of the limit, so more may run than the cache holds at full length. Rows
+// for those may take this much of its room.
+static const double SPARE_ROWS_SHARE = 1.0 / 16;
+
+struct demand demand_of_evaluation(const struct demand *demand) {
+    const struct evaluation_demand *own = &demand->evaluation;
+    struct demand evaluation = *demand;
+    evaluation.sequences = own->sequences;
+    if (own->group) {
+        evaluation.group = own->group;
+        evaluation.prompt_tokens = own->prompt_tokens;
+        evaluation.new_tokens = own->new_tokens;
+    }
+    return evaluation;
+}
+
 struct search {
     struct job *job;
     const struct plan_request *request;
@@ -82,42 +98,73 @@ static int32_t least_prefill_rows(const struct job *job) {
     return keeps_states(job) ? DELTA_CHUNK : 1;
 }
 
-// Gives generation passes of up to `rows` rows, and the cache all else that it could use. Returns
-// the estimate, which is infinite if no sample of full length fits.
-static double try_generation(const struct search *search, int64_t rows) {
-    const struct demand *demand = &search->request->demand;
-    struct job *job = search->job;
-    struct plan *plan = &job->plan;
-    // Most samples are short of the limit, so more may run than the cache holds at full length.
-    int64_t sequences = smaller(demand_sequences(demand, job), limits[job->device].decode_rows);
-    sequences = smaller(sequences, smaller(rows, larger(plan->micro_batch_tokens / 4, 1)));
-    plan->decode_rows = (int32_t)sequences;
-    plan->prefill_rows =
-        (int32_t)larger(smaller(rows, sequences * demand->prompt_tokens), least_prefill_rows(job));
-    struct cache_room room = footprint_cache_room(job, search->request->device_bytes);
-    struct cache_sizes cache = cache_divide(demand, room, sequences);
-    if (!cache.samples)
-        return INFINITY;
+static struct cache_sizes least_cache(const struct search *search) {
+    return (struct cache_sizes){1, cache_least_pages(&search->request->demand),
+                                keeps_states(search->job)};
+}
+
+static void set_cache(struct plan *plan, struct cache_sizes cache) {
     plan->decode_rows = (int32_t)cache.samples;
     plan->cache_pages = (int32_t)cache.pages;
     plan->state_slots = (int32_t)cache.slots;
+}
+
+static struct cache_room room_beside(const struct search *search, int64_t decode_rows) {
+    search->job->plan.decode_rows = (int32_t)decode_rows;
+    return footprint_cache_room(search->job, search->request->device_bytes);
+}
+
+// The most sequences that are worth their rows and logits, with the plan's prefill. `least` must
+// fit.
+static int64_t choose_decode_rows(const struct search *search, const struct demand *demand,
+                                  struct cache_sizes least) {
+    const struct job *job = search->job;
+    int64_t low = least.samples;
+    int64_t high = smaller(demand_sequences(demand, job), limits[job->device].decode_rows);
+    double kept_bytes = (1 - SPARE_ROWS_SHARE) * (double)room_beside(search, low).bytes;
+    while (low < high) {
+        int64_t rows = high - (high - low) / 2;
+        struct cache_room room = room_beside(search, rows);
+        struct cache_sizes cache = cache_divide(demand, room, least, rows);
+        bool all_held = cache.samples == rows && cache.pages >= cache_pages_for(demand, rows);
+        if (all_held || (cache.samples && (double)room.bytes >= kept_bytes))
+            low = rows;
+        else
+            high = rows - 1;
+    }
+    return low;
+}
+
+// Gives prefill up to `rows` rows, and the cache all else that it could use. Returns the estimate,
+// which is infinite if no sample of full length fits.
+static double try_generation(const struct search *search, int64_t sequences, int64_t rows) {
+    const struct demand *demand = &search->request->demand;
+    struct job *job = search->job;
+    rows = smaller(rows, sequences * demand->prompt_tokens);
+    job->plan.prefill_rows = (int32_t)larger(larger(rows, sequences), least_prefill_rows(job));
+    struct cache_sizes cache =
+        cache_divide(demand, room_beside(search, sequences), least_cache(search), sequences);
+    if (!cache.samples)
+        return INFINITY;
+    set_cache(&job->plan, cache);
     return estimate_generation_seconds(job, demand);
 }
 
 // Without a slot to spare, it may be the slots that limit the samples.
 static bool cache_is_ample(const struct plan *plan, const struct demand *demand) {
-    return plan->cache_pages == cache_pages_for(demand, plan->decode_rows) &&
+    return plan->cache_pages >= cache_pages_for(demand, plan->decode_rows) &&
            plan->state_slots != plan->decode_rows;
 }
 
-// Passes start as large as a micro-batch, and are halved while the cache is short of room.
+// Prefill starts as large as a micro-batch, and is halved while the cache is short of room.
 static void grow_generation(const struct search *search) {
     const struct demand *demand = &search->request->demand;
     const struct plan *plan = &search->job->plan;
+    int64_t sequences = choose_decode_rows(search, demand, least_cache(search));
     int64_t best_rows = 1;
     double best_seconds = INFINITY;
     for (int64_t rows = plan->micro_batch_tokens; rows > 0; rows /= 2) {
-        double seconds = try_generation(search, rows);
+        double seconds = try_generation(search, sequences, rows);
         if (seconds * MARGIN < best_seconds) {
             best_rows = rows;
             best_seconds = seconds;
@@ -125,8 +172,24 @@ static void grow_generation(const struct search *search) {
         if (isfinite(seconds) && cache_is_ample(plan, demand))
             break;
     }
-    try_generation(search, best_rows);
+    try_generation(search, sequences, best_rows);
     footprint_size_scratch(search->job, demand);
+}
+
+// Adds to the rows and the cache, out of memory that the finished plan leaves unused.
+static void grow_for_evaluation(const struct search *search) {
+    struct demand demand = demand_of_evaluation(&search->request->demand);
+    struct plan *plan = &search->job->plan;
+    struct cache_sizes least = {plan->decode_rows, plan->cache_pages, plan->state_slots};
+    int64_t rows = choose_decode_rows(search, &demand, least);
+    int64_t samples = smaller(rows, demand_sequences(&demand, search->job));
+    struct cache_sizes cache = cache_divide(&demand, room_beside(search, rows), least, samples);
+    INVARIANT(cache.samples);
+    cache.samples = larger(cache.samples, least.samples);
+    set_cache(plan, cache);
+    plan->prefill_rows = (int32_t)larger(plan->prefill_rows, plan->decode_rows);
+    footprint_size_scratch(search->job, &search->request->demand);
+    INVARIANT(within_budget(search));
 }
 
 static bool allows(int32_t choice, int32_t value) {
@@ -161,9 +224,7 @@ static bool set_smallest(const struct search *search, int number) {
     footprint_place_stores(search->job);
     if (search->job->generator != NONE) {
         plan->prefill_rows = least_prefill_rows(search->job);
-        plan->decode_rows = 1;
-        plan->state_slots = keeps_states(search->job);
-        plan->cache_pages = (int32_t)cache_pages_for(&search->request->demand, 1);
+        set_cache(plan, least_cache(search));
     }
     set_micro_batch(search, token_range(search).least);
     return true;
@@ -246,28 +307,48 @@ static void find_nearest(const struct search *search) {
     try_smallest(search, nearest);
 }
 
+static const char *ways_to_need_less(const struct job *job) {
+    const struct store *base = &job->stores[job->models[0].base];
+    if (base->trainable)
+        return "shorter sequences need less, as does model.lora, and with it model.quantize";
+    return base->quantized ? "shorter sequences need less"
+                           : "shorter sequences need less, as does model.quantize";
+}
+
+// A group spans hosts only if it must.
+static bool find_any_plan(struct job *job, struct plan_request request) {
+    for (int32_t degree = job->node_ranks; degree <= job->ranks; degree += job->node_ranks) {
+        request.tensor_parallel = degree == job->node_ranks ? PLAN_FREE : degree;
+        if (job->ranks % degree == 0 && find_plan(&(struct search){job, &request}))
+            return true;
+    }
+    return false;
+}
+
 static void suggest(const struct search *search, struct error *error) {
     struct plan_request freed = {.demand = search->request->demand,
                                  .stage = PLAN_FREE,
                                  .offload_optimizer = PLAN_FREE,
                                  .offload_parameters = PLAN_FREE,
                                  .recompute = PLAN_FREE,
-                                 .tensor_parallel = PLAN_FREE,
                                  .micro_batch_tokens = PLAN_FREE,
                                  .device_bytes = search->request->device_bytes,
                                  .host_bytes = search->request->host_bytes};
     struct job *job = memory_copy(search->job, sizeof *job);
     const struct plan *plan = &job->plan;
-    const char *others = "training with model.lora, or shorter sequences, needs less";
+    const char *others = ways_to_need_less(job);
     bool one_host = job->ranks == job->node_ranks;
     error_hint(error, "no number of %s would help, unless memory_gb can be raised; %s",
                one_host ? "ranks on one such host" : "such nodes", others);
-    for (; job->ranks <= MAX_RANKS; job->ranks *= 2) {
-        if (one_host && job->ranks > search->job->ranks)
+    int32_t most_ranks = job->device == DEVICE_CPU ? MAX_CPU_RANKS : MAX_RANKS;
+    for (; job->ranks <= most_ranks; job->ranks *= 2) {
+        if (one_host && job->ranks > job->node_ranks) {
+            job->node_ranks = job->ranks;
             freed.host_bytes /= 2;
+        }
         if (job->device == DEVICE_CPU) // more ranks divide the same host's memory
             freed.device_bytes = smaller(freed.device_bytes, freed.host_bytes);
-        if (!find_plan(&(struct search){job, &freed}))
+        if (!find_any_plan(job, freed))
             continue;
         char degree[48] = "";
         if (plan->tensor_parallel > 1)
@@ -287,15 +368,21 @@ static void suggest(const struct search *search, struct error *error) {
 
 bool plan_job(struct job *job, const struct plan_request *request, struct error *error) {
     struct search search = {job, request};
-    job->plan = (struct plan){.max_positions = request->demand.max_positions};
+    const struct demand *demand = &request->demand;
+    job->plan = (struct plan){
+        .max_positions = (int32_t)larger(demand->max_positions, demand->evaluation.max_positions),
+        .scored_tokens = demand->evaluation.scored_tokens};
     if (job->generator != NONE && request->tensor_parallel > 1 &&
         job->ranks % request->tensor_parallel) {
         error_set(error, "generation.tensor_parallel is %d, which does not divide the %d rank%s",
                   request->tensor_parallel, job->ranks, job->ranks > 1 ? "s" : "");
         return error_hint(error, "change it or ranks_per_node, or set it to \"auto\"");
     }
-    if (find_plan(&search))
+    if (find_plan(&search)) {
+        if (job->generator != NONE && demand->evaluation.sequences)
+            grow_for_evaluation(&search);
         return true;
+    }
 
     find_nearest(&search);
     struct buffer text = {0};

@@ -5,7 +5,15 @@
 
 #include "common/job/job.h"
 
-// The worst case, for one rank.
+// Evaluations get the room that they need, and any that is spare. Their speed decides nothing.
+struct evaluation_demand {
+    int32_t max_positions;
+    int64_t scored_tokens; // the most rows that must go through one forward pass together
+    int64_t sequences;
+    int32_t group, prompt_tokens, new_tokens; // all 0 if they generate nothing
+};
+
+// The worst case of a step, for one rank.
 struct demand {
     int32_t max_positions; // of any sequence
     bool passes;           // `traind` has work
@@ -19,12 +27,18 @@ struct demand {
 
     int32_t minibatches, updates; // in a step, which sets its time and its traffic
     int32_t staleness;            // a step finishes one in 1 + staleness of the `sequences`
+
+    bool serves; // requests divide `max_positions` between prompt and reply as they like
+    struct evaluation_demand evaluation;
 };
 
 // Those that one `gend` is given, or one group of them.
 static inline int64_t demand_sequences(const struct demand *demand, const struct job *job) {
     return demand->sequences * job_tensor_parallel(job);
 }
+
+// What an evaluation generates, as if it were a step. It may have no sequences.
+struct demand demand_of_evaluation(const struct demand *demand);
 
 enum { PLAN_FREE = -1 }; // a choice that the user has left to the planner
 

@@ -5,6 +5,8 @@
 
 #include "common/base/number.h"
 
+enum { UNKNOWN_ROWS = 1024 }; // that are held out of data which is not open
+
 struct ceiling {
     int64_t positions;
     const char *owner; // a model's name, or NULL for generation.max_total_tokens
@@ -154,7 +156,46 @@ static struct demand serving_demand(const struct config *config) {
                            .prompt_tokens = total - 1,
                            .new_tokens = 1,
                            .minibatches = 1,
-                           .updates = 1};
+                           .updates = 1,
+                           .serves = true};
+}
+
+static int64_t rows_together(const struct config *config) {
+    return config->task == TASK_REWARD || config->task == TASK_DPO ? 2 : 1;
+}
+
+// `found` is the longest row or prompt in the data, or 0 if that is not open. Episodes' programs
+// make prompts that the data has not seen.
+static int64_t longest_row(const struct config *config, const struct job *job, int64_t found) {
+    if (found && !config_has_episodes(config))
+        return found;
+    return job->generator == NONE ? config->data.max_tokens : config->data.max_prompt_tokens;
+}
+
+static struct evaluation_demand evaluation_demand(const struct config *config,
+                                                  const struct job *job,
+                                                  const struct models *models,
+                                                  const struct datasets *data) {
+    const struct config_generation *settings = &config->eval.generation;
+    bool holds_out = config->data.eval.count || config->data.eval_fraction > 0;
+    int64_t longest = 0, rows = holds_out && !data->evals.count ? UNKNOWN_ROWS : 0;
+    for (size_t i = 0; i < data->evals.count; i++) {
+        longest = larger(longest, longest_sample(data->evals.items[i].dataset));
+        rows = larger(rows, dataset_counts(data->evals.items[i].dataset)->kept);
+    }
+    longest = longest_row(config, job, longest ? longest : longest_sample(data->train));
+    struct evaluation_demand demand = {0};
+    if (job->generator != NONE) {
+        demand.group = (int32_t)settings->samples_per_prompt;
+        demand.sequences = divide_up(rows, job->ranks) * demand.group;
+        demand.prompt_tokens = (int32_t)longest;
+        demand.new_tokens = (int32_t)settings->max_new_tokens;
+        longest += demand.new_tokens;
+    }
+    demand.max_positions = (int32_t)larger(longest, judged_tokens(config, job, models, longest));
+    if (job->generator == NONE || models->reward_model_count || models->teacher != NONE)
+        demand.scored_tokens = larger(rows_together(config) * longest, demand.max_positions);
+    return demand;
 }
 
 struct demand extent_demand(const struct config *config, const struct job *job,
@@ -165,14 +206,10 @@ struct demand extent_demand(const struct config *config, const struct job *job,
         return serving_demand(config);
     bool trains = task_trains(config->task);
     int64_t rows = data->train ? dataset_counts(data->train)->kept : config->training.batch_size;
-    int64_t longest = longest_sample(data->train);
-    for (size_t i = 0; i < data->evals.count; i++)
-        longest = larger(longest, longest_sample(data->evals.items[i].dataset));
-    if (!data->train && !data->evals.count)
-        longest = job->generator == NONE ? config->data.max_tokens : config->data.max_prompt_tokens;
-    if (config_has_episodes(config)) // whose programs make prompts that the data set has not seen
-        longest = config->data.max_prompt_tokens;
-    int64_t together = config->task == TASK_REWARD || config->task == TASK_DPO ? 2 : 1;
+    const struct dataset *sized =
+        data->train || !data->evals.count ? data->train : data->evals.items[0].dataset;
+    int64_t longest = longest_row(config, job, longest_sample(sized));
+    int64_t together = rows_together(config);
     int64_t sequences = together * (trains ? smaller(rows, config->training.batch_size) : rows);
     if (config->task == TASK_SFT && data->train) // a row may have several samples
         sequences *= divide_up(dataset_counts(data->train)->samples, rows);
@@ -189,8 +226,7 @@ struct demand extent_demand(const struct config *config, const struct job *job,
         demand.sequences = divide_up((1 + demand.staleness) * sequences, job->ranks) * demand.group;
         demand.conversations = config_has_episodes(config);
         demand.prompt_tokens = (int32_t)longest;
-        demand.new_tokens = (int32_t)larger(config->generation.max_new_tokens,
-                                            config->eval.generation.max_new_tokens);
+        demand.new_tokens = (int32_t)config->generation.max_new_tokens;
         longest += demand.new_tokens;
         sequences = divide_up(sequences, trains ? config->training.minibatches : 1) * demand.group;
     }
@@ -201,5 +237,7 @@ struct demand extent_demand(const struct config *config, const struct job *job,
     demand.max_positions = (int32_t)larger(larger(longest, judged), pretrained);
     demand.unit_tokens = demand.passes ? larger(together * longest, demand.max_positions) : 1;
     demand.update_tokens = divide_up(sequences, job->ranks * together) * together * (longest + 1);
+    if (trains)
+        demand.evaluation = evaluation_demand(config, job, models, data);
     return demand;
 }

@@ -152,7 +152,7 @@ static int32_t choice_of(enum config_switch value) {
     return value == SWITCH_AUTO ? PLAN_FREE : value == SWITCH_ON;
 }
 
-static bool read_stored_plan(const struct setup *setup, struct plan *plan) {
+static bool read_stored_plan(const struct setup *setup, struct plan *plan, bool *is_own) {
     step_list steps = checkpoint_list(setup->config.output_dir, "");
     struct checkpoint *checkpoint = NULL;
     for (size_t i = 0; !checkpoint && i < steps.count; i++) {
@@ -160,6 +160,7 @@ static bool read_stored_plan(const struct setup *setup, struct plan *plan) {
         checkpoint = checkpoint_open(folder, &(struct error){0});
         free(folder);
     }
+    *is_own = checkpoint != NULL;
     if (!checkpoint && setup->parent)
         checkpoint = checkpoint_open(setup->parent, &(struct error){0});
     bool found = checkpoint && checkpoint_plan(checkpoint, &setup->job, plan);
@@ -168,25 +169,51 @@ static bool read_stored_plan(const struct setup *setup, struct plan *plan) {
     return found;
 }
 
-// The plan sets the order of sums. So a resumed or forked job keeps its plan, if that still fits
-// and the user has asked for no other.
-static bool plan_as_before(struct setup *setup) {
-    const struct plan_request *asked = &setup->request;
-    struct plan_request request = *asked;
-    struct plan plan;
-    if (setup->config.only_evaluates || !read_stored_plan(setup, &plan))
-        return false;
+// Fills in the stored choices. False if the user has asked for others.
+static bool ask_as_before(struct plan_request *request, const struct plan *plan) {
+    const struct plan_request asked = *request;
+    int64_t least = asked.demand.unit_tokens, tokens = asked.micro_batch_tokens;
+    if (!plan->max_positions) // the release that stored none had evaluations in its micro-batch
+        least = larger(least, larger(asked.demand.evaluation.max_positions,
+                                     asked.demand.evaluation.scored_tokens));
+    if (tokens != PLAN_FREE && tokens != plan->micro_batch_tokens)
+        tokens = larger(tokens, least);
     const int64_t choices[][2] = {
-        {asked->stage, request.stage = plan.stage},
-        {asked->offload_optimizer, request.offload_optimizer = plan.offload_optimizer},
-        {asked->offload_parameters, request.offload_parameters = plan.offload_parameters},
-        {asked->recompute, request.recompute = plan.recompute},
-        {asked->micro_batch_tokens, request.micro_batch_tokens = plan.micro_batch_tokens}};
+        {asked.stage, request->stage = plan->stage},
+        {asked.offload_optimizer, request->offload_optimizer = plan->offload_optimizer},
+        {asked.offload_parameters, request->offload_parameters = plan->offload_parameters},
+        {asked.recompute, request->recompute = plan->recompute},
+        {tokens, request->micro_batch_tokens = plan->micro_batch_tokens}};
+    request->logit_rows = plan->logit_rows;
     for (size_t i = 0; i < COUNT_OF(choices); i++)
         if (choices[i][0] != PLAN_FREE && choices[i][0] != choices[i][1])
             return false;
-    request.logit_rows = plan.logit_rows;
-    return plan_job(&setup->job, &request, &(struct error){0});
+    return true;
+}
+
+// The plan sets the order of sums. So a resumed or forked job keeps its plan, if that still fits
+// and the user has asked for no other. Longer evaluations are no reason to give it up.
+static bool choose_plan(struct setup *setup, struct error *error) {
+    struct plan_request request = setup->request;
+    struct plan stored;
+    bool is_own;
+    if (!setup->config.only_evaluates && read_stored_plan(setup, &stored, &is_own) &&
+        ask_as_before(&request, &stored)) {
+        if (plan_job(&setup->job, &request, &(struct error){0}))
+            return true;
+        int32_t tokens = request.demand.evaluation.max_positions;
+        if (is_own && stored.max_positions && tokens > stored.max_positions) {
+            error_set(error,
+                      "%sdata.eval: the job's plan has no room for evaluations of %d tokens, and "
+                      "another would round its training differently",
+                      setup->job.generator == NONE ? "" : "eval.generation.max_new_tokens or ",
+                      tokens);
+            return error_hint(error, "restore that, and use --evaluate; or set another "
+                                     "training.micro_batch_tokens, to have a new plan");
+        }
+    }
+    return plan_job(&setup->job, &setup->request, error) ||
+           gpus_explain_shortage(&setup->gpus, error);
 }
 
 static bool make_plan(struct setup *setup, struct error *error) {
@@ -200,9 +227,7 @@ static bool make_plan(struct setup *setup, struct error *error) {
     request->recompute = choice_of(config->training.recompute);
     request->micro_batch_tokens = config->training.micro_batch_tokens;
     request->tensor_parallel = (int32_t)config->generation.tensor_parallel;
-    if (!plan_as_before(setup) && !plan_job(&setup->job, request, error))
-        return gpus_explain_shortage(&setup->gpus, error);
-    if (!gpus_check_plan(&setup->gpus, &setup->job, error))
+    if (!choose_plan(setup, error) || !gpus_check_plan(&setup->gpus, &setup->job, error))
         return false;
     gpus_warn_of_others(&setup->gpus, setup->warnings);
     models_warn_of_long_factors(&setup->job, setup->warnings);

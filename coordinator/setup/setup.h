@@ -38,3 +38,8 @@ struct setup *setup_open(const struct config_jobs *jobs, size_t index, enum setu
                          struct error *error);
 void setup_print_warnings(const struct setup *setup);
 void setup_close(struct setup *setup); // takes NULL
+
+// The most tokens in a sequence of an evaluation, or else of a step, which evaluations leave alone.
+static inline int32_t setup_positions(const struct setup *setup, bool evaluates) {
+    return evaluates ? setup->job.plan.max_positions : setup->request.demand.max_positions;
+}

@@ -134,10 +134,13 @@ static bool start_task(struct episode_rollout *rollout, struct error *error) {
     for (; rollout->started < first + rollout->task_size; rollout->started++, trajectory++)
         rollout->episodes[rollout->started] =
             episode_begin(run->episodes->episodes,
-                          &(struct episode_options){.key = rollout_key(run, trajectory),
-                                                    .settings = rollout->settings,
-                                                    .max_turns = rollout->settings->max_turns,
-                                                    .variables = variables});
+                          &(struct episode_options){
+                              .key = rollout_key(run, trajectory),
+                              .settings = rollout->settings,
+                              .max_turns = rollout->settings->max_turns,
+                              .variables = variables,
+                              .max_positions = setup_positions(
+                                  run->setup, rollout->settings == &run->config->eval.generation)});
     json_decref(variables);
     int64_t id = agents_start(run->setup->agents, describe_task(rollout, first));
     ARRAY_PUSH(&rollout->tasks, (struct agent_task){.id = id, .first = first});

@@ -4,11 +4,12 @@
 #include "common/base/number.h"
 
 bool reward_model_input(const struct setup *setup, const struct reward_model *model,
-                        const struct trajectory *trajectory, struct sample *input,
+                        const struct trajectory *trajectory, bool evaluates, struct sample *input,
                         struct error *error) {
     const struct job *job = &setup->job;
     int32_t positions = job->stores[job->models[model->model].base].shape.max_positions;
-    int32_t limit = (int32_t)smaller(job->plan.max_positions, positions ? positions : INT32_MAX);
+    int32_t limit =
+        (int32_t)smaller(setup_positions(setup, evaluates), positions ? positions : INT32_MAX);
     if (!model->same_tokens) {
         struct buffer text = {0};
         trajectory_text(trajectory, setup->models.tokenizer, &text);

@@ -36,13 +36,13 @@ static struct model_pass *add_token_pass(struct scoring *scoring, int32_t model,
 }
 
 static bool add_reward_model(struct scoring *scoring, const struct setup *setup, int index,
-                             struct error *error) {
+                             bool evaluates, struct error *error) {
     const struct reward_model *model = &setup->models.reward_models[index];
     size_t count = scoring->batch->count;
     for (size_t i = 0; i < count; i++) {
         struct sample *input = &scoring->inputs[index * count + i];
         scoring->input_pointers[index * count + i] = input;
-        if (!reward_model_input(setup, model, &scoring->batch->items[i], input, error))
+        if (!reward_model_input(setup, model, &scoring->batch->items[i], evaluates, input, error))
             return false;
     }
     add_pass(
@@ -74,14 +74,14 @@ static bool run_passes(struct run *run, struct scoring *scoring, unsigned scores
                        struct error *error) {
     const struct models *models = run->models;
     struct trajectories *batch = scoring->batch;
+    bool baselines = scores & SCORE_BASELINES, evaluation = scores & SCORE_EVALUATION;
     int reward_models = scores & SCORE_REWARDS ? models->reward_model_count : 0;
     for (size_t i = 0; i < batch->count; i++)
         for (size_t j = 0; j < trajectory_sample_count(&batch->items[i]); j++)
             ARRAY_PUSH(&scoring->samples, trajectory_sample(&batch->items[i], j));
     for (int j = 0; j < reward_models; j++)
-        if (!add_reward_model(scoring, run->setup, j, error))
+        if (!add_reward_model(scoring, run->setup, j, evaluation, error))
             return false;
-    bool baselines = scores & SCORE_BASELINES, evaluation = scores & SCORE_EVALUATION;
     float inverse_temperature = rollout_inverse_temperature(
         evaluation ? &run->config->eval.generation : &run->config->generation);
     const struct model_pass *reference =

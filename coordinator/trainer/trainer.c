@@ -32,9 +32,9 @@ static void confine_tokens(int32_t *tokens, size_t count, int32_t vocabulary) {
 static void send_pass(struct trainer *trainer, struct model_pass *pass, bool first, bool last) {
     const struct job *job = engine_job(trainer->engine);
     int32_t vocabulary = job->stores[job->models[pass->model].base].shape.vocabulary;
-    struct packing packing =
-        packing_make(&pass->workload, job->plan.micro_batch_tokens, job->ranks);
-    struct term *zeros = NEW(struct term, pass->terms ? 0 : job->plan.micro_batch_tokens);
+    int64_t tokens = plan_pass_tokens(&job->plan, pass->backward);
+    struct packing packing = packing_make(&pass->workload, tokens, job->ranks);
+    struct term *zeros = NEW(struct term, pass->terms ? 0 : tokens);
     int64_t first_output = 0;
     for (int64_t i = 0; i < packing.count; i++) {
         struct micro_batch *batch = &packing.batches[i];

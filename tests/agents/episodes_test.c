@@ -37,6 +37,18 @@ static struct job *game_job(const char *settings) {
     return job_set(job, "%s", settings);
 }
 
+Test(episodes, a_step_does_not_use_the_room_of_longer_evaluations) {
+    scratch_file("long.py", "class Game:\n"
+                            "    async def reset(self, states):\n"
+                            "        return dict(observation='7' * 190)\n"
+                            "    async def step(self, states):\n"
+                            "        return dict(rewards=1, environment_feedback='', done=True)\n");
+    struct job *job = job_run(game_job("environment.python=long.py:Game generation.stop=[] "
+                                       "generation.ignore_eos=true training.steps=1 "
+                                       "eval.generation.max_new_tokens=150"));
+    cr_assert_eq(number_at(job_line(job, "metrics", 0), "completion_tokens"), 96 + 100 - 190);
+}
+
 static void trains_without_the_failed(const char *settings) {
     struct job *job = job_run(game_job(settings));
     assert_on_policy(job, 2);

@@ -7,6 +7,7 @@
 #include "common/job/partition.h"
 #include "common/job/workspace.h"
 #include "coordinator/plan/cache.h"
+#include "coordinator/plan/describe.h"
 #include "coordinator/plan/estimate.h"
 #include "coordinator/plan/traffic.h"
 #include "tests/core/dice.h"
@@ -54,6 +55,14 @@ static struct demand rl_demand(int32_t prompts, int32_t group, int32_t prompt, i
                            .updates = 1};
 }
 
+static void add_evaluation(struct demand *demand, int32_t rows, int32_t group, int32_t fresh) {
+    demand->evaluation = (struct evaluation_demand){.max_positions = demand->prompt_tokens + fresh,
+                                                    .sequences = (int64_t)rows * group,
+                                                    .group = group,
+                                                    .prompt_tokens = demand->prompt_tokens,
+                                                    .new_tokens = fresh};
+}
+
 static int32_t perhaps(struct dice *dice, int32_t low, int32_t high) {
     return roll(dice, 0, 2) ? PLAN_FREE : roll(dice, low, high);
 }
@@ -81,6 +90,11 @@ static struct job *random_job(struct model_shape shape, uint64_t seed,
     request->recompute = perhaps(&dice, 0, 1);
     request->micro_batch_tokens = perhaps(&dice, request->demand.max_positions, 8192);
     request->tensor_parallel = roll(&dice, 0, 2) ? 1 : roll(&dice, 0, 1) ? PLAN_FREE : job->ranks;
+    if (roll(&dice, 0, 1)) {
+        int32_t rows = roll(&dice, 1, 300), fresh = roll(&dice, 1, 30000);
+        add_evaluation(&request->demand, rows, roll(&dice, 1, 16), fresh);
+        request->demand.evaluation.scored_tokens = roll(&dice, 0, 1) ? prompt + fresh : 0;
+    }
     return job;
 }
 
@@ -120,11 +134,13 @@ static void assert_stores_lie_apart(const struct job *job) {
 static void assert_scratch_is_sized_to_need(const struct job *job) {
     const int64_t *bytes = job->plan.region_bytes;
     struct arena training = {0}, generation = {0}, staging = {0};
+    struct arena scoring = {0};
     training_workspace(&training, job, 0, true);
+    training_workspace(&scoring, job, 0, false);
     staging_workspace(&staging, job);
     if (job->generator != NONE)
         generation_workspace(&generation, job);
-    int64_t needed = larger(training.peak_bytes - bytes[REGION_GATHER],
+    int64_t needed = larger(larger(training.peak_bytes, scoring.peak_bytes) - bytes[REGION_GATHER],
                             generation.peak_bytes - bytes[REGION_GRADIENTS]);
     needed = larger(needed, staging.peak_bytes - bytes[REGION_GATHER] - bytes[REGION_GRADIENTS]);
     needed = larger(needed, slicing_workspace_bytes(job) - bytes[REGION_GRADIENTS]);
@@ -149,10 +165,11 @@ static void assert_sound(const struct job *job, const struct plan_request *reque
     assert_scratch_is_sized_to_need(job);
     if (job->generator == NONE)
         return;
-    int64_t pages = divide_up(demand->max_positions, PAGE_TOKENS);
+    int64_t pages = divide_up(plan->max_positions, PAGE_TOKENS);
     cr_assert(respects(request->tensor_parallel, plan->tensor_parallel));
     cr_assert(plan->prefill_rows >= 1 && plan->decode_rows >= 1 &&
-              plan->decode_rows <= demand->sequences * plan->tensor_parallel);
+              plan->decode_rows <=
+                  larger(demand->sequences, demand->evaluation.sequences) * plan->tensor_parallel);
     cr_assert(plan->cache_pages >= pages && plan->cache_pages <= plan->decode_rows * pages);
     if (shape_of_layer(&job->stores[0].shape, 0)->mixer == MIXER_DELTA)
         cr_assert(plan->state_slots >= plan->decode_rows && plan->prefill_rows >= DELTA_CHUNK);
@@ -304,9 +321,17 @@ Test(planner, a_step_moves_what_zero_predicts) {
 
 static const int64_t H100_BYTES = 776 * GIB / 10, HOST_BYTES = 128 * GIB / 10 * 9;
 
-enum size { QWEN_1_5B, QWEN_4B, QWEN_8B, QWEN_32B };
+enum size { QWEN_1_5B, QWEN_4B, QWEN_8B, QWEN_32B, QWEN_30B_A3B, QWEN3_5_4B };
+
+static struct model_shape qwen3_30b_a3b(void) {
+    scratch_file("moe/config.json",
+                 "{\"model_type\": \"qwen3_moe\", \"num_hidden_layers\": 48, \"head_dim\": 128}");
+    return shape_of(scratch_path("moe"));
+}
 
 static struct model_shape qwen(enum size size) {
+    if (size > QWEN_32B)
+        return size == QWEN_30B_A3B ? qwen3_30b_a3b() : qwen3_5_4b();
     static const struct {
         const char *type;
         int hidden, layers, heads, kv_heads, feed_forward;
@@ -367,6 +392,8 @@ static void assert_no_cliff(struct outcome small, struct outcome large, double g
               small.seconds, large.seconds);
     cr_assert_gt(large.running, 0.85 * small.running / growth, "%s: %.1f samples, then %.1f", where,
                  small.running, large.running);
+    cr_assert_gt(large.plan.decode_rows, 0.85 * small.plan.decode_rows / growth,
+                 "%s: %d rows, then %d", where, small.plan.decode_rows, large.plan.decode_rows);
 }
 
 static void a_slightly_larger_job_is_slightly_slower(enum size size, int32_t lora_rank) {
@@ -404,6 +431,88 @@ TEST_WITH(a_slightly_larger_job_is_slightly_slower, qwen_4b_lora, QWEN_4B, 16)
 TEST_WITH(a_slightly_larger_job_is_slightly_slower, qwen_8b, QWEN_8B, 0)
 TEST_WITH(a_slightly_larger_job_is_slightly_slower, qwen_8b_lora, QWEN_8B, 16)
 TEST_WITH(a_slightly_larger_job_is_slightly_slower, qwen_32b_lora, QWEN_32B, 16)
+TEST_WITH(a_slightly_larger_job_is_slightly_slower, qwen_30b_a3b_lora, QWEN_30B_A3B, 16)
+TEST_WITH(a_slightly_larger_job_is_slightly_slower, qwen3_5_4b_lora, QWEN3_5_4B, 16)
+
+Test(planner, a_tiny_micro_batch_leaves_decoding_alone) {
+    struct job *job = gpu_job(qwen(QWEN_1_5B), 0, 1);
+    struct plan_request request = on_h100(rl_demand(32, 8, 12, 4));
+    request.micro_batch_tokens = 16;
+    cr_assert_eq(outcome_of(job, request).running, 32 * 8);
+    cr_assert_not(plan_warning(job, &request.demand, &(struct error){0}));
+    free(job);
+}
+
+static bool trains_alike(const struct plan *one, const struct plan *other) {
+    return one->stage == other->stage && one->recompute == other->recompute &&
+           one->offload_optimizer == other->offload_optimizer &&
+           one->offload_parameters == other->offload_parameters &&
+           one->micro_batch_tokens == other->micro_batch_tokens &&
+           one->logit_rows == other->logit_rows;
+}
+
+Test(planner, an_evaluation_takes_spare_room_and_leaves_training_alone) {
+    for (enum size size = QWEN_4B; size <= QWEN3_5_4B; size += QWEN3_5_4B - QWEN_4B) {
+        struct job *job = gpu_job(qwen(size), 16, 1);
+        struct plan_request request = on_h100(rl_demand(1, 4, 256, 512));
+        struct plan alone = outcome_of(job, request).plan;
+        cr_assert_eq(alone.decode_rows, 4);
+        for (int32_t fresh = 500; fresh <= 32000; fresh *= 64) {
+            add_evaluation(&request.demand, 250, 16, fresh);
+            request.demand.evaluation.scored_tokens = 256 + fresh;
+            struct plan plan = outcome_of(job, request).plan;
+            assert_sound(job, &request);
+            cr_assert(trains_alike(&plan, &alone));
+            cr_assert_geq(plan.decode_rows, size == QWEN_4B ? 512 : 128);
+            cr_assert_geq(plan.cache_pages * PAGE_TOKENS, plan.decode_rows * 500);
+        }
+        free(job);
+    }
+}
+
+static void assert_cache_hint(struct job *job, struct plan_request request, const char *hint) {
+    struct error warning;
+    outcome_of(job, request);
+    cr_assert(plan_warning(job, &request.demand, &warning));
+    cr_assert_str_eq(warning.hint, hint);
+}
+
+Test(planner, the_hint_for_a_small_cache_names_what_would_help) {
+    struct job *job = gpu_job(qwen(QWEN_32B), 16, 8);
+    struct plan_request request = on_h100(rl_demand(4, 8, 256, 16384));
+    assert_cache_hint(job, request,
+                      "raise generation.tensor_parallel, lower generation.max_new_tokens or "
+                      "data.max_prompt_tokens, attach workers, or give the job more memory");
+    job->ranks = job->node_ranks = request.tensor_parallel = 2;
+    request.stage = 3;
+    request.demand = rl_demand(4, 8, 256, 256);
+    add_evaluation(&request.demand, 32, 1, 100000);
+    assert_cache_hint(job, request,
+                      "lower eval.generation.max_new_tokens or data.max_prompt_tokens, or give "
+                      "the job more memory");
+    job->ranks = job->node_ranks = 1;
+    request = on_h100(rl_demand(256, 1, 16383, 1));
+    request.demand.serves = true;
+    assert_cache_hint(job, request,
+                      "lower generation.max_total_tokens, attach workers, or give the job more "
+                      "memory");
+    free(job);
+}
+
+Test(planner, a_policy_that_no_gpu_holds_is_told_of_a_group_that_does) {
+    struct error error;
+    struct job *job = gpu_job(qwen(QWEN_30B_A3B), 16, 1);
+    struct plan_request request = free_request(rl_demand(4, 8, 256, 1024), 40 * GIB, 0);
+    for (int nodes = 1; nodes <= 2; nodes++) {
+        job->ranks = nodes;
+        cr_assert_not(plan_job(job, &request, &error));
+        cr_assert(strstr(error.hint, "ranks with generation.tensor_parallel") &&
+                      strstr(error.hint, "model.quantize") && !strstr(error.hint, "model.lora"),
+                  "%s", error.hint);
+    }
+    assert_suggestion_fits(job, request, error.hint);
+    free(job);
+}
 
 // With no generation to dilute it, the step to recomputation shows in full: one more forward pass
 // for every three, or under LoRA for every two.
@@ -450,9 +559,7 @@ Test(planner, estimates_are_near_measured_steps) {
 // Its floor is 22 s: every token reads nearly all experts, and is multiplied by a sixteenth of
 // them.
 Test(planner, qwen3_30b_a3b_trains_with_lora_on_one_h100) {
-    scratch_file("moe/config.json",
-                 "{\"model_type\": \"qwen3_moe\", \"num_hidden_layers\": 48, \"head_dim\": 128}");
-    struct job *job = gpu_job(shape_of(scratch_path("moe")), 8, 1);
+    struct job *job = gpu_job(qwen(QWEN_30B_A3B), 8, 1);
     struct outcome outcome = outcome_of(job, on_h100(rl_demand(8, 8, 256, 1024)));
     cr_assert(!outcome.plan.offload_parameters && !outcome.plan.offload_optimizer);
     cr_assert_eq(outcome.running, 64);
@@ -555,8 +662,8 @@ Test(planner, states_and_pages_share_a_cache_as_the_samples_need_them) {
     struct demand demand = rl_demand(10, 1, 1, 2 * PAGE_TOKENS - 1);
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         demand.conversations = cases[i].conversations;
-        struct cache_sizes sizes =
-            cache_divide(&demand, (struct cache_room){cases[i].bytes, 1, 8}, 10);
+        struct cache_sizes sizes = cache_divide(&demand, (struct cache_room){cases[i].bytes, 1, 8},
+                                                (struct cache_sizes){1, 2, 1}, 10);
         cr_expect(memcmp(&sizes, &cases[i].sizes, sizeof sizes) == 0, "case %zu", i);
     }
 }

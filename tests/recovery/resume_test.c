@@ -63,6 +63,66 @@ Test(resume, keeps_the_stored_plan_unless_asked_for_another) {
               planned);
 }
 
+static struct job *evaluated_job(const char *name, int steps, const char *settings) {
+    struct job *job = job_new(
+        name,
+        "{'task': 'grpo', 'model': 'models/qwen2', 'rewards': [{'builtin': 'length'}],"
+        " 'data': {'train': 'data/prompts.jsonl', 'eval_fraction': 0.2, 'max_prompt_tokens': 96},"
+        " 'generation': {'max_new_tokens': 8, 'samples_per_prompt': 3},"
+        " 'eval': {'generation': {'ignore_eos': true}}, 'log': {'report': false},"
+        " 'training': {'steps': %d, 'batch_size': 4, 'learning_rate': 0.001,"
+        "              'schedule': 'constant', 'micro_batch_tokens': 16}}",
+        steps);
+    return job_set(job, "%s", settings);
+}
+
+#define LONGER "eval.generation.max_new_tokens=150"
+#define JUDGED "rewards=[{'model':'models/qwen2-reward'}]"
+
+static void longer_evaluations_change_no_weight(const char *settings, const char *longer) {
+    struct job *whole = job_run(evaluated_job("whole", 3, settings));
+    job_run(evaluated_job("job", 1, settings));
+    struct job *job = job_run(job_set(evaluated_job("job", 3, settings), "%s", longer));
+    assert_said(job, "resuming");
+    cr_assert_eq(resolved_tokens(job), resolved_tokens(whole));
+    assert_same_weights("whole/final", "job/final");
+}
+
+TEST_WITH(longer_evaluations_change_no_weight, under_a_rule, "", LONGER)
+TEST_WITH(longer_evaluations_change_no_weight, under_a_reward_model, JUDGED, LONGER)
+TEST_WITH(longer_evaluations_change_no_weight, under_a_teacher, "teacher=models/qwen2", LONGER)
+
+Test(resume, longer_held_out_rows_change_no_weight) {
+    const char *settings = "training.micro_batch_tokens=16 training.schedule=constant";
+    scratch_file("long.jsonl", formatted("{\"text\": \"%0240d\"}\n", 7));
+    struct job *whole = job_run(job_set(quick_job("whole", 3), "%s", settings));
+    cr_assert_lt(resolved_tokens(whole), 240);
+    job_run(job_set(quick_job("job", 1), "%s", settings));
+    struct job *job = job_run(job_set(quick_job("job", 3), "%s data.eval=long.jsonl", settings));
+    cr_assert_eq(resolved_tokens(job), resolved_tokens(whole));
+    assert_same_weights("whole/final", "job/final");
+}
+
+Test(resume, evaluations_that_the_plan_has_no_room_for_are_refused) {
+    model_copy("models/qwen2", "base");
+    json_t *config = kept_json(json_load_file(scratch_path("base/config.json"), 0, NULL));
+    json_object_set_new(config, "max_position_embeddings", json_integer(1 << 20));
+    json_dump_file(config, scratch_path("base/config.json"), 0);
+    struct job *job = job_run(evaluated_job("job", 1, "model=base memory_gb=0.25"));
+    assert_refused_unharmed(job_set(job, "training.steps=2 eval.generation.max_new_tokens=1000000"),
+                            "eval.generation.max_new_tokens or data.eval: the job's plan has no");
+}
+
+Test(resume, evaluations_may_not_change_the_factors_of_longrope) {
+    job_run(evaluated_job("short", 1, "model=models/phi3"));
+    assert_refused_unharmed(evaluated_job("short", 2, "model=models/phi3 " LONGER),
+                            "changes the policy to its rope's long_factor");
+    job_run(evaluated_job("long", 1, "model=models/phi3 " LONGER));
+    assert_refused_unharmed(evaluated_job("long", 2, "model=models/phi3"), "short_factor");
+    struct job *fork = evaluated_job("fork", 2, "model=models/phi3");
+    assert_said(job_run(job_set(fork, "resume_from=long/checkpoints/step-1")), "short_factor");
+}
+
 Test(resume, a_finished_job_says_so_and_remakes_a_lost_result) {
     struct error error;
     struct job *job = job_run(quick_job("job", 2));
