@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "common/base/file.h"
-#include "common/weights/slices.h"
+#include "common/base/text.h"
 
 static const struct requirement requirements[] = {
     {"peft_type", "\"LORA\""},
@@ -13,8 +13,6 @@ static const struct requirement requirements[] = {
     {"lora_bias", "false"},
     {"use_dora", "false"},
     {"use_qalora", "false"},
-    {"rank_pattern", "{}"},
-    {"alpha_pattern", "{}"},
     {"layers_to_transform", "null, []"},
     {"layer_replication", "null, []"},
     {"megatron_config", "{}"},
@@ -27,6 +25,8 @@ static const struct requirement requirements[] = {
     {"init_lora_weights", "true, false, \"gaussian\", \"eva\", \"orthogonal\""},
     {0},
 };
+
+static const struct requirement one_rank[] = {{"rank_pattern", "{}"}, {"alpha_pattern", "{}"}, {0}};
 
 // As in PEFT, a name is the end of a module's dotted path. One expert's modules count, since their
 // names stand for the parameters of all.
@@ -72,6 +72,8 @@ static bool refuse_target(const struct model_shape *shape, const char *name, str
             buffer_printf(&known, "%s%s", known.bytes ? ", " : "", short_name(shape, &modules[m]));
     error_set(error, "the layers of a %s model have no linear module named \"%s\"",
               architecture_name(shape), name);
+    if (text_ends_with(name, "gate") && count_named(shape, "experts.down_proj"))
+        error_set(error, "the LoRA targets name \"%s\", and " NO_ROUTER_ADAPTERS, name);
     error_hint(error, "the LoRA targets are %s", known.data);
     buffer_free(&known);
     return false;
@@ -118,7 +120,23 @@ bool lora_resolve(const struct model_shape *shape, int32_t rank, float alpha,
     return true;
 }
 
-static bool read_options(const json_t *config, struct lora *lora, struct error *error) {
+bool adapter_double_rank(struct lora *lora, struct error *error) {
+    lora->rank *= 2;
+    lora->alpha *= 2;
+    return lora->rank <= MAX_LORA_RANK ||
+           error_set(error, "gate_up_proj has the rank %d, and Baton takes 1 to %d", lora->rank,
+                     MAX_LORA_RANK);
+}
+
+// PEFT writes such patterns when it turns the targets gate_proj and up_proj into the experts' one.
+static bool doubles_fused(const json_t *config, const char *key, float usual) {
+    const json_t *pattern = json_object_get(config, key);
+    return json_object_size(pattern) == 1 &&
+           (float)json_number_value(json_object_get(pattern, ".*\\.gate_up_proj")) == 2 * usual;
+}
+
+static bool read_options(const json_t *config, struct lora *lora, struct adapter_form *form,
+                         struct error *error) {
     *lora = (struct lora){.rank = 8, .alpha = 8};
     bool rank_stabilised = false;
     if (!settings_require(config, requirements, error) ||
@@ -126,24 +144,35 @@ static bool read_options(const json_t *config, struct lora *lora, struct error *
         !settings_real(config, "lora_alpha", &lora->alpha, error) ||
         !settings_flag(config, "use_rslora", &rank_stabilised, error))
         return false;
+    if (lora->rank == 0)
+        return settings_refuse(config, "r", "and must be above 0", error);
+    *form = (struct adapter_form){.rank = lora->rank};
     if (rank_stabilised) // its scale is alpha / sqrt(rank)
         lora->alpha *= sqrtf((float)lora->rank);
-    return lora->rank > 0 || settings_refuse(config, "r", "and must be above 0", error);
+    else if (doubles_fused(config, "rank_pattern", (float)lora->rank) &&
+             doubles_fused(config, "alpha_pattern", lora->alpha))
+        return adapter_double_rank(lora, error);
+    return settings_require(config, one_rank, error) ||
+           error_hint(error,
+                      "Baton gives all modules one scale: merge the adapter with PEFT first");
 }
 
-bool adapter_read_config(const char *folder, struct lora *lora, struct error *error) {
+bool adapter_read_config(const char *folder, struct lora *lora, struct adapter_form *form,
+                         struct error *error) {
     char *path = path_join(folder, "adapter_config.json");
     json_t *config = settings_read(path, error);
-    bool ok = config && (read_options(config, lora, error) || error_context(error, "%s", path));
+    bool ok =
+        config && (read_options(config, lora, form, error) || error_context(error, "%s", path));
     json_decref(config);
     free(path);
     return ok;
 }
 
-// Names alone would also match modules of a vision tower. Takes over `names`.
+// Names alone would also match modules of a vision tower, and those of the language model without
+// its wrapper, for which PEFT finds no tensors and only warns. Takes over `names`.
 static json_t *pattern_of_targets(json_t *names) {
     struct buffer pattern = {0};
-    buffer_printf(&pattern, "model\\.(language_model\\.)?layers\\..*\\.(");
+    buffer_printf(&pattern, "model\\.language_model\\.layers\\..*\\.(");
     for (size_t i = 0; i < json_array_size(names); i++)
         buffer_printf(&pattern, "%s%s", i ? "|" : "", json_string_value(json_array_get(names, i)));
     buffer_printf(&pattern, ")");
@@ -151,6 +180,27 @@ static json_t *pattern_of_targets(json_t *names) {
     buffer_free(&pattern);
     json_decref(names);
     return text;
+}
+
+// PEFT takes no pattern here, so a wrapper's are named in full.
+static void add_parameter(json_t *parameters, const struct model_shape *shape, const char *name) {
+    if (!shape->wrapper)
+        json_array_append_new(parameters, json_string(name));
+    for (int32_t layer = 0; shape->wrapper && layer < shape->layers; layer++)
+        json_array_append_new(parameters, json_sprintf(WRAPPED_PREFIX "layers.%d.%s", layer, name));
+}
+
+// AutoModelForCausalLM loads some wrappers without their wrapping, and others not at all. With no
+// task, PEFT's automatic classes load the class that auto_mapping names.
+static void name_base_class(json_t *config, const struct model_shape *shape) {
+    bool scalar = shape->head == HEAD_SCALAR;
+    if (scalar || !shape->wrapper)
+        json_object_set_new(config, "task_type", json_string(scalar ? "SEQ_CLS" : "CAUSAL_LM"));
+    else
+        json_object_set_new(config, "auto_mapping",
+                            json_pack("{ss ss+}", "parent_library", "transformers",
+                                      "base_model_class", wrapper_of(shape)->class_name,
+                                      "ForConditionalGeneration"));
 }
 
 bool adapter_write_config(const char *folder, const struct model_shape *shape,
@@ -161,7 +211,7 @@ bool adapter_write_config(const char *folder, const struct model_shape *shape,
     for (int32_t i = 0; i < lora->target_count; i++) {
         const struct module *module = module_of_target(shape, &lora->targets[i]);
         if (module->kind == MODULE_STACKED_EXPERTS)
-            json_array_append_new(parameters, json_string(module->name));
+            add_parameter(parameters, shape, module->name);
         else
             json_array_append_new(targets, json_string(short_name(shape, module)));
         transposed |= module->order == ORDER_TRANSPOSED;
@@ -170,7 +220,7 @@ bool adapter_write_config(const char *folder, const struct model_shape *shape,
 
     json_t *config = json_pack("{ss ss sf sb}", "peft_type", "LORA", "bias", "none", "lora_dropout",
                                0.0, "inference_mode", true);
-    json_object_set_new(config, "task_type", json_string(scalar ? "SEQ_CLS" : "CAUSAL_LM"));
+    name_base_class(config, shape);
     json_object_set_new(config, "r", json_integer(lora->rank));
     json_object_set_new(config, "lora_alpha",
                         whole ? json_integer((json_int_t)lora->alpha) : json_real(lora->alpha));

@@ -11,6 +11,8 @@
 #include "common/weights/adapter.h"
 #include "common/weights/replacements.h"
 
+#define MERGE_FIRST "merge the adapter with PEFT first"
+
 // transformers', DeepSpeed-Chat's and OpenRLHF's.
 static const struct {
     const char *weight, *bias;
@@ -41,6 +43,7 @@ struct weights_reader {
 struct matching {
     struct model_shape *shape; // a copy, with the form of experts that the files have
     const struct lora *lora;
+    struct adapter_form form;
     struct weights_reader *reader;
     struct tensor_index index;
 };
@@ -108,7 +111,7 @@ static bool match_unit(struct matching *matching, int32_t unit,
                        const struct stored_tensor *scalar_head, struct unit_source *source,
                        struct error *error) {
     const struct model_shape *shape = matching->shape;
-    source->slices = slices_of_unit(shape, matching->lora, unit);
+    source->slices = slices_in_form(shape, matching->lora, matching->form, unit);
     source->tensors = NEW(const struct stored_tensor *, source->slices.count);
     for (size_t i = 0; i < source->slices.count; i++) {
         struct slice *slice = &source->slices.items[i];
@@ -120,6 +123,9 @@ static bool match_unit(struct matching *matching, int32_t unit,
         if (!tensor) {
             error_set(error, "the weights lack %s", slice->name);
             error_hint(error, "config.json and the weights must come from the same model");
+            if (matching->lora)
+                error_hint(error, "Baton adapts the same modules in every layer and expert, and an "
+                                  "expert's gate_proj and up_proj together: " MERGE_FIRST);
             if (slice->tensor == TENSOR_OUTPUT && scalar_head)
                 error_hint(error, "this is a reward model, which cannot generate text");
             return false;
@@ -148,7 +154,7 @@ static bool check_idle_adapter(const struct matching *matching, const char *name
     if (zero)
         return true;
     error_set(error, "the adapter has trained %s, and Baton adapts only the language model", name);
-    return error_hint(error, "merge the adapter with PEFT first");
+    return error_hint(error, MERGE_FIRST);
 }
 
 static bool is_outside_adapter(const struct matching *matching, const char *name) {
@@ -156,6 +162,14 @@ static bool is_outside_adapter(const struct matching *matching, const char *name
            !text_starts_with(name, architecture_of(matching->shape)->layer_prefix) &&
            !text_starts_with(name, "lm_head.") &&
            (text_ends_with(name, ".lora_A.weight") || text_ends_with(name, ".lora_B.weight"));
+}
+
+static bool refuse_in_adapter(const char *name, struct error *error) {
+    bool of_router = strstr(name, ".mlp.gate.lora_") || strstr(name, ".shared_expert_gate.lora_");
+    error_set(error, "the adapter holds %s, and %s", name,
+              of_router ? NO_ROUTER_ADAPTERS
+                        : "Baton adapts only the same linear modules in every layer");
+    return error_hint(error, MERGE_FIRST);
 }
 
 // A weight that is left over means that the files compute something else than Baton would. Models
@@ -171,10 +185,7 @@ static bool check_unclaimed(const struct matching *matching, struct error *error
             continue;
         }
         if (matching->lora)
-            return error_set(error,
-                             "the adapter holds %s, and Baton adapts only the same linear "
-                             "modules in every layer",
-                             name);
+            return refuse_in_adapter(name, error);
         bool is_buffer =
             architecture->buffer_suffix && text_ends_with(name, architecture->buffer_suffix);
         if (text_starts_with(name, architecture->layer_prefix) && !is_buffer &&
@@ -231,16 +242,36 @@ static bool adapts_experts(const struct matching *matching, int32_t layer,
            b->sizes[0] == matrix.rows / unit->matrices[module->tensor];
 }
 
+// Under transformers 4, each expert was made of linear modules.
+static bool adapts_each_expert(const struct matching *matching, int32_t layer, enum tensor_id id) {
+    bool found = false;
+    for (const struct module *each = architecture_of(matching->shape)->modules; each->name;
+         each++) {
+        if (each->kind != MODULE_EACH_EXPERT || each->tensor != id)
+            continue;
+        char name[SLICE_NAME_BYTES];
+        expert_module_name(name, each, 0);
+        found |= find_in_layer(matching, layer, name, ".lora_A.weight") != NULL;
+    }
+    return found;
+}
+
 // A module is a target if it is adapted in the first layer that has it.
-static bool find_targets(const struct matching *matching, struct lora *lora, struct error *error) {
+static bool find_targets(struct matching *matching, struct lora *lora, struct error *error) {
     const struct architecture *architecture = architecture_of(matching->shape);
     struct layout base = layout_of_base(matching->shape, DTYPE_FP32);
     for (const struct module *module = architecture->modules; module->name; module++) {
         int32_t layer = first_layer_with(&base, module->tensor);
         if (!module_takes_adapter(module) || layer == matching->shape->layers)
             continue;
+        bool each_expert = adapts_each_expert(matching, layer, module->tensor);
+        matching->form.each_expert |= each_expert;
+        if (each_expert && module->tensor == TENSOR_EXPERTS_UP &&
+            lora->rank == matching->form.rank && !adapter_double_rank(lora, error))
+            return false;
         if (module->kind == MODULE_STACKED_EXPERTS
-                ? adapts_experts(matching, layer, layout_unit(&base, 1 + layer), module)
+                ? each_expert ||
+                      adapts_experts(matching, layer, layout_unit(&base, 1 + layer), module)
                 : find_in_layer(matching, layer, module->name, ".lora_A.weight") != NULL)
             lora->targets[lora->target_count++] = module_target(module);
     }
@@ -288,6 +319,7 @@ static struct weights_reader *open_folder(const char *folder, const struct model
     struct model_shape stored = *shape;
     struct matching matching = {.shape = &stored, .lora = lora, .reader = reader};
     bool ok =
+        (!lora || adapter_read_config(folder, lora, &matching.form, error)) &&
         catalog_open(&reader->catalog, folder, lora ? CATALOG_ADAPTER : CATALOG_MODEL, error) &&
         (match_folder(&matching, folder, lora, error) || error_context(error, "%s", folder));
     tensor_index_close(&matching.index);
@@ -304,8 +336,6 @@ struct weights_reader *weights_open(const char *folder, const struct model_shape
 
 struct weights_reader *weights_open_adapter(const char *folder, const struct model_shape *shape,
                                             struct lora *lora, struct error *error) {
-    if (!adapter_read_config(folder, lora, error))
-        return NULL;
     return open_folder(folder, shape, lora, NULL, error);
 }
 
@@ -390,21 +420,20 @@ static void *read_slices(void *argument) {
     return NULL;
 }
 
-// Zeroes all that no slice is going to fill.
+// Zeroes all of a model's unit that no slice is going to fill.
 static void clear_padding(const struct unit_source *source, const struct unit_layout *layout,
                           char *unit) {
     int64_t filled = 0;
     for (size_t i = 0; i < source->slices.count; i++) {
         const struct slice *slice = &source->slices.items[i];
-        if (!source->tensors[i] || slice->experts) // the latter is cleared whole
+        if (!source->tensors[i])
             continue;
         struct tensor spanned = {.rows = slice->rows,
                                  .columns = slice->stride,
                                  .format = slice_tensor(slice, layout).format};
-        int64_t start = slice_offset(slice, layout), end = start + tensor_bytes(spanned);
-        int64_t padded = slice->stride == slice->columns ? start : end;
-        memset(unit + filled, 0, padded - filled);
-        filled = end;
+        int64_t start = slice_offset(slice, layout);
+        memset(unit + filled, 0, start - filled);
+        filled = start + tensor_bytes(spanned);
     }
     if (filled < layout->bytes)
         memset(unit + filled, 0, layout->bytes - filled);
@@ -415,7 +444,10 @@ bool weights_read_unit(const struct weights_reader *reader, const struct layout 
     enum { MAX_THREADS = 8, ELEMENTS_FOR_A_THREAD = 1 << 21 };
     INVARIANT(unit >= 0 && unit < reader->unit_count);
     const struct unit_layout *wanted = layout_unit(layout, unit);
-    clear_padding(&reader->units[unit], wanted, to);
+    if (!reader->is_adapter)
+        clear_padding(&reader->units[unit], wanted, to);
+    else if (wanted->bytes)
+        memset(to, 0, wanted->bytes);
 
     int count = (int)smaller(MAX_THREADS, divide_up(wanted->elements, ELEMENTS_FOR_A_THREAD));
     struct reading readings[MAX_THREADS];

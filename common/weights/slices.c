@@ -6,6 +6,7 @@
 
 #include "common/base/memory.h"
 #include "common/base/number.h"
+#include "common/base/text.h"
 
 enum { BLOCK_ELEMENTS = 1 << 17 }; // small enough to stay in the cache between two passes
 
@@ -106,6 +107,12 @@ static int32_t interleaved_rows(const struct listing *listing, const struct modu
                                                             : 0;
 }
 
+void expert_module_name(char name[SLICE_NAME_BYTES], const struct module *module, int32_t expert) {
+    const char *star = strchr(module->name, '*');
+    snprintf(name, SLICE_NAME_BYTES, "%.*s%d%s", (int)(star - module->name), module->name, expert,
+             star + 1);
+}
+
 static void add_each_expert(struct listing *listing, const struct module *module,
                             struct slice weight) {
     int32_t experts = listing->layout->matrices[module->tensor];
@@ -113,11 +120,9 @@ static void add_each_expert(struct listing *listing, const struct module *module
     struct row_range rows = {0, stride};
     if (module->part != PART_WHOLE)
         rows = listing->layout->parts[module->part];
-    const char *star = strchr(module->name, '*');
     for (int32_t expert = 0; expert < experts; expert++, rows.first += stride) {
         char name[SLICE_NAME_BYTES];
-        snprintf(name, sizeof name, "%.*s%d%s", (int)(star - module->name), module->name, expert,
-                 star + 1);
+        expert_module_name(name, module, expert);
         add_slice(listing, weight, rows, name, ".weight");
     }
 }
@@ -191,23 +196,51 @@ static void add_experts_adapter(struct listing *listing, const struct module *mo
     added->sizes[1] = added->columns;
 }
 
-static void add_adapter(struct listing *listing, int32_t number, int32_t rank) {
+// Module `name` has those `outputs` of adapter `number`, and those `ranks` of its matrix `matrix`.
+static void add_a_and_b(struct listing *listing, int32_t number, const char *name, int32_t matrix,
+                        struct row_range ranks, struct row_range outputs) {
+    const struct adapter *adapter = &listing->layout->adapters[number];
+    struct slice slice = {
+        .kind = SLICE_OF_LORA_A, .tensor = adapter->target.tensor, .adapter = number};
+    struct row_range rows = {matrix * adapter->b.columns + ranks.first, ranks.count};
+    add_slice(listing, slice, rows, name, ".lora_A.weight");
+    slice.kind = SLICE_OF_LORA_B;
+    slice.head_size = interleaved_rows(listing, module_of_target(listing->shape, &adapter->target));
+    struct slice *added = add_slice(listing, slice, outputs, name, ".lora_B.weight");
+    added->first += ranks.first;
+    added->columns = ranks.count;
+    added->sizes[1] = ranks.count;
+}
+
+// As PEFT fuses them, gate_proj and up_proj each have half of the rank and half of the outputs.
+static void add_adapter_of_each_expert(struct listing *listing, const struct module *module,
+                                       int32_t number, int32_t rank) {
+    const struct adapter *adapter = &listing->layout->adapters[number];
+    int32_t stride = adapter->rows.count / adapter->matrices, half = module->part == PART_EXPERT_UP;
+    int32_t outputs = module->part == PART_WHOLE ? stride : stride / 2;
+    for (int32_t expert = 0; expert < adapter->matrices; expert++) {
+        char name[SLICE_NAME_BYTES];
+        expert_module_name(name, module, expert);
+        add_a_and_b(listing, number, name, expert, (struct row_range){half * rank, rank},
+                    (struct row_range){expert * stride + half * outputs, outputs});
+    }
+}
+
+static void add_adapter(struct listing *listing, int32_t number, const struct lora *lora,
+                        struct adapter_form form) {
     const struct adapter *adapter = &listing->layout->adapters[number];
     const struct module *module = module_of_target(listing->shape, &adapter->target);
-    if (module->kind == MODULE_STACKED_EXPERTS) {
+    int32_t rank = text_ends_with(module->name, ".gate_up_proj") ? lora->rank : form.rank;
+    if (module->kind != MODULE_STACKED_EXPERTS)
+        add_a_and_b(listing, number, module->name, 0, (struct row_range){0, rank},
+                    (struct row_range){0, adapter->rows.count});
+    else if (!form.each_expert)
         add_experts_adapter(listing, module, number, rank);
-        return;
-    }
-    struct slice a = {.kind = SLICE_OF_LORA_A, .tensor = module->tensor, .adapter = number};
-    add_slice(listing, a, (struct row_range){0, rank}, module->name, ".lora_A.weight");
-    struct slice b = {.kind = SLICE_OF_LORA_B,
-                      .tensor = module->tensor,
-                      .adapter = number,
-                      .head_size = interleaved_rows(listing, module)};
-    struct slice *added = add_slice(listing, b, (struct row_range){0, adapter->rows.count},
-                                    module->name, ".lora_B.weight");
-    added->columns = rank; // the rest of each row is padding
-    added->sizes[1] = rank;
+    else
+        for (const struct module *each = architecture_of(listing->shape)->modules; each->name;
+             each++)
+            if (each->kind == MODULE_EACH_EXPERT && each->tensor == module->tensor)
+                add_adapter_of_each_expert(listing, each, number, form.rank);
 }
 
 static int compare_offsets(const void *one, const void *other, void *unit) {
@@ -217,6 +250,11 @@ static int compare_offsets(const void *one, const void *other, void *unit) {
 
 struct slices slices_of_unit(const struct model_shape *shape, const struct lora *lora,
                              int32_t unit) {
+    return slices_in_form(shape, lora, (struct adapter_form){.rank = lora ? lora->rank : 0}, unit);
+}
+
+struct slices slices_in_form(const struct model_shape *shape, const struct lora *lora,
+                             struct adapter_form form, int32_t unit) {
     const struct architecture *architecture = architecture_of(shape);
     struct layout layout = layout_of(shape, lora, DTYPE_FP32);
     struct listing listing = {.shape = shape, .layout = layout_unit(&layout, unit)};
@@ -230,7 +268,7 @@ struct slices slices_of_unit(const struct model_shape *shape, const struct lora 
         if (listing.layout->tensors[module->tensor].rows)
             add_module(&listing, module);
     for (int32_t i = 0; lora && i < listing.layout->adapter_count; i++)
-        add_adapter(&listing, i, lora->rank);
+        add_adapter(&listing, i, lora, form);
     if (listing.layout->tensors[TENSOR_OUTPUT].rows) {
         bool scalar = shape->head == HEAD_SCALAR;
         add_slice(&listing, (struct slice){.tensor = TENSOR_OUTPUT, .module = MODULE_HEAD},

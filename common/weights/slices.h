@@ -49,6 +49,17 @@ struct slices {
 struct slices slices_of_unit(const struct model_shape *shape, const struct lora *lora,
                              int32_t unit);
 
+// How an adapter's files hold it. With a lower rank than the LoRA's they leave the rest of each
+// matrix zero, which changes no result and gets no gradient.
+struct adapter_form {
+    int32_t rank;     // of every module but one named gate_up_proj, which has the LoRA's
+    bool each_expert; // each expert's gate_proj, up_proj and down_proj has an adapter of its own
+};
+
+// The same for such files. Unless they have the LoRA's rank, they are only read.
+struct slices slices_in_form(const struct model_shape *shape, const struct lora *lora,
+                             struct adapter_form form, int32_t unit);
+
 // The tensor that a slice is part of, and the slice's offset in bytes from the start of the unit.
 struct tensor slice_tensor(const struct slice *slice, const struct unit_layout *unit);
 int64_t slice_offset(const struct slice *slice, const struct unit_layout *unit);
@@ -65,6 +76,9 @@ bool module_takes_adapter(const struct module *module);
 struct adapter_target module_target(const struct module *module);
 const struct module *module_of_target(const struct model_shape *shape,
                                       const struct adapter_target *target);
+
+// The name of a MODULE_EACH_EXPERT for one expert.
+void expert_module_name(char name[SLICE_NAME_BYTES], const struct module *module, int32_t expert);
 
 // PEFT wraps the module that owns the experts once for each adapted parameter, and names an adapter
 // after its wrapper. Where there are two, gate_up_proj's is the `inner`.
