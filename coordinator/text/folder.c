@@ -94,6 +94,15 @@ static bool read_vocabulary_and_merges(struct reader *reader, const char *class_
     return files->description;
 }
 
+static bool has_byte_level(const json_t *step) {
+    const char *type = get_string(step, "type");
+    bool found = type && strcmp(type, "ByteLevel") == 0;
+    const json_t *steps = json_object_get(step, "pretokenizers");
+    for (size_t index = 0; index < json_array_size(steps); index++)
+        found |= has_byte_level(json_array_get(steps, index));
+    return found;
+}
+
 static bool read_description(struct reader *reader, struct error *error) {
     struct tokenizer_files *files = reader->files;
     const char *class_name = get_string(files->settings, "tokenizer_class");
@@ -103,7 +112,9 @@ static bool read_description(struct reader *reader, struct error *error) {
         files->origin = path_join(reader->folder, "tokenizer.json");
         files->description =
             read_object(reader->folder, "tokenizer.json", TOKENIZER_MAX_FILE_BYTES, 0, error);
-        reader->family = family_find(class_name, model_type, NULL);
+        reader->family = family_of_class(
+            class_name ? class_name : get_string(reader->model_config, "tokenizer_class"),
+            model_type, has_byte_level(json_object_get(files->description, "pre_tokenizer")));
         return files->description;
     }
     if (folder_has(reader->folder, "vocab.json"))
@@ -201,17 +212,21 @@ static void make_special(struct reader *reader, const char *content, const json_
         put_token(reader, content, reader->next_id, flags, true);
 }
 
-// For a role that the settings do not mention: the family's token, or the one that config.json
-// names.
+// For a role that the settings do not mention: the family's token, or the one that
+// tokenizer.json pads with, or the one that config.json names.
 static const char *default_token(const struct reader *reader, const char *role) {
     const struct family *family = reader->family;
-    const char *content = !family                          ? NULL
-                          : strcmp(role, "bos_token") == 0 ? family->bos_token
-                          : strcmp(role, "eos_token") == 0 ? family->eos_token
-                          : strcmp(role, "unk_token") == 0 ? family->unk_token
-                          : strcmp(role, "pad_token") == 0 ? family->pad_token
-                                                           : NULL;
+    const char *content = !family                           ? NULL
+                          : strcmp(role, "bos_token") == 0  ? family->bos_token
+                          : strcmp(role, "eos_token") == 0  ? family->eos_token
+                          : strcmp(role, "unk_token") == 0  ? family->unk_token
+                          : strcmp(role, "pad_token") == 0  ? family->pad_token
+                          : strcmp(role, "mask_token") == 0 ? family->mask_token
+                                                            : NULL;
     if (content && (!reader->has_description || is_token(reader, content)))
+        return content;
+    content = get_string(json_object_get(reader->files->description, "padding"), role);
+    if (content && is_token(reader, content))
         return content;
     char *key = text_format("%s_id", role);
     const json_t *id = json_object_get(reader->model_config, key);
@@ -259,6 +274,10 @@ static void assign_roles(struct reader *reader) {
         if (content && *content)
             assign_role(reader, tokenizer_roles[index], content, token);
     }
+    const struct family_token *own = reader->family ? reader->family->own_tokens : NULL;
+    for (; own && own->role; own++)
+        if (!json_object_get(settings, own->role) && is_token(reader, own->content))
+            assign_role(reader, own->role, own->content, NULL);
     assign_own_roles(reader, reader->files->settings, "_token");
     assign_own_roles(reader, json_object_get(settings, "model_specific_special_tokens"), "");
     assign_own_roles(reader, json_object_get(settings, "extra_special_tokens"), "");
@@ -293,11 +312,16 @@ static bool complete_description(struct reader *reader, const char *eos_token,
         return false;
     assign_roles(reader);
     if (!reader->has_description) {
+        INVARIANT(reader->family);
         const json_t *before =
             token_to_add(reader, "add_bos_token", "bos_token", reader->family->adds_bos);
         const json_t *after = token_to_add(reader, "add_eos_token", "eos_token", false);
         json_object_set_new(description, "post_processor", family_describe_ends(before, after));
     }
+    if (reader->family && reader->family->pads_left &&
+        !json_object_get(reader->files->settings, "padding_side") &&
+        !json_is_object(json_object_get(description, "padding")))
+        json_object_set_new(reader->files->settings, "padding_side", json_string("left"));
     if (eos_token && !is_token(reader, eos_token)) {
         error_set(error, "eos_token: \"%.200s\" is not a token of %s", eos_token,
                   reader->files->origin);

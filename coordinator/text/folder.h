@@ -13,7 +13,7 @@ struct tokenizer_files {
     char *origin;        // what an error about the description names
     json_t *description; // as tokenizer.json, with every special token among its added_tokens
     json_t *roles;       // {"eos_token": "</s>", ...}, for the roles that have a token
-    json_t *settings;    // tokenizer_config.json, with reals for integers
+    json_t *settings; // tokenizer_config.json, with reals for integers and its class's padding_side
 
     struct template_files templates;
     json_t *template_variables; // chat_template_kwargs; an object
