@@ -133,6 +133,21 @@ static const struct layer_type attention_types[] = {
     {0},
 };
 
+static const struct layer_type same_attention_types[] = {
+    {"full_attention", NULL},
+    {"sliding_attention", NULL},
+    {0},
+};
+
+static const struct layer_type *layer_types_of(const struct model_shape *shape) {
+    const struct architecture *row = architecture_of(shape);
+    if (row->layer_types)
+        return row->layer_types;
+    bool same =
+        row->window_in_every_layer || (shape->wrapper && wrapper_of(shape)->window_in_every_layer);
+    return same ? same_attention_types : attention_types;
+}
+
 static bool all_equal(const json_t *list) {
     for (size_t i = 1; i < json_array_size(list); i++)
         if (!json_equal(json_array_get(list, i), json_array_get(list, 0)))
@@ -170,9 +185,8 @@ static bool name_layer_type(const json_t *config, const struct model_shape *shap
     return *name || settings_refuse(config, "layer_types", "and must be a list of names", error);
 }
 
-static bool apply_layer_type(const json_t *config, const struct architecture *row, const char *name,
+static bool apply_layer_type(const json_t *config, const struct layer_type *types, const char *name,
                              struct layer_shape *layer, struct error *error) {
-    const struct layer_type *types = row->layer_types ? row->layer_types : attention_types;
     for (const struct layer_type *type = types; type->name; type++) {
         if (strcmp(type->name, name) != 0)
             continue;
@@ -196,7 +210,7 @@ static bool describe_layer(const json_t *config, const struct model_shape *shape
     return name_layer_type(config, shape, number, &type, error) &&
            (shape->position != POSITION_ROTARY ||
             rope_read(config, shape, type, &layer->attention, error)) &&
-           (!type || apply_layer_type(config, row, type, layer, error)) &&
+           (!type || apply_layer_type(config, layer_types_of(shape), type, layer, error)) &&
            (!row->adjust_layer || row->adjust_layer(config, number, layer, error));
 }
 
@@ -371,6 +385,25 @@ bool shape_read(const char *folder, enum head_kind head, struct model_shape *sha
     json_decref(config);
     free(path);
     return ok;
+}
+
+bool shape_check_training(const char *folder, const struct model_shape *shape,
+                          struct error *error) {
+    const struct architecture *row = architecture_of(shape);
+    if (!row->check_training || shape->head != HEAD_LOGITS)
+        return true;
+    char *path = path_join(folder, "config.json");
+    json_t *config = settings_read(path, error);
+    bool ok = config && (row->check_training(settings_of_text_model(config), error) ||
+                         error_context(error, "%s", path));
+    json_decref(config);
+    free(path);
+    return ok;
+}
+
+bool architecture_has_classifier(const struct model_shape *shape) {
+    const struct wrapper *wrapper = wrapper_of(shape);
+    return !(wrapper ? wrapper->lacks_classifier : architecture_of(shape)->lacks_classifier);
 }
 
 const char *architecture_name(const struct model_shape *shape) {

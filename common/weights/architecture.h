@@ -11,6 +11,12 @@
 bool shape_read(const char *folder, enum head_kind head, struct model_shape *shape,
                 struct error *error);
 
+// Refuses what Baton lacks only for training that model.
+bool shape_check_training(const char *folder, const struct model_shape *shape, struct error *error);
+
+// Whether transformers has a class for the model with a scalar head.
+bool architecture_has_classifier(const struct model_shape *shape);
+
 const char *architecture_name(const struct model_shape *shape); // config.json's model_type
 
 enum { MAX_LORA_RANK = 4096 };

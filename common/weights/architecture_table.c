@@ -33,10 +33,12 @@ const struct wrapper wrappers[] = {
     {.model_type = "gemma3", .class_name = "Gemma3", .text_type = "gemma3_text", .tied = true,
      .stored_prefix = "language_model.model.", .stored_head_prefix = "language_model."},
     {.model_type = "mistral3", .class_name = "Mistral3", .text_type = "mistral", .tied = true,
+     .lacks_classifier = true, .window_in_every_layer = true,
      .stored_prefix = "language_model.model.", .stored_head_prefix = "language_model."},
     {.model_type = "qwen3_5", .class_name = "Qwen3_5", .text_type = "qwen3_5_text",
      .stored_prefix = WRAPPED_PREFIX, .stored_head_prefix = ""},
     {.model_type = "qwen3_5_moe", .class_name = "Qwen3_5Moe", .text_type = "qwen3_5_moe_text",
+     .lacks_classifier = true,
      .stored_prefix = WRAPPED_PREFIX, .stored_head_prefix = ""},
     {0},
 };

@@ -90,6 +90,7 @@ struct architecture {
     const char *class_name;   // before "ForCausalLM" and "ForSequenceClassification"
     const char *causal_class; // in place of the first
     const char *scalar_class; // and of the second
+    bool lacks_classifier;    // transformers does not have the second
     // The options, and transformers' defaults. A kv_heads, head_size, embedding_width or
     // MLP width of 0 follows from the other sizes.
     struct model_shape defaults;
@@ -98,12 +99,15 @@ struct architecture {
     const struct size_rule *size_rules;   // beyond those of every model
     const struct layer_type *layer_types; // NULL for full_attention and sliding_attention
     struct layer_pattern layer_pattern;
+    bool window_in_every_layer; // whatever `layer_types` says
     struct rope_rules rope;
     // For what depends on several keys.
     bool (*adjust)(const json_t *config, struct model_shape *, struct error *);
     // Makes what the keys and its type say true of layer `number`.
     bool (*adjust_layer)(const json_t *config, int32_t number, struct layer_shape *,
                          struct error *);
+    // For keys that matter only to a language model's loss.
+    bool (*check_training)(const json_t *config, struct error *);
     // Changes the values that a vector has in a random model: see initial.h.
     void (*start_vector)(enum tensor_id, uint64_t random_key, int32_t count, float *values);
 
@@ -119,6 +123,7 @@ struct wrapper {
     const char *class_name; // before "ForConditionalGeneration" and "ForSequenceClassification"
     const char *text_type;  // if `text_config` names none
     bool tied;              // if neither level says
+    bool lacks_classifier, window_in_every_layer; // as an architecture's
     // Before the language model's tensors and before lm_head, in published files and in exports.
     const char *stored_prefix, *stored_head_prefix;
 };

@@ -88,6 +88,10 @@ struct carried *carried_open(const char *folder, const struct model_shape *shape
     return NULL;
 }
 
+bool carried_has_tensors(const struct carried *carried) {
+    return carried->tensors.count > 0;
+}
+
 static struct buffer encode_header(const struct carried *carried) {
     json_t *header = safetensors_new_header();
     int64_t start = 0;

@@ -15,4 +15,6 @@ struct carried *carried_open(const char *folder, const struct model_shape *shape
 // Adds it all to a checkpoint, or to a folder whose other weights are complete.
 bool carried_write(struct carried *carried, const char *folder, struct error *error);
 
+bool carried_has_tensors(const struct carried *carried);
+
 void carried_close(struct carried *carried); // takes NULL

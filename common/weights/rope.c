@@ -10,6 +10,7 @@
 // One layer's rope while it is read.
 struct rope {
     const json_t *config, *parameters; // the second may be NULL
+    json_t *merged; // owned, or NULL: rope_scaling over the layer type's own parameters
     const struct model_shape *shape;
     const struct rope_rules *rules;
     struct attention_shape *attention;
@@ -228,8 +229,15 @@ static bool find_parameters(struct rope *rope, const char *layer_type, const cha
     const json_t *own = json_object_get(parameters, layer_type);
     if (!own && json_object_size(parameters))
         return error_set(error, "%s is missing", layer_type);
-    if (!scaled)
-        rope->parameters = own;
+    if (scaled && !settings_has(scaling, "rope_type"))
+        return error_set(error,
+                         "rope_type is missing, and transformers 5 does not take type for it "
+                         "in this architecture");
+    rope->parameters = own;
+    if (scaled) {
+        rope->parameters = rope->merged = json_copy((json_t *)scaling);
+        json_object_update_missing(rope->merged, (json_t *)own);
+    }
     if (sliding)
         *base = rules->sliding_base;
     return (!sliding || settings_real(rope->config, rules->sliding_base_key, base, error)) &&
@@ -241,6 +249,20 @@ static bool check_object(const json_t *config, const char *key, struct error *er
            settings_refuse(config, key, "and must be an object", error);
 }
 
+static bool read_rope(struct rope *rope, const char *layer_type, struct error *error) {
+    const char *key;
+    if (!find_parameters(rope, layer_type, &key, error) ||
+        !settings_real(rope->parameters, "rope_theta", &rope->attention->rotary_base, error))
+        return error_context(error, "%s", key);
+    if (rope->attention->rotary_base <= 0)
+        return error_set(error, "rope_theta must be above 0");
+    if (!read_fraction(rope, error))
+        return false;
+    return (read_type(rope, error) &&
+            (!rope->rules->query_growth || read_query_growth(rope, error))) ||
+           error_context(error, "%s", key);
+}
+
 bool rope_read(const json_t *config, const struct model_shape *shape, const char *layer_type,
                struct attention_shape *attention, struct error *error) {
     struct rope rope = {.config = config,
@@ -248,18 +270,8 @@ bool rope_read(const json_t *config, const struct model_shape *shape, const char
                         .rules = &architecture_of(shape)->rope,
                         .attention = attention,
                         .scaling = &attention->rotary_scaling};
-    if (!check_object(config, "rope_parameters", error) ||
-        !check_object(config, "rope_scaling", error))
-        return false;
-    const char *key;
-    if (!find_parameters(&rope, layer_type, &key, error) ||
-        !settings_real(rope.parameters, "rope_theta", &attention->rotary_base, error))
-        return error_context(error, "%s", key);
-    if (attention->rotary_base <= 0)
-        return error_set(error, "rope_theta must be above 0");
-    if (!read_fraction(&rope, error))
-        return false;
-    return (read_type(&rope, error) &&
-            (!rope.rules->query_growth || read_query_growth(&rope, error))) ||
-           error_context(error, "%s", key);
+    bool ok = check_object(config, "rope_parameters", error) &&
+              check_object(config, "rope_scaling", error) && read_rope(&rope, layer_type, error);
+    json_decref(rope.merged);
+    return ok;
 }

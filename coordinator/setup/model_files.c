@@ -347,7 +347,8 @@ static bool describe_folder(const struct model_search *search, struct model_spec
     struct survey survey = {.search = search, .spec = &spec, .files = files};
     // The shape comes first, so that no weights are downloaded for a model that is then refused.
     if (!find_folder(search, spec.model.path, false, store->folder, error) ||
-        !shape_read(store->folder, spec.head, &store->shape, error))
+        !shape_read(store->folder, spec.head, &store->shape, error) ||
+        (spec.trained && !shape_check_training(store->folder, &store->shape, error)))
         return false;
     // An earlier job will write its model in 16 bits, whatever it starts from.
     store->shape.stored_in_nf4 &= !path_is_pending;

@@ -6,6 +6,7 @@
 
 #include "common/base/number.h"
 #include "common/model/positions.h"
+#include "common/weights/architecture.h"
 #include "coordinator/setup/generation_settings.h"
 #include "coordinator/text/chat.h"
 
@@ -51,15 +52,33 @@ static bool add_model(const struct model_search *search, struct model_spec spec,
     return true;
 }
 
+static void warn_of_export(const struct model_search *search, const char *key,
+                           const struct model_shape *shape, bool lacks_tower) {
+    if (shape->head == HEAD_SCALAR && !architecture_has_classifier(shape))
+        models_warn(search,
+                    "%s: transformers has no ForSequenceClassification class for %s, so it will "
+                    "not load this model's export with its score head; Baton will",
+                    key, architecture_name(shape));
+    if (lacks_tower)
+        models_warn(search,
+                    "%s: only the language model has weights, so the export will lack the vision "
+                    "tower's, which transformers then draws at random",
+                    key);
+}
+
 static bool read_origin(struct model_origin *origin, const struct model_search *search,
-                        const struct model_files *files, struct error *error) {
+                        const char *key, const struct model_files *files, struct error *error) {
     const struct store *top = &files->top;
     bool with_weights = !top->random && !files->pending && !search->without_weights;
     origin->carried = carried_open(top->folder, &top->shape, with_weights, error);
+    if (!origin->carried)
+        return false;
+    bool carries_none = top->random || (with_weights && !carried_has_tensors(origin->carried));
+    if (top->trainable || search->config->task == TASK_EXPORT)
+        warn_of_export(search, key, &top->shape, top->shape.wrapper && carries_none);
     bool scalar = top->shape.head == HEAD_SCALAR;
     origin->score_at = scalar ? SCORE_AT_END_TOKEN : SCORE_AT_AUTO;
-    return origin->carried &&
-           model_config_read(&origin->config, top->folder, top->adapter_folder, error) &&
+    return model_config_read(&origin->config, top->folder, top->adapter_folder, error) &&
            (!scalar || top->trainable || score_at_read(top, &origin->score_at, error));
 }
 
@@ -94,7 +113,7 @@ static bool add_primary(struct models *models, const struct model_search *search
         return false;
     struct model_origin *origin = &models->origins[models->primary];
     if (!model_files_tokenizer(search, spec, &models->tokenizer, error) ||
-        !read_origin(origin, search, &files, error))
+        !read_origin(origin, search, spec.key, &files, error))
         return error_context(error, "model");
     if (models->tokenizer)
         add_end_token(models, search, job, tokenizer_end_token(models->tokenizer));
@@ -147,7 +166,7 @@ static bool add_sharing_tokens(struct models *models, const struct model_search 
     struct model_files files = {0};
     if (!add_model(search, spec, job, &files, index, error))
         return false;
-    if (spec.trained && !read_origin(&models->origins[*index], search, &files, error))
+    if (spec.trained && !read_origin(&models->origins[*index], search, spec.key, &files, error))
         return error_context(error, "%s", spec.key);
     return check_vocabulary(models, search, spec, vocabulary_of(job, *index), needed_rows, error);
 }

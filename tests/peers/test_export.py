@@ -1,5 +1,6 @@
 """transformers and peft load what Baton saves, without a warning, and compute what Baton does."""
 
+import json
 import logging
 import warnings
 from logging.handlers import BufferingHandler
@@ -8,7 +9,7 @@ import pytest
 import torch
 import transformers
 from baton import SOURCE, read_lines, run
-from models import ARCHITECTURES
+from models import ARCHITECTURES, WRAPPERS
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -76,6 +77,14 @@ def test_a_saved_policy_gives_batons_greedy_tokens(tmp_path, architecture):
 @each_architecture
 def test_a_saved_reward_model_gives_batons_rewards(tmp_path, architecture):
     assert_same_rewards(tmp_path, train(tmp_path, "reward", MODELS / architecture) / "final")
+
+
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, *WRAPPERS])
+def test_a_job_warns_if_transformers_lacks_its_reward_models_class(tmp_path, architecture):
+    output = train(tmp_path, "reward", MODELS / architecture)
+    (name,) = json.loads((output / "final/config.json").read_text())["architectures"]
+    warned = "no ForSequenceClassification" in (output / "events.jsonl").read_text()
+    assert warned != hasattr(transformers, name)
 
 
 def assert_adapter_gives_merged_logits(kind, start, output):

@@ -1,12 +1,13 @@
 """Models with a sliding window in only some layers compute what transformers does."""
 
 import json
+import shutil
 
 import pytest
 import torch
 from baton import SOURCE, read_lines, run
-from models import write_model
-from transformers import AutoModelForCausalLM
+from models import make_tokenizer, write_model
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 WINDOW = dict(num_hidden_layers=3, sliding_window=7)
@@ -44,3 +45,21 @@ def test_sampled_logprobs_are_those_of_transformers_and_of_the_trainer(tmp_path,
         logprobs = model(ids[None, :-1]).logits[0].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
         expected = logprobs[len(sample["prompt_ids"]) - 1 :].tolist()
         assert sample["logprobs"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_wrapped_mistral_has_its_window_in_every_layer(tmp_path):
+    folder = shutil.copytree(SOURCE / "tests/fixtures/models/mistral3", tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"] |= dict(
+        model_type="mistral", sliding_window=7, layer_types=[FULL, SLIDING], rope_parameters=None
+    )
+    (folder / "config.json").write_text(json.dumps(config))
+    text, rows = "Four runners share one baton.", tmp_path / "rows.jsonl"
+    rows.write_text(json.dumps(dict(text=text)))
+    output = run(tmp_path / "score", task="score", model=folder, data=dict(train=rows))
+
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    ids = torch.tensor(make_tokenizer("mistral3").encode(text).ids)
+    expected = model(ids[None, :-1]).logits[0].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+    (sample,) = read_lines(output / "samples.jsonl")
+    assert sample["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)

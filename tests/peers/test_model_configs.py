@@ -25,6 +25,7 @@ SIZES = dict(
 YARN = dict(factor=4.0, original_max_position_embeddings=16)
 FACTORS = dict(short_factor=[1, 1.2, 1.5, 2], long_factor=[1.1, 2, 4, 9])
 PHI = dict(partial_rotary_factor=0.5, max_position_embeddings=256, rope_theta=100.0)
+MIXED = dict(sliding_window=7, layer_types=["full_attention", "sliding_attention"] * 3)
 
 # Published files were mostly written by transformers 4, and leave much to its defaults.
 OLDER_SPELLINGS = {
@@ -45,7 +46,20 @@ OLDER_SPELLINGS = {
         rope_scaling=dict(YARN, rope_type="yarn", attention_factor=1.2, beta_fast=32, beta_slow=1),
     ),
     "olmo3-defaults": dict(sliding_window=7),
+    "olmo3-both": dict(
+        rope_parameters=dict(
+            sliding_attention=dict(rope_type="default", rope_theta=30.0),
+            full_attention=dict(YARN, rope_type="yarn", attention_factor=1.5),
+        ),
+        rope_theta=900.0,
+        rope_scaling=dict(rope_type="yarn", factor=8.0),
+    ),
     "phi3-defaults": {},
+    "phi3-mixed": MIXED,
+    "qwen3_moe-mixed": dict(MIXED, use_sliding_window=True, num_experts=8, moe_intermediate_size=8),
+    "ministral3-mixed": dict(
+        MIXED, rope_parameters=dict(YARN, type="yarn", rope_theta=1e3, llama_4_scaling_beta=0.1)
+    ),
     "phi3-short": dict(
         PHI, original_max_position_embeddings=128, rope_scaling=dict(FACTORS, type="longrope")
     ),
@@ -92,9 +106,32 @@ def test_a_file_in_the_spelling_of_published_ones_gives_transformers_logprobs(tm
     assert ("long_factor" in (output / "events.jsonl").read_text()) == (case == "phi3-long")
 
 
+@pytest.mark.parametrize(
+    "model_type, keys, cause",
+    [
+        ("olmo3", dict(rope_theta=500), "rope_theta is 500"),
+        ("olmo3", dict(rope_scaling=dict(YARN, type="yarn")), "rope_type is missing"),
+        ("gemma3_text", dict(rope_scaling=dict(type="linear", factor=8.0)), "rope_type is missing"),
+    ],
+)
+def test_a_spelling_that_transformers_5_drops_in_silence_is_refused(
+    tmp_path, model_type, keys, cause
+):
+    config = dict(SIZES, model_type=model_type)
+    rope = AutoConfig.for_model(**config | keys).rope_parameters
+    assert (
+        rope["sliding_attention"]
+        == AutoConfig.for_model(**config).rope_parameters["sliding_attention"]
+    )
+    assert rope["full_attention"]["rope_type"] == "default"
+    with pytest.raises(AssertionError, match=cause):
+        score(tmp_path, config | keys)
+
+
 # These change no log-prob of a model in evaluation mode, or only beside a key that is refused.
 WITHOUT_EFFECT = {
-    *("use_cache", "bos_token_id", "eos_token_id", "pad_token_id", "router_aux_loss_coef"),
+    *("use_cache", "bos_token_id", "eos_token_id", "pad_token_id"),
+    *("output_router_logits", "router_aux_loss_coef"),
     *("dropout", "attention_dropout", "hidden_dropout", "layerdrop"),
     *("attn_pdrop", "embd_pdrop", "resid_pdrop"),
     *("pretraining_tp", "slow_but_exact", "reorder_and_upcast_attn"),  # the order of sums

@@ -7,10 +7,21 @@ import pytest
 import torch
 from baton import SOURCE, read_lines, run
 from models import WRAPPERS, policy_class
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import (
+    AutoPeftModel,
+    AutoPeftModelForCausalLM,
+    AutoPeftModelForSequenceClassification,
+    LoraConfig,
+    PeftModel,
+    get_peft_model,
+)
 from test_export import LORA, assert_adapter_gives_merged_logits, assert_same_rewards, load, train
-from test_model_files import assert_samples_as
-from transformers import AutoModelForImageTextToText
+from test_model_files import assert_same_logits, assert_samples_as, warnings_of
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+)
 
 MODELS = SOURCE / "tests/fixtures/models"
 PROCESSOR = {"preprocessor_config.json": '{"size": 8}', "processor_config.json": "{}\n"}
@@ -51,6 +62,43 @@ def test_an_export_has_the_rest_of_the_model_as_it_was(tmp_path, wrapper):
 def test_peft_loads_the_adapter_onto_the_whole_model(tmp_path, wrapper):
     output = train(tmp_path, "sft", dict(path=MODELS / wrapper, lora=LORA))
     assert_adapter_gives_merged_logits(AutoModelForImageTextToText, MODELS / wrapper, output)
+    merged = load(AutoModelForImageTextToText, output / "final")
+    for kind in AutoPeftModel, AutoPeftModelForCausalLM:
+        assert_same_logits(
+            kind.from_pretrained(output / "final-adapter", dtype=torch.float32), merged
+        )
+
+
+@pytest.mark.parametrize(
+    "wrapper, targets",
+    [("qwen3_5", None), ("qwen3_5_moe", None), ("qwen3_5_moe", ["experts.down_proj"])],
+)
+def test_peft_refuses_the_adapter_for_the_language_model_alone(tmp_path, wrapper, targets):
+    output = train(tmp_path, "sft", dict(path=MODELS / wrapper, lora=dict(LORA, targets=targets)))
+    assert_adapter_gives_merged_logits(AutoModelForImageTextToText, MODELS / wrapper, output)
+    alone = AutoModelForCausalLM.from_pretrained(MODELS / wrapper)
+    with pytest.raises(ValueError, match="(?i)target"):
+        PeftModel.from_pretrained(alone, output / "final-adapter")
+
+
+@pytest.mark.parametrize("wrapper", ["gemma3", "qwen3_5"])
+def test_peft_loads_a_reward_models_adapter(tmp_path, wrapper):
+    output = train(tmp_path, "reward", dict(path=MODELS / wrapper, lora=LORA))
+    adapted = AutoPeftModelForSequenceClassification.from_pretrained(
+        output / "final-adapter", num_labels=1, dtype=torch.float32
+    )
+    assert_same_logits(adapted, load(AutoModelForSequenceClassification, output / "final"))
+
+
+def test_a_job_warns_if_its_export_will_lack_the_vision_tower(tmp_path):
+    random = train(tmp_path, "sft", dict(path=MODELS / "gemma3", init="random"))
+    for name, model in dict(whole=MODELS / "gemma3", bare=random / "final").items():
+        output = run(tmp_path / name, task="export", model=model)
+        _, info = AutoModelForImageTextToText.from_pretrained(
+            output / "final", output_loading_info=True
+        )
+        assert ("vision tower" in warnings_of(output)) == bool(info["missing_keys"])
+    assert "vision tower" in warnings_of(random)
 
 
 def write_adapter(folder, base, trained):

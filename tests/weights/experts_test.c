@@ -17,14 +17,11 @@ Test(experts, bad_keys_are_refused_by_name) {
         {"{'decoder_sparse_step': 0}", "decoder_sparse_step is 0"},
         {"{'mlp_only_layers': 1}", "mlp_only_layers is 1"},
         {"{'mlp_only_layers': ['0']}", "mlp_only_layers is"},
-        {"{'output_router_logits': true}", "output_router_logits is true"},
     };
     struct error error;
     struct model_shape shape;
     for (size_t i = 0; i < COUNT_OF(cases); i++)
         assert_refused(read_changed(cases[i][0], &shape, &error), cases[i][1]);
-    assert_ok(
-        read_changed("{'output_router_logits': true, 'router_aux_loss_coef': 0}", &shape, &error));
 }
 
 // The paths of the modules that `names` resolve to.

@@ -12,7 +12,7 @@ const struct config_key experts_keys[] = {
 };
 
 // transformers adds its balancing loss only under output_router_logits.
-static bool check_balancing_loss(const json_t *config, struct error *error) {
+bool check_balancing_loss(const json_t *config, struct error *error) {
     bool enabled = false;
     if (!settings_flag(config, "output_router_logits", &enabled, error))
         return false;
@@ -26,11 +26,12 @@ static bool check_balancing_loss(const json_t *config, struct error *error) {
 }
 
 bool check_experts(const json_t *config, struct model_shape *shape, struct error *error) {
+    (void)config;
     const struct experts_shape *experts = &shape->EXPERTS;
     if (experts->chosen > experts->count)
         return error_set(error, "num_experts_per_tok is %d, and there are %d experts",
                          experts->chosen, experts->count);
-    return check_balancing_loss(config, error);
+    return true;
 }
 
 static const struct config_key qwen3_moe_keys[] = {
@@ -52,7 +53,6 @@ static bool is_listed_as_dense(const json_t *config, int32_t number, bool *liste
            settings_refuse(config, "mlp_only_layers", "and must be a list of layer numbers", error);
 }
 
-// Unlike Qwen3's, the window is in every layer or in none.
 static bool adjust_qwen3_moe_layer(const json_t *config, int32_t number, struct layer_shape *layer,
                                    struct error *error) {
     bool sliding = false, dense = false;
@@ -85,7 +85,8 @@ const struct architecture qwen3_moe_architecture = {
                  .MLP = {.width = 6144, .activation = ACTIVATION_SWIGLU},
                  .EXPERTS = {.count = 128, .chosen = 8, .width = 768}},
     .keys = {llama_family_keys, window_keys, attention_bias_keys, experts_keys, qwen3_moe_keys},
-    .size_rules = qwen3_moe_size_rules,
+    .size_rules = qwen3_moe_size_rules, .window_in_every_layer = true,
     .adjust = check_experts, .adjust_layer = adjust_qwen3_moe_layer,
+    .check_training = check_balancing_loss,
     LLAMA_PREFIXES, .modules = qwen3_moe_modules};
 // clang-format on

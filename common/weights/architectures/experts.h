@@ -7,8 +7,10 @@
 
 extern const struct config_key experts_keys[];
 
-// Checks the keys that depend on one another, and refuses a balancing loss.
+// Checks the keys that depend on one another.
 bool check_experts(const json_t *config, struct model_shape *shape, struct error *error);
+
+bool check_balancing_loss(const json_t *config, struct error *error); // refuses one
 
 // clang-format off
 #define EXPERTS_SIZE_RULES                                                                \

@@ -11,7 +11,7 @@ static const struct config_key granite_keys[] = {
 
 // clang-format off
 const struct architecture granite_architecture = {
-    .model_type = "granite", .class_name = "Granite",
+    .model_type = "granite", .class_name = "Granite", .lacks_classifier = true,
     .defaults = {LLAMA_FAMILY_DEFAULTS, .vocabulary = 32000, .max_positions = 2048,
                  .embedding_scale = 1, .branch_scale = 1, .logits_divisor = 1,
                  .ATTENTION.score_scale = 1, .MLP.width = 11008},

@@ -16,6 +16,6 @@ const struct architecture ministral3_architecture = {
                  .ATTENTION = {.heads = 32, .kv_heads = 8, .head_size = 128, .rotary_base = 10000},
                  .MLP = {.width = 14336, .activation = ACTIVATION_SWIGLU}},
     .keys = {llama_family_keys, window_keys}, .adjust = require_rope,
-    .rope = {.query_growth = true},
+    .window_in_every_layer = true, .rope = {.query_growth = true},
     LLAMA_PREFIXES, .modules = llama_family_modules};
 // clang-format on

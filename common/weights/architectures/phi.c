@@ -27,6 +27,7 @@ const struct architecture phi3_architecture = {
                  .ATTENTION = {.heads = 32, .rotary_base = 10000},
                  .MLP = {.width = 8192, .activation = ACTIVATION_SWIGLU}},
     .keys = {llama_family_keys, window_keys}, .requirements = phi3_requirements,
+    .window_in_every_layer = true,
     .rope = {.fraction = 1, .original_positions = 4096, .old_longrope_names = true},
     LLAMA_PREFIXES, .modules = phi3_modules};
 // clang-format on

@@ -114,12 +114,13 @@ const struct architecture qwen3_5_text_architecture = {
     COMMON_RULES, .modules = dense_modules};
 
 const struct architecture qwen3_5_moe_text_architecture = {
-    .model_type = "qwen3_5_moe_text", .class_name = "Qwen3_5Moe",
+    .model_type = "qwen3_5_moe_text", .class_name = "Qwen3_5Moe", .lacks_classifier = true,
     .defaults = {COMMON_DEFAULTS, .layers = 40, .hidden = 2048, .ATTENTION.kv_heads = 2,
                  .MLP.width = 512, .types[0].feed_forward = FEED_FORWARD_EXPERTS,
                  .EXPERTS = {.count = 256, .chosen = 8, .width = 512, .normalize = true,
                              .shared = true}},
     .keys = {llama_family_keys, attention_bias_keys, delta_keys, experts_keys, shared_expert_keys},
     .size_rules = moe_size_rules, .adjust = check_delta_and_experts,
+    .check_training = check_balancing_loss,
     COMMON_RULES, .modules = moe_modules};
 // clang-format on
