@@ -195,6 +195,18 @@ bool passes_trial(cuda_context *context, const linear &op, const cublasLtMatmulA
     trial.bias = op.bias ? noise(1, trial.outputs, 30, 1) : nullptr;
     int y_width = trial.outputs * (op.wide ? 2 : 1);
     void *expected = noise(trial.rows, y_width, 40, 1), *actual = noise(trial.rows, y_width, 40, 1);
+    // Odd outputs are those that cancel. Anything added to them would round their remainder away.
+    auto clear_odd = [&](const void *array, int64_t count) {
+        cuda_check(context,
+                   cudaMemset2DAsync(skip_columns(array, 1), 4, 0, 2, count / 2,
+                                     context->streams[LANE_COMPUTE]),
+                   "preparing a trial");
+    };
+    if (trial.bias)
+        clear_odd(trial.bias, trial.outputs);
+    if (!op.wide)
+        for (void *y : {expected, actual})
+            clear_odd(y, trial.rows * trial.outputs);
 
     trial.y = trial.activated = expected;
     linear_portable(context, trial);
