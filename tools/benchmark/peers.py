@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from importlib import import_module
-from multiprocessing import get_context
+from multiprocessing import active_children, get_context
 
 from benchmark.workloads import WORKLOADS, Seconds, Workload
 
@@ -29,13 +29,22 @@ class Peer:
                 starts[WORKLOADS[name].policy if self.keeps_model else name].append(name)
         for together in starts.values():
             with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-                for name in together:
-                    yield name, pool.submit(call, self.module, WORKLOADS[name], steps).result()
+                try:
+                    for name in together:
+                        yield name, pool.submit(call, self.module, WORKLOADS[name], steps).result()
+                finally:
+                    pool.submit(end_children)
 
 
 def call(module: str, workload: Workload, steps: int) -> list[Seconds]:
     seconds: list[Seconds] = import_module(f"benchmark.{module}").time_steps(workload, steps)
     return seconds
+
+
+def end_children() -> None:
+    """A pool's process waits for its children, and vLLM's engine would wait for more requests."""
+    for child in active_children():
+        child.terminate()
 
 
 def has_fixed_samples(workload: Workload) -> bool:

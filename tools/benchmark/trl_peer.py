@@ -69,7 +69,7 @@ def device_settings(workload: Workload, weights: int) -> dict[str, Any]:
         "vllm_mode": "colocate",
         "vllm_gpu_memory_utilization": vllm_share(workload, weights),
         "vllm_max_model_length": workload.prompt_tokens + workload.new_tokens + 1,
-        "generation_kwargs": {"ignore_eos": True, "detokenize": False},
+        "generation_kwargs": {"ignore_eos": True, "stop_token_ids": [], "detokenize": False},
         "use_liger_kernel": True,
     }
 
