@@ -89,7 +89,9 @@ def test_a_job_plans_for_what_another_process_leaves(tmp_path):
             tmp_path,
             task="generate",
             model=random_model(tmp_path, "opt-1.3b"),
-            data=dict(train=write_prompts(tmp_path / "rows.jsonl", [1000] * 512)),
+            data=dict(
+                train=write_prompts(tmp_path / "rows.jsonl", [1000] * 512), max_prompt_tokens=1000
+            ),
             generation=dict(max_new_tokens=8),
         )
         holder.communicate(b"\n")
