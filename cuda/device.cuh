@@ -34,6 +34,13 @@ template <typename T> DEVICE float2 pair_widen(uint32_t pair) {
         return __half22float2(*reinterpret_cast<const __half2 *>(&pair));
 }
 
+// Gives zero in place of a subnormal.
+DEVICE float power_of_two(float exponent) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+    return power;
+}
+
 // Eight consecutive elements, in fp32.
 struct pack {
     float values[PACK];

@@ -97,9 +97,7 @@ DEVICE void load_stage(const fused_arguments &all, fused_memory &shared, int hea
             shared.log_sums[stage][own] = INFINITY;
             shared.deltas[stage][own] = 0;
         }
-    asm volatile(
-        "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&slot.full))
-        : "memory");
+    barrier_arrive_after_copies(shared_address(&slot.full));
     __syncwarp();
     if (lane_index() == 0) {
         barrier_expect(shared_address(&slot.full), 2 * FUSED_TILE_BYTES);

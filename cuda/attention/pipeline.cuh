@@ -84,7 +84,7 @@ template <int CONSUMER_COUNT, int STAGES, typename Note> struct pipeline {
         uint32_t full = shared_address(shared.full + stage);
         barrier_wait(shared_address(shared.empty + stage), lap ^ 1);
         start_copies();
-        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(full) : "memory");
+        barrier_arrive_after_copies(full);
         if (threadIdx.x == 0)
             barrier_arrive(full);
         advance();

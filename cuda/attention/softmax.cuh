@@ -15,12 +15,6 @@ constexpr int PARTITION_TILES = 8, PARTITION_KEYS = PARTITION_TILES * TILE;
 // Finite, so that a row which has seen only masked keys subtracts no infinities.
 constexpr float FIRST_OFFSET = -FLT_MAX;
 
-DEVICE float power_of_two(float exponent) {
-    float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
-    return power;
-}
-
 // A distance that masks a whole tile, and goes on doing so when any position is added to it.
 constexpr int OUT_OF_SIGHT = -(1 << 29);
 

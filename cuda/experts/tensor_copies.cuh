@@ -41,8 +41,3 @@ DEVICE void box_copy(uint32_t to, const CUtensorMap &map, int expert, int line, 
                  "l"(&map), "r"(element), "r"(line), "r"(expert), "r"(barrier), "l"(policy)
                  : "memory");
 }
-
-// Arrives once this thread's `async_copy`s so far have landed.
-DEVICE void barrier_arrive_after_copies(uint32_t barrier) {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}

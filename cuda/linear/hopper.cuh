@@ -16,6 +16,11 @@ DEVICE void barrier_arrive(uint32_t barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// Arrives once this thread's `async_copy`s so far have landed.
+DEVICE void barrier_arrive_after_copies(uint32_t barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // Arrives at the barrier that has this address in one of the cluster's blocks.
 DEVICE void barrier_arrive_in(uint32_t barrier, unsigned block) {
     asm volatile("{ .reg .b32 theirs;\n"

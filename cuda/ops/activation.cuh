@@ -10,8 +10,7 @@ constexpr float GELU_CUBIC = 0.044715F * GELU_LINEAR;
 
 DEVICE float sigmoid(float x) {
     // The intrinsics spend more than half of their instructions on subnormals, which 1 + e loses.
-    float e, inverse;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(e) : "f"(x * -static_cast<float>(M_LOG2E)));
+    float e = power_of_two(x * -static_cast<float>(M_LOG2E)), inverse;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1 + e));
     return inverse;
 }
