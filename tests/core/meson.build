@@ -30,8 +30,9 @@ foreach name, edit : machine_mutations
 endforeach
 
 test('core',
-  executable('core_test', 'sample_jobs.c', 'test_dtype.c', 'test_loss.c', 'test_machine.c',
-    'test_message.c', 'test_packer.c', 'test_parallel.c', 'test_planner.c', 'test_scheduler.c',
-    'test_shardd.c', 'test_supervisor.c', 'world.c', '../../traind/batch.c', '../../traind/loss.c',
+  executable('core_test', 'gpu_plans.c', 'sample_jobs.c', 'test_dtype.c', 'test_loss.c',
+    'test_machine.c', 'test_message.c', 'test_packer.c', 'test_parallel.c', 'test_planner.c',
+    'test_planner_speed.c', 'test_scheduler.c', 'test_shardd.c', 'test_supervisor.c', 'world.c',
+    '../../traind/batch.c', '../../traind/loss.c',
     dependencies: [support, tasks, scheduler, dl, libm, xxhash]),
   depends: [shardd, machine_mutants], timeout: 300)
