@@ -144,8 +144,8 @@ Test(sampling, a_cache_too_small_for_the_batch_gives_the_same_samples) {
     struct job *ample = long_generation("ample"), *small = long_generation("small");
     job_set(small, "memory_gb=%.9f", (number_after(job_plan(ample), "device total") - 5) / 1024);
     const char *plan = job_plan(small);
-    double rows = number_after(strstr(plan, "sequences of up to"), "tokens\n");
-    cr_assert_lt(number_after(plan, "in a cache of"), rows * 140, "%s", plan);
+    cr_assert(strstr(plan, " 40 sequences decoded at once"), "%s", plan);
+    cr_assert_lt(number_after(plan, "in a cache of"), 40 * 140, "%s", plan);
     assert_same_samples(job_run(ample), job_run(small));
 }
 
