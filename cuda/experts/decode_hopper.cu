@@ -32,17 +32,6 @@ template <typename T> struct block {
     block_memory &memory;
     int lane = threadIdx.x % WARP, stage = 0, lap = 0;
 
-    // Calls visit(places, first column) for each of the block's tiles.
-    template <typename Visit> DEVICE void each_tile(Visit visit) const {
-        int across = (product.columns + COLUMNS - 1) / COLUMNS;
-        for (int number = blockIdx.x;; number += gridDim.x) {
-            place_tile tile = find_tile<PLACES>(product.routing, number / across);
-            if (tile.first == tile.end)
-                return;
-            visit(tile, number % across * (product.activated ? COLUMNS / 2 : COLUMNS));
-        }
-    }
-
     // Calls visit(first input, slabs) at each of a term's stages in the ring.
     template <typename Visit> DEVICE void each_stage(int term, Visit visit) {
         int width = product.terms[term].x.width;
@@ -88,7 +77,7 @@ template <typename T> struct block {
     }
 
     DEVICE void produce() {
-        each_tile([&](place_tile tile, int column) {
+        for_each_tile<PLACES, COLUMNS>(product, [&](place_tile tile, int column) {
             fetch_term(0, tile, column);
             dependency_wait();
             fetch_term(1, tile, column);
@@ -115,7 +104,7 @@ template <typename T> struct block {
     DEVICE void consume(int warp) {
         int own = warp * (product.activated ? 8 : 16);
         int line = own + lane % 8 + lane / 16 * (product.activated ? COLUMNS / 2 : 8);
-        each_tile([&](place_tile tile, int column) {
+        for_each_tile<PLACES, COLUMNS>(product, [&](place_tile tile, int column) {
             float sums[2][4] = {};
             for (int term = 0; term < 2; term++)
                 each_stage(term, [&](int, int slabs) {

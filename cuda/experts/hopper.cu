@@ -119,17 +119,6 @@ template <typename T, bool LEFT_BY_DEPTH, bool RIGHT_BY_DEPTH> struct half_tile 
     }
 };
 
-// Calls visit(places, first column) for each of the block's tiles. Those that run together have
-// the same places, or the same expert.
-template <typename Visit> DEVICE void for_each_tile(const grouped_product &product, Visit visit) {
-    int across = (product.columns + COLUMNS - 1) / COLUMNS;
-    place_tile tile = find_tile<ROWS>(product.routing, blockIdx.x / across);
-    for (int number = blockIdx.x; tile.first < tile.end; number += gridDim.x) {
-        visit(tile, number % across * (product.activated ? COLUMNS / 2 : COLUMNS));
-        tile = find_tile<ROWS>(product.routing, (number + gridDim.x) / across);
-    }
-}
-
 template <bool TRANSPOSED>
 DEVICE void fetch_matrix(const mapped_product &in, int term, ring at, int expert, int column,
                          int depth) {
@@ -235,7 +224,8 @@ __global__ void __launch_bounds__(THREADS, 1)
                                                    product.terms[1].x.width, sums);
         store_product<T>(product, sums, tile.first + threadIdx.x / WARP * 16, tile.end, column);
     };
-    take_role([&] { for_each_tile(product, produce); }, [&] { for_each_tile(product, consume); });
+    take_role([&] { for_each_tile<ROWS, COLUMNS>(product, produce); },
+              [&] { for_each_tile<ROWS, COLUMNS>(product, consume); });
 #endif
 }
 

@@ -102,3 +102,15 @@ template <int PLACES> DEVICE place_tile find_tile(const routing &routing, int nu
     }
     return {};
 }
+
+// Calls visit(places, first column) for each tile of a block that stays on its multiprocessor.
+// Those that run together have the same places, or the same expert.
+template <int PLACES, int COLUMNS, typename Visit>
+DEVICE void for_each_tile(const grouped_product &product, Visit visit) {
+    int across = (product.columns + COLUMNS - 1) / COLUMNS;
+    place_tile tile = find_tile<PLACES>(product.routing, blockIdx.x / across);
+    for (int number = blockIdx.x; tile.first < tile.end; number += gridDim.x) {
+        visit(tile, number % across * (product.activated ? COLUMNS / 2 : COLUMNS));
+        tile = find_tile<PLACES>(product.routing, (number + gridDim.x) / across);
+    }
+}
