@@ -42,7 +42,7 @@ DEVICE void attend(const attention &op, forward_pipeline<T> &ring, int consumer,
         tile_sums scores;
         tile_operand weights;
         float factors[2];
-        ring.wait();
+        ring.wait_for_keys(own, tile);
         product::start_dots(scores, queries, ring.tile(0));
         product::finish(scores);
         rules.adjust(scores, own.head, own.position - tile * TILE);
@@ -67,11 +67,12 @@ DEVICE void attend(const attention &op, forward_pipeline<T> &ring, int consumer,
 template <typename T>
 __global__ __launch_bounds__(forward_pipeline<T>::THREADS,
                              1) void forward_hopper_kernel(const __grid_constant__ attention op,
+                                                           const __grid_constant__ query_maps maps,
                                                            unsigned *taken) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     auto &shared = *reinterpret_cast<forward_memory<T> *>(tile_memory());
     forward_pipeline<T> ring = {{shared.ring}};
-    ring.run([&] { ring.produce(op, nullptr, taken); },
+    ring.run([&] { ring.produce(op, maps, taken); },
              [&](int consumer) {
                  ring.consume(op, consumer, [&](const query_tile &own, int first_streamed) {
                      attend(op, ring, consumer, own, first_streamed, shared.merged_sums[consumer]);
@@ -82,9 +83,11 @@ __global__ __launch_bounds__(forward_pipeline<T>::THREADS,
 
 template <typename T> void launch(cuda_context *context, const attention &op) {
     using ring = forward_pipeline<T>;
-    cuda_launch(context, forward_hopper_kernel<T>,
-                ring::shape(context, ring::items(op), sizeof(forward_memory<T>)), op,
-                context->counters);
+    query_maps maps = {};
+    if (map_queries(context, &maps, op, nullptr))
+        cuda_launch(context, forward_hopper_kernel<T>,
+                    ring::shape(context, ring::items(op), sizeof(forward_memory<T>)), op, maps,
+                    context->counters);
 }
 
 } // namespace

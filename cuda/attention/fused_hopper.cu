@@ -6,7 +6,6 @@
 #include "cuda/attention/fused_memory.cuh"
 #include "cuda/attention/kernels.cuh"
 #include "cuda/attention/softmax.cuh"
-#include "cuda/tensor_map.cuh"
 
 namespace {
 
@@ -38,7 +37,7 @@ template <typename T> struct consumer {
         const handover &slot = shared.of_terms[terms % WRITERS];
         slot.wait_empty(terms / WRITERS);
         fill(shared.terms[terms % WRITERS]);
-        tiles_fence();
+        async_proxy_fence();
         as_warp([&] { slot.filled(); });
         terms++;
     }
@@ -64,7 +63,7 @@ template <typename T> struct consumer {
                              shared_address(shared.ds[stage][own]) + place.moved(0, 2 * step)),
                          FOUR_OPERANDS("r", ds[step])
                          : "memory");
-        tiles_fence();
+        async_proxy_fence();
         as_warp([&] { shared.of_ds[stage].filled(); });
     }
 
@@ -186,17 +185,6 @@ __launch_bounds__(THREADS,
 #endif
 }
 
-bool map_heads(cuda_context *context, CUtensorMap *map, const void *array, int64_t rows,
-               int heads) {
-    constexpr int HEAD_PANELS = FUSED_WIDTH / TILE;
-    cuuint64_t panels = heads * HEAD_PANELS;
-    return map_tensor(context, map, array,
-                      {.dimensions = 3,
-                       .sizes = {TILE, cuuint64_t(rows), panels},
-                       .stride_bytes = {panels * PANEL_ROW_BYTES, PANEL_ROW_BYTES},
-                       .box = {TILE, TILE, HEAD_PANELS}});
-}
-
 } // namespace
 
 // Besides its steps, an item costs a few for its start and its end. Those of one prefix all begin
@@ -235,8 +223,8 @@ gradient_sums backward_fused_hopper(cuda_context *context, const attention_backw
         .tail_heads = static_cast<int>(
             smaller(op.heads, divide_up(2 * context->processors, last_blocks + 4)))};
     context->zero(context, turns, (head_rows + 1) * sizeof(int));
-    if (map_heads(context, &all.qkv, op.qkv, op.rows, qkv_heads(op)) &&
-        map_heads(context, &all.dy, back.dy, op.rows, op.heads))
+    if (map_heads(context, &all.qkv, op, op.qkv, qkv_heads(op)) &&
+        map_heads(context, &all.dy, op, back.dy, op.heads))
         cuda_launch(context, FOR_DTYPE(context, fused_hopper_kernel),
                     {dim3(context->processors), THREADS, sizeof(fused_memory)}, all);
     return all.sums;

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cuda/attention/fused_plan.cuh"
+#include "cuda/attention/head_map.cuh"
 #include "cuda/attention/prepare.cuh"
 
 constexpr int FUSED_WIDTH = gradient_sums::WIDTH, FUSED_TILE_BYTES = TILE_BYTES<FUSED_WIDTH>;
@@ -13,7 +14,7 @@ constexpr int CONSUMER_WARPS = 2 * WARPGROUP / WARP, WRITERS = 2;
 constexpr int KEY_TERMS = 4; // of an item: for each tile of keys, and then of values
 
 struct fused_arguments {
-    CUtensorMap qkv, dy; // [panel, row, column in the panel]
+    CUtensorMap qkv, dy;
     attention_backward back;
     gradient_sums sums;
     int *turns;      // [heads + 2 * kv_heads, rows]: at a tile's first row, the terms it has had
@@ -66,21 +67,6 @@ struct fused_memory {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// Starts to copy a tile of the nth head in a row. Rows past the array are zeros.
-DEVICE void copy_head(char *to, const CUtensorMap &map, int row, int nth, const handover &slot,
-                      bool read_once) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".L2::cache_hint [%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(shared_address(to)),
-                 "l"(&map), "r"(row), "r"(nth * (FUSED_WIDTH / TILE)),
-                 "r"(shared_address(&slot.full)), "l"(cache_policy(read_once))
-                 : "memory");
-}
-
-DEVICE void copy_float(float *to, const float *from) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
-                 : "memory");
-}
-
 // Rows past the segment are those of the next. An infinite log sum gives them weights of zero.
 DEVICE void load_stage(const fused_arguments &all, fused_memory &shared, int head, int row,
                        int rows, unsigned use) {
@@ -91,18 +77,21 @@ DEVICE void load_stage(const fused_arguments &all, fused_memory &shared, int hea
 #pragma unroll
     for (int own = lane_index(); own < TILE; own += WARP)
         if (own < rows) {
-            copy_float(shared.log_sums[stage] + own, op.log_sums + by_head(op, head, row + own));
-            copy_float(shared.deltas[stage] + own, all.back.scratch + by_head(op, head, row + own));
+            int64_t at = by_head(op, head, row + own);
+            async_copy_word(shared_address(shared.log_sums[stage] + own), op.log_sums + at);
+            async_copy_word(shared_address(shared.deltas[stage] + own), all.back.scratch + at);
         } else {
             shared.log_sums[stage][own] = INFINITY;
             shared.deltas[stage][own] = 0;
         }
-    barrier_arrive_after_copies(shared_address(&slot.full));
+    uint32_t full = shared_address(&slot.full);
+    barrier_arrive_after_copies(full);
     __syncwarp();
     if (lane_index() == 0) {
-        barrier_expect(shared_address(&slot.full), 2 * FUSED_TILE_BYTES);
-        copy_head(shared.queries[stage], all.qkv, row, qkv_place(op, head), slot, false);
-        copy_head(shared.dy[stage], all.dy, row, head, slot, false);
+        barrier_expect(full, 2 * FUSED_TILE_BYTES);
+        copy_head(shared_address(shared.queries[stage]), all.qkv, {row, qkv_place(op, head)}, full,
+                  false);
+        copy_head(shared_address(shared.dy[stage]), all.dy, {row, head}, full, false);
     }
 }
 
@@ -113,12 +102,14 @@ DEVICE void load_item(const fused_arguments &all, fused_memory &shared, const fu
         shared.of_item.filled();
         return;
     }
-    barrier_expect(shared_address(&shared.of_item.full), 4 * FUSED_TILE_BYTES);
+    uint32_t full = shared_address(&shared.of_item.full);
+    barrier_expect(full, 4 * FUSED_TILE_BYTES);
     int key_head = qkv_place(op, op.heads + item.head / (op.heads / op.kv_heads));
     for (int tile = 0; tile < 2; tile++) {
         int row = item.key_row + tile * TILE;
-        copy_head(shared.keys[tile], all.qkv, row, key_head, shared.of_item, true);
-        copy_head(shared.values[tile], all.qkv, row, key_head + op.kv_heads, shared.of_item, true);
+        copy_head(shared_address(shared.keys[tile]), all.qkv, {row, key_head}, full, true);
+        copy_head(shared_address(shared.values[tile]), all.qkv, {row, key_head + op.kv_heads}, full,
+                  true);
     }
 }
 

@@ -105,7 +105,7 @@ DEVICE void take_keys(key_pipeline &ring, int consumer, char *own) {
             *reinterpret_cast<uint4 *>(own + at) = *reinterpret_cast<const uint4 *>(from + at);
         }
     ring.release();
-    tiles_fence();
+    async_proxy_fence();
     ring.meet();
     ring.skip(CONSUMERS - 1 - consumer);
 }
@@ -131,6 +131,7 @@ DEVICE void sum_key_gradients(const attention_backward &back, key_terms terms, k
             continue;
 
         tile_sums p, dp;
+        async_proxy_fence();
         product::start_dots(p, keys, ring.tile(0));
         product::start_dots(dp, values, ring.tile(1));
         product::template finish<1>(p);

@@ -6,9 +6,7 @@
 // item while they end the last.
 #pragma once
 
-#include "cuda/attention/tile.cuh"
-
-constexpr int WIDE = 128, WIDE_PANELS = WIDE / TILE;
+#include "cuda/attention/head_map.cuh"
 
 // A thread's place in the ring. `Note` is what the producer says about a stage, besides its tiles.
 template <int CONSUMER_COUNT, int STAGES, typename Note> struct pipeline {
@@ -81,19 +79,21 @@ template <int CONSUMER_COUNT, int STAGES, typename Note> struct pipeline {
 
     // The producer's threads call `start_copies()`, in which the first may also write the note.
     template <typename Copies> DEVICE void fill(Copies start_copies) {
-        uint32_t full = shared_address(shared.full + stage);
-        barrier_wait(shared_address(shared.empty + stage), lap ^ 1);
-        start_copies();
-        barrier_arrive_after_copies(full);
-        if (threadIdx.x == 0)
-            barrier_arrive(full);
-        advance();
+        fill_stage(0, start_copies);
+    }
+
+    // The same, but only the first thread calls it, and it brings that many tiles by `copy_head`.
+    template <typename Copies> DEVICE void fill_from_maps(int tiles, Copies start_copies) {
+        fill_stage(tiles * TILE_BYTES<WIDE>, [&] {
+            if (threadIdx.x == 0)
+                start_copies(full());
+        });
     }
 
     // A consumer waits for each stage, as often as it likes, and releases it once it has been read.
+    // Before a product reads a stage that came by `fill`, it also needs an `async_proxy_fence`.
     DEVICE void wait() const {
-        barrier_wait(shared_address(shared.full + stage), lap);
-        tiles_fence();
+        barrier_wait(full(), lap);
     }
 
     DEVICE void release() {
@@ -112,6 +112,19 @@ template <int CONSUMER_COUNT, int STAGES, typename Note> struct pipeline {
     }
 
   private:
+    DEVICE uint32_t full() const {
+        return shared_address(shared.full + stage);
+    }
+
+    template <typename Copies> DEVICE void fill_stage(int mapped_bytes, Copies start_copies) {
+        barrier_wait(shared_address(shared.empty + stage), lap ^ 1);
+        start_copies();
+        barrier_arrive_after_copies(full());
+        if (threadIdx.x == 0)
+            barrier_expect(full(), mapped_bytes);
+        advance();
+    }
+
     DEVICE void advance() {
         if (++stage == STAGES) {
             stage = 0;

@@ -4,24 +4,28 @@
 #include "cuda/attention/layout.cuh"
 #include "cuda/attention/softmax.cuh"
 
+// Where a tile of the keys that a segment sees starts, when there is no cache.
+DEVICE int key_row(const segment &own, int tile) {
+    int position = tile * TILE;
+    return (position < own.past ? own.source : own.start - own.past) + position;
+}
+
 // A tile of the keys that a segment sees, and that of the values.
 template <typename T> struct key_tile {
     const T *keys;
     int stride, to_values, rows;
 
     DEVICE key_tile(const attention &op, const segment &own, int kv_head, int tile) {
-        int position = tile * TILE;
         if (op.cache.data) {
             keys = cache_at<T>(op, pages_of(op, own.source)[tile], kv_head, CACHED_KEYS);
             stride = op.head_size;
             to_values = PAGE_TOKENS * op.head_size;
         } else {
-            int first = position < own.past ? own.source : own.start - own.past;
-            keys = qkv_at<T>(op, op.qkv, first + position, op.heads + kv_head);
+            keys = qkv_at<T>(op, op.qkv, key_row(own, tile), op.heads + kv_head);
             stride = qkv_stride(op);
             to_values = op.kv_heads * op.head_size;
         }
-        rows = own.past + own.length - position;
+        rows = own.past + own.length - tile * TILE;
     }
 
     // Starts to load one of the two.
@@ -54,6 +58,11 @@ struct query_tile {
 
     DEVICE int last_key_tile() const {
         return (position + min(rows, TILE) - 1) / TILE;
+    }
+
+    // Whether the segment has every key of that tile.
+    DEVICE bool has_whole_keys(int tile) const {
+        return (tile + 1) * TILE <= position + rows;
     }
 
     DEVICE query_tile below(int down) const {

@@ -30,7 +30,7 @@ DEVICE void sum_query_gradients(const attention_backward &back, backward_pipelin
     tile_sums dq[WIDE_PANELS] = {};
     for (int tile = first; tile <= last; tile++) {
         tile_sums p, dp;
-        ring.wait();
+        ring.wait_for_keys(own, tile);
         product::start_dots(p, queries, ring.tile(0));
         product::start_dots(dp, dy, ring.tile(1));
         product::template finish<1>(p);
@@ -52,11 +52,12 @@ DEVICE void sum_query_gradients(const attention_backward &back, backward_pipelin
 
 template <typename T>
 __global__ __launch_bounds__(backward_pipeline<T>::THREADS, 1) void query_hopper_kernel(
-    const __grid_constant__ attention_backward back, unsigned *taken) {
+    const __grid_constant__ attention_backward back, const __grid_constant__ query_maps maps,
+    unsigned *taken) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     auto &shared = *reinterpret_cast<query_memory<T> *>(tile_memory());
     backward_pipeline<T> ring = {{shared.ring}};
-    ring.run([&] { ring.produce(back.forward, back.dy, taken); },
+    ring.run([&] { ring.produce(back.forward, maps, taken); },
              [&](int consumer) {
                  ring.consume(back.forward, consumer,
                               [&](const query_tile &own, int first_streamed) {
@@ -69,9 +70,11 @@ __global__ __launch_bounds__(backward_pipeline<T>::THREADS, 1) void query_hopper
 
 template <typename T> void launch(cuda_context *context, const attention_backward &back) {
     using ring = backward_pipeline<T>;
-    cuda_launch(context, query_hopper_kernel<T>,
-                ring::shape(context, ring::items(back.forward), sizeof(query_memory<T>)), back,
-                context->counters);
+    query_maps maps = {};
+    if (map_queries(context, &maps, back.forward, back.dy))
+        cuda_launch(context, query_hopper_kernel<T>,
+                    ring::shape(context, ring::items(back.forward), sizeof(query_memory<T>)), back,
+                    maps, context->counters);
 }
 
 } // namespace

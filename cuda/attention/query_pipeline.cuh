@@ -21,7 +21,20 @@ struct query_item {
     }
 };
 
-// The arrays are the queries and, when BACKWARD, `dy`.
+struct query_maps {
+    CUtensorMap qkv, cache, dy; // the last two if there are such
+};
+
+inline bool map_queries(cuda_context *context, query_maps *maps, const attention &op,
+                        const void *dy) {
+    return map_heads(context, &maps->qkv, op, op.qkv, qkv_heads(op)) &&
+           (!op.cache.data || map_cache(context, &maps->cache, op)) &&
+           (!dy || map_heads(context, &maps->dy, op, dy, op.heads));
+}
+
+// The arrays are the queries and, when BACKWARD, `dy`. Their rows past a segment are those of the
+// next, and reach only sums that are not stored. Keys past a segment must be zeros, so a tile that
+// has any is left to the producer's threads, and all others to the copy engine.
 template <typename T, int CONSUMERS, int STAGES, bool BACKWARD>
 struct query_pipeline : pipeline<CONSUMERS, STAGES, query_item> {
     using slots = slot<CONSUMERS * TILE>;
@@ -32,7 +45,7 @@ struct query_pipeline : pipeline<CONSUMERS, STAGES, query_item> {
     }
 
     // Later rows see more keys, so they go first.
-    DEVICE void produce(const attention &op, const void *dy, unsigned *taken) {
+    DEVICE void produce(const attention &op, const query_maps &maps, unsigned *taken) {
         this->each_item(items(op), taken, [&](int number) {
             int reversed = items(op) - 1 - number, kv_head = reversed % op.kv_heads;
             slots at(op, reversed / op.heads);
@@ -42,11 +55,15 @@ struct query_pipeline : pipeline<CONSUMERS, STAGES, query_item> {
                 return;
             item.first = scoring(op).first_tile(item.of(op, 0).position);
             item.last = item.of(op, CONSUMERS - 1).last_key_tile();
-            fill_array(op, item);
+            fill_array(op, item, maps.qkv, [&](int head) { return qkv_place(op, head); });
             if constexpr (BACKWARD)
-                fill_array(op, item, dy);
+                fill_array(op, item, maps.dy, [](int head) { return head; });
             for (int tile = item.first; tile <= item.last; tile++)
-                this->fill([&] { load_keys<T, WIDE>(this->tile(0), op, at.own, kv_head, tile); });
+                if (item.origin.has_whole_keys(tile))
+                    fill_keys(op, maps, at.own, kv_head, tile);
+                else
+                    this->fill(
+                        [&] { load_keys<T, WIDE>(this->tile(0), op, at.own, kv_head, tile); });
         });
         this->fill([&] {
             if (threadIdx.x == 0)
@@ -77,22 +94,46 @@ struct query_pipeline : pipeline<CONSUMERS, STAGES, query_item> {
         this->skip(own_stage);
         this->wait();
         held_tile<WIDE> rows(this->tile(consumer % 2));
+        async_proxy_fence();
         this->release();
         this->skip(ARRAY_STAGES - 1 - own_stage);
         return rows;
     }
 
+    DEVICE void wait_for_keys(const query_tile &own, int tile) const {
+        this->wait();
+        if (!own.has_whole_keys(tile))
+            async_proxy_fence();
+    }
+
   private:
-    template <typename... Array>
-    DEVICE void fill_array(const attention &op, const query_item &item, Array... array) {
+    // `place(head)` is where a head of queries is in a row of the array.
+    template <typename Place>
+    DEVICE void fill_array(const attention &op, const query_item &item, const CUtensorMap &map,
+                           Place place) {
 #pragma unroll 1
-        for (int first = 0; first < CONSUMERS; first += 2)
-            this->fill([&] {
+        for (int first = 0; first < CONSUMERS; first += 2) {
+            int tiles = min(CONSUMERS - first, 2);
+            this->fill_from_maps(tiles, [&](uint32_t full) {
 #pragma unroll 1
-                for (int consumer = first; consumer < min(first + 2, CONSUMERS); consumer++)
-                    item.of(op, consumer).load<T, WIDE>(this->tile(consumer % 2), op, array...);
-                if (threadIdx.x == 0)
-                    this->note() = item;
+                for (int nth = 0; nth < tiles; nth++) {
+                    query_tile own = item.of(op, first + nth);
+                    copy_head(this->tile(nth), map, {own.row, place(own.head)}, full, false);
+                }
+                this->note() = item;
             });
+        }
+    }
+
+    DEVICE void fill_keys(const attention &op, const query_maps &maps, const segment &own,
+                          int kv_head, int tile) {
+        bool cached = op.cache.data;
+        map_place keys = cached ? map_place{0, 2 * kv_head, pages_of(op, own.source)[tile]}
+                                : map_place{key_row(own, tile), qkv_place(op, op.heads + kv_head)};
+        map_place values = {keys.row, keys.head + (cached ? 1 : op.kv_heads), keys.page};
+        this->fill_from_maps(2, [&](uint32_t full) {
+            copy_head(this->tile(0), cached ? maps.cache : maps.qkv, keys, full, false);
+            copy_head(this->tile(1), cached ? maps.cache : maps.qkv, values, full, false);
+        });
     }
 };

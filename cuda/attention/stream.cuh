@@ -42,7 +42,7 @@ template <bool HOPPER, int OWN> struct tile_stream {
         }
         async_wait<SLOTS == 1 ? 0 : SLOTS - 2>();
         if constexpr (HOPPER)
-            tiles_fence();
+            async_proxy_fence();
         __syncthreads();
         if constexpr (SLOTS > 1 && !HOPPER)
             fill(load);

@@ -98,19 +98,12 @@ DEVICE void tile_load(uint32_t tile, const T *from, int stride, int rows, int wi
     }
 }
 
-// Lets wgmma read what ordinary stores and copies have put in shared memory.
-DEVICE void tiles_fence() {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
-}
-
 // Waits for every tile that the block has started to fill, and for every reader of the others.
 template <bool HOPPER> DEVICE void tiles_wait() {
     async_commit();
     async_wait<0>();
     if constexpr (HOPPER)
-        tiles_fence();
+        async_proxy_fence();
     __syncthreads();
 }
 

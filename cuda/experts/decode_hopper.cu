@@ -111,6 +111,7 @@ template <typename T> struct block {
                     barrier_wait(shared_address(&memory.full[stage]), lap);
                     for (int slab = 0; slab < slabs; slab++)
                         add_slab(sums, slab, line);
+                    async_proxy_fence();
                     __syncwarp();
                     if (lane == 0)
                         barrier_arrive(shared_address(&memory.empty[stage]));

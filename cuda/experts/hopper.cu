@@ -90,7 +90,7 @@ template <typename T, bool LEFT_BY_DEPTH, bool RIGHT_BY_DEPTH> struct half_tile 
 #pragma unroll 1
         for (int stage = 0; stage < stages; stage++, at.count++) {
             barrier_wait(at.full(), at.lap());
-            copies_to_wgmma_fence();
+            async_proxy_fence();
             wgmma_begin();
 #pragma unroll
             for (int step = 0; step < STEPS; step++)

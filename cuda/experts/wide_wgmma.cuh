@@ -15,11 +15,6 @@ template <bool BY_DEPTH> DEVICE uint64_t operand_descriptor(uint32_t boxes, int 
         return tile_descriptor(boxes + step * 32);
 }
 
-// Shows wgmma what `async_copy` wrote.
-DEVICE void copies_to_wgmma_fence() {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
 #define WIDE_FOUR(i) "+r"(sums[i][0]), "+r"(sums[i][1]), "+r"(sums[i][2]), "+r"(sums[i][3])
 #define WIDE_16(i) WIDE_FOUR(i), WIDE_FOUR(i + 1), WIDE_FOUR(i + 2), WIDE_FOUR(i + 3)
 #define WIDE_64(i) WIDE_16(i), WIDE_16(i + 4), WIDE_16(i + 8), WIDE_16(i + 12)

@@ -7,9 +7,18 @@
 
 constexpr int WARPGROUP = 4 * WARP;
 
+// Orders a thread's ordinary use of shared memory before that of wgmma and of the copy engine. It
+// follows stores that either will read, and also loads of what the copy engine will overwrite: an
+// arrival at a barrier does not wait for those. Does nothing before Hopper.
+DEVICE void async_proxy_fence() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
 DEVICE void barrier_init(uint32_t barrier, int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    async_proxy_fence();
 }
 
 DEVICE void barrier_arrive(uint32_t barrier) {
