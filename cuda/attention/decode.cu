@@ -101,9 +101,17 @@ void launch(cuda_context *context, const attention &op, const partials &batch) {
                 prefetch_room<T>(op, grid.x * grid.y));
 }
 
+// Blocks have many warps if the device holds them all at once. With long contexts they also do if
+// smaller ones would leave much of their last wave empty, and so keep too few loads in flight.
+bool suits_many_warps(const cuda_context *context, const attention &op, const partials &batch) {
+    int64_t blocks = batch.rows * head_block::count(op);
+    int64_t places = round_up(blocks, RESIDENT<128, FEW_WARPS> * context->processors);
+    return op.head_size <= 128 && (blocks <= RESIDENT<128, MANY_WARPS> * context->processors ||
+                                   (batch.were_split && blocks < places * 7 / 8));
+}
+
 void decode_rows(cuda_context *context, const attention &op, const partials &batch) {
-    bool few_blocks = batch.rows * head_block::count(op) <= 2 * context->processors;
-    (few_blocks && op.head_size <= 128
+    (suits_many_warps(context, op, batch)
          ? FOR_HEAD_SIZE_TO_128(context, op.head_size, launch, MANY_WARPS)
          : FOR_HEAD_SIZE(context, op.head_size, launch, FEW_WARPS))(context, op, batch);
 }
@@ -124,7 +132,8 @@ void decode(cuda_context *context, const attention &op) {
     }
     for (int first = 0; first < rows; first += at_once) {
         int count = static_cast<int>(smaller(at_once, rows - first));
-        bool optional = fills_device(context, op, count);
+        // With fewer blocks than this, some multiprocessors would have twice the keys of others.
+        bool optional = count * head_block::count(op) > context->processors * 3 / 2;
         partials batch = split_decode(context, op, first, count, optional);
         (optional ? decode_rows : split_merge)(context, op, batch);
     }

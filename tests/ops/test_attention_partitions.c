@@ -151,6 +151,8 @@ static void check_families(struct rig *rig) {
         // Two partitions, which a large batch does not split.
         {{8, 4, 128, 0, ROTARY}, 1024, 9, 0, 300, false},
         {{4, 4, 64, 333, ALIBI}, 1024, 9, 0, 300, false},
+        // More rows than one work list has.
+        {{12, 2, 128, 0, ROTARY}, 1600, 9, 0, 800, false},
         // Page tables so long that the workspace has room for a few rows, and for none.
         {{32, 4, 128, 0, ROTARY}, 1100, 16, 1600, 70, false},
         {{32, 4, 128, 0, ROTARY}, 2200, 16, 40000, 9, false},
