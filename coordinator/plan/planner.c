@@ -11,12 +11,12 @@
 #include "coordinator/plan/estimate.h"
 #include "coordinator/plan/footprint.h"
 
-// Nothing is gained above these.
+// Little is gained above these.
 static const struct limits {
     int64_t micro_batch_tokens, decode_rows;
 } limits[] = {
     [DEVICE_CPU] = {2048, 64},
-    [DEVICE_CUDA] = {16384, 512},
+    [DEVICE_CUDA] = {16384, 1024},
 };
 
 enum { MAX_LOGIT_ROWS = 4096 };
@@ -27,6 +27,10 @@ static const double MARGIN = 1.05;
 // Most samples are short of the limit, so more may run than the cache holds at full length. Rows
 // for those may take this much of its room.
 static const double SPARE_ROWS_SHARE = 1.0 / 16;
+
+// Rows beyond those that keep a GPU busy only let a long sample start sooner, and so end sooner.
+// That is worth no evictions, so the cache must then have this many tokens for each row, or all.
+enum { BUSY_ROWS = 512, AMPLE_ROW_TOKENS = 2048 };
 
 struct demand demand_of_evaluation(const struct demand *demand) {
     const struct evaluation_demand *own = &demand->evaluation;
@@ -127,7 +131,8 @@ static int64_t choose_decode_rows(const struct search *search, const struct dema
         struct cache_room room = room_beside(search, rows);
         struct cache_sizes cache = cache_divide(demand, room, least, rows);
         bool all_held = cache.samples == rows && cache.pages >= cache_pages_for(demand, rows);
-        if (all_held || (cache.samples && (double)room.bytes >= kept_bytes))
+        bool useful = rows <= BUSY_ROWS || cache.pages * PAGE_TOKENS >= rows * AMPLE_ROW_TOKENS;
+        if (all_held || (useful && cache.samples && (double)room.bytes >= kept_bytes))
             low = rows;
         else
             high = rows - 1;

@@ -198,3 +198,17 @@ Test(planner, long_samples_get_the_optimizers_memory_for_their_cache) {
     cr_assert_gt(outcome.running, 55);
     free(job);
 }
+
+static int32_t rows_for_three_batches(enum size size) {
+    struct job *job = gpu_job(qwen(size), 0, 1);
+    struct plan_request request = on_h100(rl_demand(3 * 32, 8, 256, 8192));
+    request.demand.staleness = 2;
+    int32_t rows = outcome_of(job, request).plan.decode_rows;
+    free(job);
+    return rows;
+}
+
+Test(planner, a_step_and_its_lookahead_start_together_if_the_cache_is_ample) {
+    cr_expect_eq(rows_for_three_batches(QWEN_1_5B), 3 * 32 * 8);
+    cr_expect_eq(rows_for_three_batches(QWEN_4B), 512);
+}
