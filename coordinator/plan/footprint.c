@@ -110,13 +110,17 @@ static int64_t table_bytes(const struct model_shape *shape, int64_t positions) {
     return bytes;
 }
 
+int64_t footprint_graph_bytes(const struct job *job) {
+    return job->generator == NONE ? 0 : overheads[job->device].graph_bytes;
+}
+
 int64_t footprint_overhead_bytes(const struct job *job, const struct demand *demand) {
     const struct overhead *overhead = &overheads[job->device];
     bool generates = job->generator != NONE;
     int64_t bytes = (1 + demand->passes + generates) * overhead->process_bytes;
     bytes += job->ranks > 1 ? (1 + demand->passes) * overhead->group_bytes : 0;
     bytes += job_tensor_parallel(job) > 1 ? overhead->group_bytes : 0;
-    bytes += generates ? overhead->graph_bytes : 0;
+    bytes += footprint_graph_bytes(job);
     for (int32_t model = 0; model < job->model_count; model++)
         bytes += table_bytes(&job->stores[job->models[model].base].shape, job->plan.max_positions);
     return bytes;

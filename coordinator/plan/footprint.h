@@ -4,7 +4,10 @@
 
 #include "coordinator/plan/cache.h"
 
-// What the processes take outside the regions.
+// The graphs of decoding steps, for a range of 512 rows.
+int64_t footprint_graph_bytes(const struct job *job);
+
+// What the processes take outside the regions, with the graphs of the first range.
 int64_t footprint_overhead_bytes(const struct job *job, const struct demand *demand);
 
 // From the plan's stage and offloads: each store's placements, and every region but the scratch.

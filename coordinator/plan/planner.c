@@ -7,30 +7,14 @@
 
 #include "common/base/memory.h"
 #include "common/base/number.h"
-#include "coordinator/plan/cache.h"
 #include "coordinator/plan/estimate.h"
 #include "coordinator/plan/footprint.h"
+#include "coordinator/plan/generation.h"
 
-// Little is gained above these.
-static const struct limits {
-    int64_t micro_batch_tokens, decode_rows;
-} limits[] = {
-    [DEVICE_CPU] = {2048, 64},
-    [DEVICE_CUDA] = {16384, 1024},
-};
+// Nothing is gained above these.
+static const int64_t most_micro_batch_tokens[] = {[DEVICE_CPU] = 2048, [DEVICE_CUDA] = 16384};
 
 enum { MAX_LOGIT_ROWS = 4096 };
-
-// A candidate displaces one that is preferred only if its estimate is better by this ratio.
-static const double MARGIN = 1.05;
-
-// Most samples are short of the limit, so more may run than the cache holds at full length. Rows
-// for those may take this much of its room.
-static const double SPARE_ROWS_SHARE = 1.0 / 16;
-
-// Rows beyond those that keep a GPU busy only let a long sample start sooner, and so end sooner.
-// That is worth no evictions, so the cache must then have this many tokens for each row, or all.
-enum { BUSY_ROWS = 512, AMPLE_ROW_TOKENS = 2048 };
 
 struct demand demand_of_evaluation(const struct demand *demand) {
     const struct evaluation_demand *own = &demand->evaluation;
@@ -44,16 +28,6 @@ struct demand demand_of_evaluation(const struct demand *demand) {
     return evaluation;
 }
 
-struct search {
-    struct job *job;
-    const struct plan_request *request;
-};
-
-static bool within_budget(const struct search *search) {
-    return plan_device_bytes(search->job) <= search->request->device_bytes &&
-           plan_host_bytes(search->job) <= search->request->host_bytes;
-}
-
 struct token_range {
     int64_t least, most;
 };
@@ -64,7 +38,7 @@ static struct token_range token_range(const struct search *search) {
     if (request->micro_batch_tokens != PLAN_FREE)
         return (struct token_range){least, least};
     int64_t useful =
-        smaller(request->demand.update_tokens, limits[search->job->device].micro_batch_tokens);
+        smaller(request->demand.update_tokens, most_micro_batch_tokens[search->job->device]);
     return (struct token_range){least, larger(least, useful)};
 }
 
@@ -90,111 +64,6 @@ static void grow_micro_batch(const struct search *search) {
         tokens = range.most - (range.most - range.least) / 2;
     }
     set_micro_batch(search, range.least);
-}
-
-static bool keeps_states(const struct job *job) {
-    struct model model = job_model(job, job->generator);
-    return model_state_bytes(&model, model.shape.layers) > 0;
-}
-
-// Recurrent layers take a prompt in whole chunks.
-static int32_t least_prefill_rows(const struct job *job) {
-    return keeps_states(job) ? DELTA_CHUNK : 1;
-}
-
-static struct cache_sizes least_cache(const struct search *search) {
-    return (struct cache_sizes){1, cache_least_pages(&search->request->demand),
-                                keeps_states(search->job)};
-}
-
-static void set_cache(struct plan *plan, struct cache_sizes cache) {
-    plan->decode_rows = (int32_t)cache.samples;
-    plan->cache_pages = (int32_t)cache.pages;
-    plan->state_slots = (int32_t)cache.slots;
-}
-
-static struct cache_room room_beside(const struct search *search, int64_t decode_rows) {
-    search->job->plan.decode_rows = (int32_t)decode_rows;
-    return footprint_cache_room(search->job, search->request->device_bytes);
-}
-
-// The most sequences that are worth their rows and logits, with the plan's prefill. `least` must
-// fit.
-static int64_t choose_decode_rows(const struct search *search, const struct demand *demand,
-                                  struct cache_sizes least) {
-    const struct job *job = search->job;
-    int64_t low = least.samples;
-    int64_t high = smaller(demand_sequences(demand, job), limits[job->device].decode_rows);
-    double kept_bytes = (1 - SPARE_ROWS_SHARE) * (double)room_beside(search, low).bytes;
-    while (low < high) {
-        int64_t rows = high - (high - low) / 2;
-        struct cache_room room = room_beside(search, rows);
-        struct cache_sizes cache = cache_divide(demand, room, least, rows);
-        bool all_held = cache.samples == rows && cache.pages >= cache_pages_for(demand, rows);
-        bool useful = rows <= BUSY_ROWS || cache.pages * PAGE_TOKENS >= rows * AMPLE_ROW_TOKENS;
-        if (all_held || (useful && cache.samples && (double)room.bytes >= kept_bytes))
-            low = rows;
-        else
-            high = rows - 1;
-    }
-    return low;
-}
-
-// Gives prefill up to `rows` rows, and the cache all else that it could use. Returns the estimate,
-// which is infinite if no sample of full length fits.
-static double try_generation(const struct search *search, int64_t sequences, int64_t rows) {
-    const struct demand *demand = &search->request->demand;
-    struct job *job = search->job;
-    rows = smaller(rows, sequences * demand->prompt_tokens);
-    job->plan.prefill_rows = (int32_t)larger(larger(rows, sequences), least_prefill_rows(job));
-    struct cache_sizes cache =
-        cache_divide(demand, room_beside(search, sequences), least_cache(search), sequences);
-    if (!cache.samples)
-        return INFINITY;
-    set_cache(&job->plan, cache);
-    return estimate_generation_seconds(job, demand);
-}
-
-// Without a slot to spare, it may be the slots that limit the samples.
-static bool cache_is_ample(const struct plan *plan, const struct demand *demand) {
-    return plan->cache_pages >= cache_pages_for(demand, plan->decode_rows) &&
-           plan->state_slots != plan->decode_rows;
-}
-
-// Prefill starts as large as a micro-batch, and is halved while the cache is short of room.
-static void grow_generation(const struct search *search) {
-    const struct demand *demand = &search->request->demand;
-    const struct plan *plan = &search->job->plan;
-    int64_t sequences = choose_decode_rows(search, demand, least_cache(search));
-    int64_t best_rows = 1;
-    double best_seconds = INFINITY;
-    for (int64_t rows = plan->micro_batch_tokens; rows > 0; rows /= 2) {
-        double seconds = try_generation(search, sequences, rows);
-        if (seconds * MARGIN < best_seconds) {
-            best_rows = rows;
-            best_seconds = seconds;
-        }
-        if (isfinite(seconds) && cache_is_ample(plan, demand))
-            break;
-    }
-    try_generation(search, sequences, best_rows);
-    footprint_size_scratch(search->job, demand);
-}
-
-// Adds to the rows and the cache, out of memory that the finished plan leaves unused.
-static void grow_for_evaluation(const struct search *search) {
-    struct demand demand = demand_of_evaluation(&search->request->demand);
-    struct plan *plan = &search->job->plan;
-    struct cache_sizes least = {plan->decode_rows, plan->cache_pages, plan->state_slots};
-    int64_t rows = choose_decode_rows(search, &demand, least);
-    int64_t samples = smaller(rows, demand_sequences(&demand, search->job));
-    struct cache_sizes cache = cache_divide(&demand, room_beside(search, rows), least, samples);
-    INVARIANT(cache.samples);
-    cache.samples = larger(cache.samples, least.samples);
-    set_cache(plan, cache);
-    plan->prefill_rows = (int32_t)larger(plan->prefill_rows, plan->decode_rows);
-    footprint_size_scratch(search->job, &search->request->demand);
-    INVARIANT(within_budget(search));
 }
 
 static bool allows(int32_t choice, int32_t value) {
@@ -223,14 +92,11 @@ static bool set_placement(const struct search *search, int number) {
 
 // Sets up a placement with the least that it can run with, unless the user has ruled it out.
 static bool set_smallest(const struct search *search, int number) {
-    struct plan *plan = &search->job->plan;
     if (!set_placement(search, number))
         return false;
     footprint_place_stores(search->job);
-    if (search->job->generator != NONE) {
-        plan->prefill_rows = least_prefill_rows(search->job);
-        set_cache(plan, least_cache(search));
-    }
+    if (search->job->generator != NONE)
+        generation_set_least(search);
     set_micro_batch(search, token_range(search).least);
     return true;
 }
@@ -241,7 +107,7 @@ static double try_placement(const struct search *search, int number) {
         return INFINITY;
     grow_micro_batch(search);
     if (search->job->generator != NONE)
-        grow_generation(search);
+        generation_grow(search);
     INVARIANT(within_budget(search));
     return estimate_step_seconds(search->job, &search->request->demand);
 }
@@ -384,8 +250,8 @@ bool plan_job(struct job *job, const struct plan_request *request, struct error 
         return error_hint(error, "change it or ranks_per_node, or set it to \"auto\"");
     }
     if (find_plan(&search)) {
-        if (job->generator != NONE && demand->evaluation.sequences)
-            grow_for_evaluation(&search);
+        if (job->generator != NONE)
+            generation_take_spare_memory(&search);
         return true;
     }
 

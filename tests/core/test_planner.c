@@ -372,3 +372,22 @@ Test(planner, states_and_pages_share_a_cache_as_the_samples_need_them) {
         cr_expect(memcmp(&sizes, &cases[i].sizes, sizeof sizes) == 0, "case %zu", i);
     }
 }
+
+Test(planner, rows_beyond_512_take_neither_pages_nor_snapshots_that_samples_need) {
+    static const enum size sizes[] = {QWEN_1_5B, QWEN_8B, QWEN_30B_A3B, QWEN3_5_4B};
+    int with_more = 0;
+    for (size_t i = 0; i < COUNT_OF(sizes); i++)
+        for (int32_t tokens = 128; tokens <= 4096; tokens *= 2) {
+            struct job *job = gpu_job(qwen(sizes[i]), 16, 1);
+            struct plan_request request = on_h100(rl_demand(128, 8, 256, tokens));
+            struct plan plan = outcome_of(job, request).plan;
+            assert_sound(job, &request);
+            if (plan.decode_rows > 512) {
+                cr_expect_geq(plan.cache_pages, cache_pages_for(&request.demand, plan.decode_rows));
+                cr_expect_eq(plan.state_slots, 0);
+                with_more++;
+            }
+            free(job);
+        }
+    cr_expect_gt(with_more, 4);
+}
