@@ -123,15 +123,11 @@ static bool try_further_rows(const struct search *search, struct plan chosen, in
     struct job *job = search->job;
     job->plan = chosen;
     job->plan.overhead_bytes += footprint_graph_bytes(job);
-    job->plan.prefill_rows = (int32_t)larger(chosen.prefill_rows, rows);
-    struct cache_sizes cache =
-        cache_divide(demand, room_beside(search, rows), least_cache(search), rows);
     int64_t pages = cache_pages_for(demand, rows);
     if (demand->staleness)
         pages = smaller(pages, rows * SKEWED_ROW_TOKENS / PAGE_TOKENS);
-    if (cache.pages < pages)
+    if (isinf(try_generation(search, rows, chosen.prefill_rows)) || job->plan.cache_pages < pages)
         return false;
-    set_cache(&job->plan, cache);
     footprint_size_scratch(job, demand);
     return within_budget(search);
 }
